@@ -1,0 +1,180 @@
+"""Each primitive as a function of NumPy arrays. None of them writes to an operand."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from graphdl import dtypes
+from graphdl.errors import out_of_range
+
+Array = Any  # an array, a NumPy scalar or, for element-wise kernels, a Python number
+
+GOLDEN = 0x9E3779B97F4A7C15
+SCRAMBLE = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+"""SplitMix64's output function, as rounds of (xor with a right shift, multiply)."""
+
+LONG_SUM = 256
+"""The most terms that a float32 accumulator takes in sequence."""
+
+
+def _floating(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """NumPy would give float16 for one-byte operands."""
+    return lambda x: function(np.float32(x) if np.result_type(x).itemsize == 1 else x)
+
+
+def _widening(ufunc: np.ufunc) -> Callable[[Array, Array], Array]:
+    """For ufuncs that would give float16 or int8."""
+
+    def kernel(a: Array, b: Array) -> Array:
+        result = ufunc(a, b)
+        return result if result.dtype in dtypes.SUPPORTED else ufunc(a, b, dtype=dtypes.supported(result.dtype))
+
+    return kernel
+
+
+def _sigmoid(x: Array) -> Array:
+    return 1 / (1 + np.exp(-np.asarray(x, None if np.result_type(x).kind == "f" else float)))
+
+
+def _erf(x: Array) -> Array:
+    from scipy.special import erf
+
+    return erf(x)
+
+
+def _pow(x: Array, p: Array) -> Array:
+    return x * x if type(p) is int and p == 2 and np.result_type(x).kind == "f" else _widening(np.power)(x, p)
+
+
+def _chain(g: Array, derivative: Array) -> Array:
+    product = np.multiply(g, derivative)
+    if type(derivative) in (int, float) and math.isfinite(derivative):
+        return product
+    total = np.vdot(product, product)  # the quickest test for a NaN
+    return product if total == total else np.where(g == 0, product.dtype.type(0), product)
+
+
+def _where(condition: Array, a: Array, b: Array) -> Array:
+    result = np.where(condition, a, b)
+    if result.dtype.kind in "iu":  # np.where would wrap a Python integer that does not fit
+        np.asarray([x for x in (a, b) if type(x) is int], result.dtype)
+    return result
+
+
+def _check_range(indices: Array, size: int, wrap: bool, what: str) -> Array:
+    if indices.dtype.kind not in "iu":
+        raise TypeError("needs integers")
+    if not indices.size:
+        return indices.astype(np.int64)
+    lowest = -size if wrap else 0
+    least = int(indices.min())
+    if least < lowest or int(indices.max()) >= size:
+        bad = next(index for index in np.ravel(indices).tolist() if not lowest <= index < size)
+        raise IndexError(out_of_range(bad, size, what))
+    indices = indices.astype(np.int64, copy=False)
+    return np.where(indices < 0, indices + size, indices) if least < 0 else indices
+
+
+def _sum(x: Array, axes: tuple[int, ...]) -> Array:
+    # NumPy sums in pairs only along a contiguous last axis.
+    if x.size > LONG_SUM and x.dtype == np.float32 and math.prod([x.shape[axis] for axis in axes]) > LONG_SUM:
+        trailing = axes == tuple(range(x.ndim - len(axes), x.ndim))
+        if not (trailing and x.flags.c_contiguous):
+            return np.add.reduce(x, axes, np.float64, keepdims=True).astype(np.float32)
+    return np.add.reduce(x, axes, x.dtype, keepdims=True)
+
+
+def _cumulative_sum(x: Array, axis: int) -> Array:
+    return np.cumsum(x, axis, np.float64 if x.dtype.kind == "f" else x.dtype).astype(x.dtype, copy=False)
+
+
+def _slices(window: tuple[range, ...]) -> tuple[Any, ...]:
+    return (*[slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0) for r in window], ...)
+
+
+def _assemble(*parts: Array, windows: tuple[tuple[range, ...], ...], shape: tuple[int, ...], overlap: bool) -> Array:
+    result = np.zeros(shape, parts[0].dtype)
+    for part, window in zip(parts, windows):
+        if overlap:
+            result[_slices(window)] += part
+        else:
+            result[_slices(window)] = part
+    return result
+
+
+def _scatter(x: Array, rows: Array, values: Array, add: bool) -> Array:
+    result = np.array(x, order="C")
+    if add:
+        np.add.at(result, rows, values)
+    else:
+        # Contiguous operands, because NumPy may walk a reversed view backwards and the last write must win.
+        result[np.ascontiguousarray(rows)] = np.ascontiguousarray(values)
+    return result
+
+
+def _sparse_matmul(values: Array, rows: Array, columns: Array, x: Array, height: int) -> Array:
+    from scipy.sparse import coo_array
+
+    stored = values != 0
+    return coo_array((values[stored], (rows[stored], columns[stored])), shape=(height, len(x))) @ x
+
+
+def _scramble(bits: np.ndarray) -> np.ndarray:
+    for shift, factor in SCRAMBLE:
+        bits ^= bits >> np.uint64(shift)
+        if factor != 1:
+            bits *= np.uint64(factor)
+    return bits
+
+
+def _uniform(counter: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    bits = np.arange(math.prod(shape), dtype=np.uint64)
+    bits *= np.uint64(GOLDEN)
+    bits += _scramble(np.array(counter, ndmin=1))
+    precision = np.finfo(dtype).nmant + 1
+    top = (_scramble(bits) >> np.uint64(64 - precision)).view(np.int64)
+    return (top.astype(dtype) * 2.0**-precision).reshape(shape)
+
+
+def _pinv(a: Array, rcond: float) -> list[Array]:
+    left, singular, right = np.linalg.svd(a, full_matrices=False)
+    inverse = np.where(singular > rcond * singular[:1], 1 / singular, 0)
+    return [(right.T * inverse) @ left.T, singular]
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum")},
+    **{name: getattr(np, name) for name in ("negative", "abs", "sign", "floor", "equal", "less", "less_equal")},
+    **{name: getattr(np, name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert", "matmul")},
+    **{name: _floating(getattr(np, name)) for name in ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh")},
+    **{name: _widening(getattr(np, name)) for name in ("floor_divide", "remainder", "logaddexp")},
+    "sigmoid": _floating(_sigmoid),
+    "erf": _floating(_erf),
+    "pow": _pow,
+    "chain": _chain,
+    "where": _where,
+    "astype": lambda x, dtype: x.astype(dtype),
+    "check_range": _check_range,
+    "reshape": lambda x, shape: x.reshape(shape),
+    "permute_dims": lambda x, axes: x.transpose(axes),
+    "broadcast_to": lambda x, shape: np.broadcast_to(x, shape),
+    "slice": lambda x, window: x[_slices(window)],
+    "assemble": _assemble,
+    "gather": lambda x, rows: x[rows],
+    "scatter": _scatter,
+    "sum": _sum,
+    "max": lambda x, axes: np.maximum.reduce(x, axes, keepdims=True),
+    "min": lambda x, axes: np.minimum.reduce(x, axes, keepdims=True),
+    "argmax": lambda x, axes: np.argmax(x, axes[0], keepdims=True),
+    "argmin": lambda x, axes: np.argmin(x, axes[0], keepdims=True),
+    "cumulative_sum": _cumulative_sum,
+    "sparse_matmul": _sparse_matmul,
+    "uniform": _uniform,
+    "argsort": lambda x, axis: np.argsort(x, axis, stable=True),
+    "searchsorted": lambda table, x, side: np.searchsorted(table, x, side),
+    "solve": np.linalg.solve,
+    "cholesky": np.linalg.cholesky,
+    "pinv": _pinv,
+}

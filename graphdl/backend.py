@@ -1,0 +1,86 @@
+"""The interface that backends implement, and their discovery through the `graphdl.backends` entry points."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .errors import located
+
+if TYPE_CHECKING:
+    from .graph import Graph
+
+EAGER_BACKEND, COMPILED_BACKEND = "numpy", "llvm"
+
+
+class Program(ABC):
+    """A graph made ready to run."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    @abstractmethod
+    def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        """Compute the outputs and apply the updates, or raise and change no Variable.
+
+        The inputs are C-ordered and have the graph's types. They stay the caller's: neither write nor keep them.
+        The outputs become the caller's: never write them again.
+        """
+
+    def scan(self, inputs: list[np.ndarray], stepped: Sequence[bool], steps: int) -> list[np.ndarray]:
+        """Run once for each item of the leading axis of the `stepped` inputs, and stack the outputs."""
+        outputs = self.stacked_outputs(steps)
+        done = 0
+        try:
+            while done < steps:
+                results = self.run([x[done, ...] if moves else x for x, moves in zip(inputs, stepped)])
+                done += 1
+                for stack, result in zip(outputs, results):
+                    stack[done - 1] = result
+        except BaseException as error:
+            report_progress(error, done, steps)
+            raise
+        return outputs
+
+    def stacked_outputs(self, steps: int) -> list[np.ndarray]:
+        return [np.empty((steps, *value.shape), value.dtype) for value in self.graph.outputs]
+
+
+def report_progress(error: BaseException, done: int, steps: int) -> None:
+    """Say on an exception how many steps of a `scan` had been applied."""
+    error.completed_steps = done  # type: ignore[attr-defined]
+    error.add_note(f"{done} of {steps} steps were completed and are kept (error.completed_steps)")
+
+
+class Backend(ABC):
+    """A way to run graphs."""
+
+    kernels: Mapping[str, Callable[..., Any]] = {}
+    """For a backend that also runs ops one at a time: each primitive as a function of arrays."""
+
+    @abstractmethod
+    def compile(self, graph: Graph) -> Program:
+        """Prepare an optimised graph."""
+
+
+@functools.cache
+def get_backend(name: str) -> Backend:
+    """The backend that an installed package registered under `name`."""
+    from importlib.metadata import entry_points
+
+    found = entry_points(group="graphdl.backends")
+    if not found:
+        raise located(ImportError, "no backend is registered: install graphdl first, with `pip install .`")
+    if name not in found.names:
+        raise located(ValueError, f"unknown backend {name!r}; the installed ones are {', '.join(sorted(found.names))}")
+    return found[name].load()()
+
+
+def check_device(device: str | None) -> None:
+    """Refuse a device that no backend serves, rather than fall back to another."""
+    if device not in (None, "cpu"):
+        raise located(ValueError, f"no backend serves device {device!r}; the only device is 'cpu'")

@@ -1,0 +1,136 @@
+"""The arguments of a compiled call, split into arrays that are read at run time and a key for everything else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import dtypes, tree
+from ..errors import GradientError, located
+from ..node import Type
+from ..ops.sparse import SparseMatrix, is_sparse
+from ..tensor import GRAD, SYMBOLIC, WEAK, Tensor, Variable
+from .trace import parameter
+
+_ARRAY, _FLOAT, _ALIAS, _SPARSE, _NESTED, _PLAIN = "array", "float", "alias", "sparse", "nested", "plain"
+_HAS_GRAD = 16  # beside a tensor's flags: its .grad is set
+
+
+class SymbolicArgument(Exception):
+    """An argument comes from a placeholder, so the function belongs in that graph."""
+
+
+class _Identity:
+    """Keys an object that cannot be hashed or compared."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+
+class Arguments:
+    """Collects the run-time inputs of one call."""
+
+    __slots__ = ("arrays", "floats", "tracked")
+
+    def __init__(self) -> None:
+        self.arrays: list[np.ndarray] = []
+        self.floats: list[int] = []  # the positions in `arrays` of Python floats
+        self.tracked: dict[Tensor, int] = {}  # and of tensors that carry a gradient
+
+    def describe(self, x: Any, static: bool = False) -> tuple[Any, ...]:
+        """The part of the cache key for `x`, whose arrays are put aside."""
+        kind = type(x)
+        if kind is np.ndarray:
+            if x.dtype not in dtypes.SUPPORTED or not x.flags.carray:
+                x = dtypes.to_array(x, copy=None if x.flags.aligned else True)
+            self.arrays.append(x)
+            return _ARRAY, x.shape, x.dtype, 0
+        if kind is Tensor:
+            return self._describe_tensor(x)
+        if kind is float and not static:
+            self.floats.append(len(self.arrays))
+            self.arrays.append(np.array(x))
+            return (_FLOAT,)
+        if kind is float or (static and isinstance(x, np.generic)):
+            return _PLAIN, (kind, repr(x)), x if x == x else np.nan  # repr tells 0.0 from -0.0; NaN needs identity
+        if kind is int or kind is bool or kind is str or x is None:
+            return _PLAIN, kind, x
+        if is_sparse(x):
+            x = x if kind is SparseMatrix else SparseMatrix.from_scipy(x)
+            return _SPARSE, x.shape, *map(self.describe, (x.values, x.rows, x.columns))
+        if hasattr(kind, "__array__") and not isinstance(x, Variable | str | bytes):
+            return self.describe(dtypes.to_array(x, copy=None))
+        leaves, structure = tree.flatten(x)
+        if structure is not tree.LEAF:
+            return _NESTED, structure, *[self.describe(item, static) for item in leaves]
+        try:
+            hash(x)
+        except TypeError:
+            return _PLAIN, kind, _Identity(x)
+        return _PLAIN, kind, x
+
+    def _describe_tensor(self, x: Tensor) -> tuple[Any, ...]:
+        flags = x._flags & (GRAD | SYMBOLIC)
+        if flags & SYMBOLIC:
+            raise SymbolicArgument
+        if flags:
+            if x in self.tracked:
+                return _ALIAS, self.tracked[x]
+            self.tracked[x] = len(self.arrays)
+            flags |= _HAS_GRAD * (x._grad is not None)
+        array = np.asarray(x._value, order="C")
+        self.arrays.append(array)
+        return _ARRAY, array.shape, array.dtype, flags
+
+    def one_step(self, part: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The description of one item of the leading axis, from that of the whole. Items carry no gradient."""
+        if part[0] is _ALIAS or (part[0] is _ARRAY and part[3]):
+            raise located(GradientError, "step.scan passes no gradient to its arguments; detach them, or use gd.scan")
+        if part[0] is _ARRAY:
+            return _ARRAY, part[1][1:], part[2], 0
+        if part[0] is _SPARSE and len(part[2][1]) != 2:
+            raise located(ValueError, "scan: stack sparse batches with gd.SparseMatrix.stack(batches)")
+        return (*part[:2], *map(self.one_step, part[2:])) if part[0] in (_SPARSE, _NESTED) else part
+
+
+class StandIns(NamedTuple):
+    """What a traced function is called with."""
+
+    parameters: list[Tensor]  # one for each array of the call
+    plain: list[Any]  # the arguments that are passed as they are
+
+    def build(self, part: tuple[Any, ...]) -> Any:
+        """The argument that `Arguments.describe` described."""
+        kind, *details = part
+        if kind is _ARRAY:
+            self.parameters.append(parameter(Type(*details[:2]), details[2] & GRAD))
+            # Only its presence counts: it makes the trace take the pending gradient as an input.
+            self.parameters[-1]._grad = self.parameters[-1].detach() if details[2] & _HAS_GRAD else None
+        elif kind is _FLOAT:
+            self.parameters.append(parameter(Type((), dtypes.float64), WEAK))
+        elif kind is _ALIAS:
+            return self.parameters[details[0]]
+        elif kind is _SPARSE:
+            values, rows, columns = map(self.build, details[1:])
+            return SparseMatrix(values, rows, columns, details[0])
+        elif kind is _NESTED:
+            return tree.unflatten(details[0], [self.build(item) for item in details[1:]])
+        else:
+            self.plain.append(details[1].value if isinstance(details[1], _Identity) else details[1])
+            return self.plain[-1]
+        return self.parameters[-1]
+
+
+def differences(old: tuple[Any, ...], new: tuple[Any, ...]) -> Iterator[tuple[int, bool]]:
+    """The positions at which two lists of descriptions differ, each with whether a plain value is the cause."""
+    for position, (before, after) in enumerate(zip(old, new)):
+        if before != after:
+            yield position, after[0] is _PLAIN

@@ -1,0 +1,228 @@
+"""`gd.compile`: trace a function once for each kind of call, and run its program from then on."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import sys
+import threading
+import types
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from .. import dtypes, tree
+from ..backend import COMPILED_BACKEND, get_backend, report_progress
+from ..errors import located
+from ..graph import Graph
+from ..ops.windows import stack
+from ..state import modes
+from ..tensor import GRAD, Tensor, asarray
+from .arguments import Arguments, SymbolicArgument, differences
+from .rewrites import optimize
+from .variant import Variant, refused
+
+CACHE_SIZE = 64
+"""The most programs that one compiled function keeps."""
+
+_RETRACES_BEFORE_WARNING = 8
+_SHAPES_BEFORE_WARNING = 32
+_uses = itertools.count()
+
+
+class RetraceWarning(UserWarning):
+    """A compiled function keeps being traced again, which is slower than not compiling it."""
+
+
+class Compiled:
+    """A function that runs as a static graph. Made by `gd.compile`."""
+
+    def __init__(self, function: Callable[..., Any], backend: str | None, static: Sequence[int | str]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.backend = backend or COMPILED_BACKEND
+        get_backend(self.backend)
+        self.compilations = 0
+        """How many programs it has built."""
+        self._static = _positions_and_names(function, static)
+        self._variants: dict[Any, list[Variant]] = {}
+        self._retraces: Counter[str] = Counter()
+        self._last_key: Any = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if modes.trace:
+            return self.function(*args, **kwargs)
+        call = Arguments()
+        try:
+            key = self._key(call, args, kwargs)
+        except SymbolicArgument:
+            return self.function(*args, **kwargs)
+        variant = self._variant(key)
+        if variant.program is None:
+            self._build(variant)
+        return variant.run(call)
+
+    def scan(self, *args: Any, **kwargs: Any) -> Any:
+        """One call for each item of the leading axis of the array arguments, looping natively; the results stacked.
+
+        Other arguments are the same at every step. If a step fails, those before it are kept, and the exception's
+        `completed_steps` says how many.
+        """
+        if modes.trace:
+            raise located(TypeError, "step.scan cannot be traced; inside a compiled function use gd.scan")
+        call = Arguments()
+        key = self._key(call, args, kwargs)
+        stepped = [i not in call.floats for i in range(len(call.arrays))]
+        lengths = {x.shape[:1] for x, moves in zip(call.arrays, stepped) if moves}
+        if len(lengths) != 1 or lengths == {()}:
+            shapes = [x.shape for x, moves in zip(call.arrays, stepped) if moves]
+            raise located(ValueError, f"scan: needs arrays that share a leading axis, and got shapes {shapes}")
+        ((steps,),) = lengths
+        key = (*key[:2], *map(call.one_step, key[2:]))
+        variant = self._variant(key)
+        if variant.loops_natively or not steps:
+            self._build(variant)
+            return variant.scan(call, stepped, steps)
+        return self._scan_in_python(key, call, stepped, steps)
+
+    def _scan_in_python(self, key: Any, call: Arguments, stepped: list[bool], steps: int) -> Any:
+        """For a step that leaves gradients behind or must be traced every time."""
+        results: list[Any] = []
+        try:
+            for i in range(steps):
+                item = Arguments()
+                item.arrays = [x[i, ...] if moves else x for x, moves in zip(call.arrays, stepped)]
+                variant = self._variant(key)
+                self._build(variant)
+                results.append(variant.run(item))
+        except BaseException as error:
+            report_progress(error, len(results), steps)
+            raise
+        columns = zip(*(tree.flatten(result)[0] for result in results))
+        stacked = [stack(column) if isinstance(column[0], Tensor) else column[0] for column in columns]
+        return tree.unflatten(tree.flatten(results[0])[1], stacked)
+
+    def graph(self, *args: Any, **kwargs: Any) -> Graph:
+        """The optimised graph for these arguments. Nothing runs."""
+        return self._variant(self._key(Arguments(), args, kwargs)).graph
+
+    def _key(self, call: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        if not kwargs and not self._static:
+            return modes.recording, (), *map(call.describe, args)
+        named = [*enumerate(args), *kwargs.items()]
+        return modes.recording, tuple(kwargs), *[call.describe(x, name in self._static) for name, x in named]
+
+    def _variant(self, key: tuple[Any, ...]) -> Variant:
+        failed = None
+        for variant in self._variants.get(key, ()):
+            if (reason := variant.guards.failed()) is None:
+                variant.last_use = next(_uses)
+                return variant
+            failed = failed or reason
+        variant = Variant(self.function, key, self.backend)
+        variant.last_use = next(_uses)
+        self._count_retrace(key, variant.unrepeatable or (failed and f"`{failed}` keeps changing"))
+        if not variant.unrepeatable:
+            self._remember(key, variant)
+        return variant
+
+    def _build(self, variant: Variant) -> None:
+        if variant.program is None:
+            variant.program = get_backend(self.backend).compile(variant.graph)
+            self.compilations += 1
+
+    def _remember(self, key: tuple[Any, ...], variant: Variant) -> None:
+        # The dict is replaced, never changed, so that other threads can read it without a lock.
+        with _cache_lock:
+            entries = [(key, variant), *((k, v) for k, variants in self._variants.items() for v in variants)]
+            cache: dict[Any, list[Variant]] = {}
+            for k, v in sorted(entries, key=lambda entry: -entry[1].last_use)[:CACHE_SIZE]:
+                cache.setdefault(k, []).append(v)
+            self._variants = cache
+
+    def _count_retrace(self, key: tuple[Any, ...], reason: str | None) -> None:
+        limit = _RETRACES_BEFORE_WARNING
+        if not reason and self._last_key:
+            for position, plain in differences(self._last_key[2:], key[2:]):
+                reason = f"the {'value' if plain else 'shape or dtype'} of argument {position} keeps changing"
+                limit = limit if plain else _SHAPES_BEFORE_WARNING
+                break
+        self._last_key = key
+        if reason:
+            self._retraces[reason] += 1
+            if self._retraces[reason] == limit:
+                name = getattr(self, "__name__", "a compiled function")
+                advice = "keep changing numbers in a Variable or pass them as floats or arrays, and pad to few shapes"
+                warnings.warn(f"{name} was traced {limit} more times: {reason}; {advice}", RetraceWarning, stacklevel=4)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        name = getattr(self, "__qualname__", "")
+        module = sys.modules.get(getattr(self, "__module__", ""))
+        if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) is self:
+            return name
+        return Compiled, (self.function, self.backend, tuple(self._static))
+
+
+_cache_lock = threading.Lock()
+
+
+def _positions_and_names(function: Callable[..., Any], static: Sequence[int | str]) -> frozenset[int | str]:
+    if not static:
+        return frozenset()
+    parameters = inspect.signature(function).parameters
+    names = [name for name, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    open_ended = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters.values())
+    for item in static:
+        if not open_ended and item not in parameters and item not in range(len(names)):
+            raise located(ValueError, f"compile: static={item!r} is not a parameter; there are {list(parameters)}")
+    return frozenset(static).union(*({i, name} for i, name in enumerate(names) if i in static or name in static))
+
+
+Static = int | str | Sequence[int | str]
+
+
+@overload
+def compile(function: Callable[..., Any], *, backend: str | None = None, static: Static = ()) -> Compiled: ...
+@overload
+def compile(*, backend: str | None = None, static: Static = ()) -> Callable[[Callable[..., Any]], Compiled]: ...
+def compile(function: Callable[..., Any] | None = None, *, backend: str | None = None, static: Static = ()) -> Any:
+    """Run `function` as one static graph, with its backward passes, updates and random draws.
+
+    `backend` is "llvm" (the default) or "numpy". Float arguments are read at run time, unless `static` gives their
+    names or positions: then each value is traced by itself, and Python may branch on it.
+    """
+    if function is None:
+        return functools.partial(compile, backend=backend, static=static)
+    if not callable(function):
+        raise located(TypeError, f"compile: needs a function, not {function!r}; pass the backend as backend=")
+    return Compiled(function, backend, [static] if isinstance(static, int | str) else static)
+
+
+def compile_graph(graph: Graph, backend: str | None) -> Callable[..., tuple[Tensor, ...]]:
+    """The function behind `Graph.compile`."""
+    program = get_backend(backend or COMPILED_BACKEND).compile(optimize(graph))
+    no_gradient = refused("the results of Graph.compile() have no gradient; use gd.compile, or gd.gradients inside")
+
+    def run(*feeds: Any) -> tuple[Tensor, ...]:
+        if len(feeds) != len(graph.inputs):
+            raise located(TypeError, f"the graph takes {len(graph.inputs)} inputs, and got {len(feeds)}")
+        arrays = [_fed(x, value.shape, value.dtype, i) for i, (x, value) in enumerate(zip(feeds, graph.inputs))]
+        tracked = modes.recording and any(isinstance(x, Tensor) and x.requires_grad for x in feeds)
+        results = program.run(arrays)
+        return tuple(Tensor(x, GRAD, no_gradient) if tracked and x.dtype.kind == "f" else Tensor(x) for x in results)
+
+    return run
+
+
+def _fed(x: Any, shape: tuple[int, ...], dtype: np.dtype, position: int) -> np.ndarray:
+    array = dtypes.to_array(x if isinstance(x, np.ndarray) else asarray(x).numpy(), copy=None)
+    if array.shape != shape or not np.can_cast(array.dtype, dtype, "same_kind"):
+        raise located(ValueError, f"input {position} must be {dtype} of shape {shape}, not {array.dtype} {array.shape}")
+    return np.require(array, dtype, "CA")

@@ -1,0 +1,158 @@
+"""The vocabulary of static graphs: ops, the nodes that apply them, and the values that nodes produce."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .errors import user_line
+
+Shape = tuple[int, ...]
+
+OPS: dict[str, Op] = {}
+"""Every primitive, by name."""
+
+serials = itertools.count(1)
+"""Numbers nodes and tape records as they are made, which is a topological order."""
+
+
+class Type(NamedTuple):
+    shape: Shape
+    dtype: np.dtype
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Op:
+    """A primitive: its shape rule and its gradient rule. Backends supply the arithmetic."""
+
+    name: str
+    # (*input types, **attrs) -> a Type, or a list of them. Raises ValueError or TypeError on bad operands.
+    infer: Callable[..., Any] | None = None
+    # One rule an input, (g, out, *inputs, **attrs) -> cotangent; None where an input gets no gradient.
+    rules: Sequence[Callable[..., Any] | None] = ()
+    # Instead of `rules`, for several outputs or any number of inputs: (gs, outs, inputs, wanted, **attrs) -> list.
+    joint_rule: Callable[..., Sequence[Any]] | None = None
+    # Element-wise ops only: (*operand dtypes, **attrs) -> the dtypes to compute in, then the result's.
+    signature: Callable[..., Sequence[np.dtype]] | None = None
+    # Whether some values make it raise. Such a node runs even if nothing uses its result.
+    may_fail: bool = False
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def primitive(name: str, infer: Callable[..., Any], *rules: Callable[..., Any] | None, **fields: Any) -> Op:
+    """Declare an op that backends must implement."""
+    OPS[name] = Op(name, infer, rules, **fields)
+    return OPS[name]
+
+
+class Node:
+    """One application of an op. Immutable; equal only to itself."""
+
+    __slots__ = ("attrs", "inputs", "op", "serial", "source", "types")
+
+    def __init__(
+        self, op: Op, inputs: Sequence[Value], attrs: dict[str, Any], types: Sequence[Type], source: str | None = None
+    ) -> None:
+        self.op, self.inputs, self.attrs, self.types = op, tuple(inputs), attrs, tuple(types)
+        self.source = source or user_line()
+        self.serial = next(serials)
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [Value(self, index) for index in range(len(self.types))]
+
+    @property
+    def may_fail(self) -> bool:
+        body = self.attrs.get("body")
+        return self.op.may_fail or bool(body and body.checks)
+
+    def with_inputs(self, inputs: Sequence[Value]) -> Node:
+        return Node(self.op, inputs, self.attrs, self.types, self.source)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} -> {', '.join(map(str, self.types))}>"
+
+
+class Value(NamedTuple):
+    """One output of a node."""
+
+    node: Node
+    position: int = 0
+
+    @property
+    def type(self) -> Type:
+        return self.node.types[self.position]
+
+    @property
+    def shape(self) -> Shape:
+        return self.node.types[self.position].shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.node.types[self.position].dtype
+
+
+INPUT, CONSTANT, VARIABLE = Op("input"), Op("constant"), Op("variable")
+
+
+def make_node(name: str, *inputs: Value, source: str | None = None, **attrs: Any) -> Node:
+    """Apply a primitive to values whose dtypes and shapes already suit it."""
+    op = OPS[name]
+    assert op.infer is not None
+    types = op.infer(*(value.type for value in inputs), **attrs)
+    return Node(op, inputs, attrs, [types] if isinstance(types, Type) else types, source)
+
+
+def make(name: str, *inputs: Value, **attrs: Any) -> Value:
+    """The result of `make_node`, for an op with one output."""
+    return Value(make_node(name, *inputs, **attrs))
+
+
+def leaf(op: Op, shape: Shape, dtype: np.dtype, **attrs: Any) -> Value:
+    return Value(Node(op, (), attrs, [Type(shape, dtype)]))
+
+
+def constant(data: Any, dtype: np.dtype | None = None) -> Value:
+    """An array as a value. Axes along which it is only a broadcast view are not stored."""
+    array = np.asarray(data, dtype)
+    core = array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
+    return broadcast(leaf(CONSTANT, core.shape, core.dtype, value=np.asarray(core, order="C")), array.shape)
+
+
+def broadcast(value: Value, shape: Shape) -> Value:
+    return value if value.shape == shape else make("broadcast_to", value, shape=shape)
+
+
+def cast(value: Value, dtype: np.dtype) -> Value:
+    return value if value.dtype == dtype else make("astype", value, dtype=dtype)
+
+
+def ancestors(values: Iterable[Value], floor: int = 0) -> list[Node]:
+    """The nodes made after serial `floor` that `values` depend on, inputs first."""
+    seen: set[Node] = set()
+    stack = [value.node for value in values]
+    while stack:
+        node = stack.pop()
+        if node not in seen and node.serial > floor:
+            seen.add(node)
+            stack.extend(value.node for value in node.inputs)
+    return sorted(seen, key=lambda node: node.serial)
+
+
+def substitute(values: Sequence[Value], replacements: Mapping[Value, Value], floor: int = 0) -> list[Value]:
+    """Copies of `values` computed from the replacements."""
+    new = dict(replacements)
+    for node in ancestors(values, floor):
+        if any(value in new for value in node.inputs):
+            copy = node.with_inputs([new.get(value, value) for value in node.inputs])
+            new.update(zip(node.outputs, copy.outputs))
+    return [new.get(value, value) for value in values]

@@ -1,0 +1,322 @@
+"""Element-wise functions. Operands broadcast and promote as in NumPy 2."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import dtypes
+from ..node import Op, Type, primitive
+from ..operators import public
+from ..tensor import Operand, Tensor, apply, asarray
+
+Signature = Callable[..., Sequence[np.dtype]]
+
+
+def _like(ufunc: np.ufunc) -> Signature:
+    """The dtypes that NumPy picks for `ufunc`, with those that the engine lacks widened."""
+    return lambda *kinds: [dtypes.supported(dtype) for dtype in ufunc.resolve_dtypes((*kinds, None))]
+
+
+def _declare(name: str, signature: Signature, *rules: Callable[..., Any] | None, **fields: Any) -> Op:
+    def infer(*types: Type, **attrs: Any) -> Type:
+        return Type(types[0].shape, signature(*(t.dtype for t in types), **attrs)[-1])
+
+    return primitive(name, infer, *rules, signature=signature, **fields)
+
+
+def _unary(name: str, doc: str, ufunc: np.ufunc, *rules: Callable[..., Any]) -> Callable[[Operand], Tensor]:
+    op = _declare(name, _like(ufunc), *rules)
+
+    def function(x: Operand, /) -> Tensor:
+        return apply(op, x)
+
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    return public(function)
+
+
+def _binary(name: str, doc: str, ufunc: np.ufunc, *rules: Callable[..., Any]) -> Callable[[Operand, Operand], Tensor]:
+    op = _declare(name, _like(ufunc), *rules)
+
+    def function(x1: Operand, x2: Operand, /) -> Tensor:
+        return apply(op, x1, x2)
+
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    return public(function)
+
+
+def _slope(derivative: Callable[[Tensor, Tensor], Operand]) -> Callable[..., Tensor]:
+    """The rule of a unary op whose derivative is `derivative(out, x)`."""
+    return lambda g, out, x: chain(g, derivative(out, x))
+
+
+def _pow_base(g: Tensor, out: Tensor, x: Operand, p: Operand) -> Tensor:
+    if not isinstance(p, Tensor):
+        return chain(g, 0 if p == 0 else p * x if p == 2 else p * x ** (p - 1))
+    p = asarray(p, out.dtype)
+    return chain(g, p * x ** where((p == 0) & (x == 0), 0, p - 1))
+
+
+def _pow_exponent(g: Tensor, out: Tensor, x: Operand, p: Operand) -> Tensor:
+    x = asarray(x, out.dtype)
+    return chain(g, out * log(where(x == 0, 1, x)))
+
+
+def _share(g: Tensor, beaten: Tensor, tied: Tensor) -> Tensor:
+    return where(beaten, 0, where(tied, 0.5 * g, g))
+
+
+def _softmax_share(g: Tensor, out: Tensor, a: Operand, b: Operand) -> Tensor:
+    a, b = asarray(a, out.dtype), asarray(b, out.dtype)
+    return chain(g, sigmoid(where(isinf(a) & (a == b), 0, a - b)))
+
+
+# `chain(g, d)` is g * d, but zero wherever g is. Its own derivative is a product's, so higher orders stay right.
+_CHAIN = _declare("chain", _like(np.multiply), lambda h, out, g, d: chain(h, d), lambda h, out, g, d: chain(h, g))
+
+
+def chain(g: Operand, derivative: Operand) -> Tensor:
+    """A cotangent times a local derivative: zero where the cotangent is zero, even against NaN or infinity."""
+    return apply(_CHAIN, g, derivative)
+
+
+add = _binary("add", "x1 + x2.", np.add, lambda g, out, a, b: g, lambda g, out, a, b: g)
+subtract = _binary("subtract", "x1 - x2.", np.subtract, lambda g, out, a, b: g, lambda g, out, a, b: -g)
+multiply = _binary(
+    "multiply", "x1 * x2.", np.multiply, lambda g, out, a, b: chain(g, b), lambda g, out, a, b: chain(g, a)
+)
+divide = _binary(
+    "divide",
+    "x1 / x2.",
+    np.divide,
+    lambda g, out, a, b: chain(g, 1 / asarray(b, out.dtype)),
+    lambda g, out, a, b: chain(g, -out / b),
+)
+floor_divide = _binary("floor_divide", "x1 // x2.", np.floor_divide)
+remainder = _binary(
+    "remainder", "x1 % x2.", np.remainder, lambda g, out, a, b: g, lambda g, out, a, b: -chain(g, floor_divide(a, b))
+)
+pow = _binary("pow", "x1 ** x2.", np.power, _pow_base, _pow_exponent)
+maximum = _binary(
+    "maximum",
+    "The larger of two values, or NaN if either is. A tie shares the gradient.",
+    np.maximum,
+    lambda g, out, a, b: _share(g, a < b, a == b),
+    lambda g, out, a, b: _share(g, b < a, a == b),
+)
+minimum = _binary(
+    "minimum",
+    "The smaller of two values, or NaN if either is. A tie shares the gradient.",
+    np.minimum,
+    lambda g, out, a, b: _share(g, a > b, a == b),
+    lambda g, out, a, b: _share(g, b > a, a == b),
+)
+logaddexp = _binary(
+    "logaddexp",
+    "log(exp(x1) + exp(x2)), without overflow.",
+    np.logaddexp,
+    _softmax_share,
+    lambda g, out, a, b: _softmax_share(g, out, b, a),
+)
+bitwise_and = _binary("bitwise_and", "x1 & x2.", np.bitwise_and)
+bitwise_or = _binary("bitwise_or", "x1 | x2.", np.bitwise_or)
+bitwise_xor = _binary("bitwise_xor", "x1 ^ x2.", np.bitwise_xor)
+bitwise_invert = _unary("bitwise_invert", "~x.", np.invert)
+
+negative = _unary("negative", "-x.", np.negative, lambda g, out, x: -g)
+abs = _unary("abs", "The absolute value. Its slope at 0 is 0.", np.absolute, _slope(lambda y, x: sign(x)))
+sign = _unary("sign", "-1, 0 or 1.", np.sign)
+floor = _unary("floor", "The largest whole number not above x.", np.floor)
+sqrt = _unary("sqrt", "The square root.", np.sqrt, _slope(lambda y, x: 0.5 / y))
+exp = _unary("exp", "e to the power x.", np.exp, _slope(lambda y, x: y))
+expm1 = _unary("expm1", "exp(x) - 1, accurate near 0.", np.expm1, _slope(lambda y, x: exp(x)))
+log = _unary("log", "The natural logarithm.", np.log, _slope(lambda y, x: 1 / x))
+log1p = _unary("log1p", "log(1 + x), accurate near 0.", np.log1p, _slope(lambda y, x: 1 / (1 + x)))
+sin = _unary("sin", "The sine.", np.sin, _slope(lambda y, x: cos(x)))
+cos = _unary("cos", "The cosine.", np.cos, _slope(lambda y, x: -sin(x)))
+tanh = _unary("tanh", "The hyperbolic tangent.", np.tanh, _slope(lambda y, x: 1 - y * y))
+sigmoid = _unary("sigmoid", "1 / (1 + exp(-x)), without overflow.", np.exp, _slope(lambda y, x: y * (1 - y)))
+erf = _unary("erf", "The error function.", np.exp, _slope(lambda y, x: 2 / math.sqrt(math.pi) * exp(-x * x)))
+
+_EQUAL = _declare("equal", _like(np.equal))
+_LESS = _declare("less", _like(np.less))
+_LESS_EQUAL = _declare("less_equal", _like(np.less_equal))
+_declare("astype", lambda kind, dtype: [np.dtype(kind), dtype], lambda g, out, x, dtype: g)
+
+
+def _where_signature(condition: Any, *kinds: Any) -> list[np.dtype]:
+    common = np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds))
+    return [dtypes.bool_, common, common, common]
+
+
+_WHERE = _declare(
+    "where", _where_signature, None, lambda g, out, c, a, b: where(c, g, 0), lambda g, out, c, a, b: where(c, 0, g)
+)
+
+
+@public
+def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
+    """`x1` where the condition holds, else `x2`. The other branch adds nothing to the gradient, even if it is NaN."""
+    return apply(_WHERE, condition, x1, x2)
+
+
+@public
+def astype(x: Operand, dtype: Any, /) -> Tensor:
+    """`x` converted to `dtype`."""
+    return asarray(asarray(x), dtype)
+
+
+def _beyond(number: Operand, x: Operand) -> bool:
+    """Whether `number` is a Python integer that the integer dtype of `x` cannot hold."""
+    if type(number) is not int or getattr(x, "dtype", dtypes.bool_).kind not in "iu":
+        return False
+    limits = np.iinfo(x.dtype)
+    return not limits.min <= number <= limits.max
+
+
+def _compare(op: Op, a: Operand, b: Operand) -> Tensor:
+    # NumPy compares an integer array with any Python integer. One out of range acts as an infinity.
+    if _beyond(a, b):
+        a = math.copysign(math.inf, a)
+    elif _beyond(b, a):
+        b = math.copysign(math.inf, b)
+    return apply(op, a, b)
+
+
+@public
+def equal(x1: Operand, x2: Operand, /) -> Tensor:
+    """x1 == x2."""
+    return _compare(_EQUAL, x1, x2)
+
+
+@public
+def not_equal(x1: Operand, x2: Operand, /) -> Tensor:
+    """x1 != x2."""
+    return ~equal(x1, x2)
+
+
+@public
+def less(x1: Operand, x2: Operand, /) -> Tensor:
+    """x1 < x2."""
+    return _compare(_LESS, x1, x2)
+
+
+@public
+def less_equal(x1: Operand, x2: Operand, /) -> Tensor:
+    """x1 <= x2."""
+    return _compare(_LESS_EQUAL, x1, x2)
+
+
+@public
+def greater(x1: Operand, x2: Operand, /) -> Tensor:
+    """x1 > x2."""
+    return _compare(_LESS, x2, x1)
+
+
+@public
+def greater_equal(x1: Operand, x2: Operand, /) -> Tensor:
+    """x1 >= x2."""
+    return _compare(_LESS_EQUAL, x2, x1)
+
+
+@public
+def logical_and(x1: Operand, x2: Operand, /) -> Tensor:
+    """Whether both are nonzero."""
+    return astype(x1, bool) & astype(x2, bool)
+
+
+@public
+def logical_or(x1: Operand, x2: Operand, /) -> Tensor:
+    """Whether either is nonzero."""
+    return astype(x1, bool) | astype(x2, bool)
+
+
+@public
+def logical_xor(x1: Operand, x2: Operand, /) -> Tensor:
+    """Whether exactly one is nonzero."""
+    return astype(x1, bool) ^ astype(x2, bool)
+
+
+@public
+def logical_not(x: Operand, /) -> Tensor:
+    """Whether x is zero."""
+    return ~astype(x, bool)
+
+
+@public
+def isnan(x: Operand, /) -> Tensor:
+    """Whether x is NaN."""
+    return not_equal(x, x)
+
+
+@public
+def isinf(x: Operand, /) -> Tensor:
+    """Whether x is an infinity."""
+    return abs(x) == math.inf
+
+
+@public
+def isfinite(x: Operand, /) -> Tensor:
+    """Whether x is neither NaN nor an infinity."""
+    return abs(x) < math.inf
+
+
+@public
+def square(x: Operand, /) -> Tensor:
+    """x * x."""
+    x = asarray(x)
+    return x**2 if x.dtype.kind != "b" else astype(x, dtypes.int32)
+
+
+@public
+def ceil(x: Operand, /) -> Tensor:
+    """The smallest whole number not below x."""
+    x = asarray(x)
+    return -floor(-x) if x.dtype.kind == "f" else x
+
+
+@public
+def softplus(x: Operand, /) -> Tensor:
+    """log(1 + exp(x)), without overflow."""
+    return logaddexp(x, 0)
+
+
+@public
+def log_sigmoid(x: Operand, /) -> Tensor:
+    """log(sigmoid(x)), without underflow."""
+    return -softplus(-floating(x))
+
+
+@public
+def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """`x` limited to [min, max]. Its slope is 1 at both ends."""
+    x = asarray(x)
+    for bound, outside, side in ((min, less, -1), (max, greater, 1)):
+        if bound is None or (_beyond(bound, x) and side * bound > 0):
+            continue
+        replace = outside(x, bound)
+        if not isinstance(bound, int | float) or math.isnan(bound):
+            replace = replace | isnan(bound)
+        x = where(replace, bound, x)
+    return x
+
+
+def floating(x: Operand) -> Tensor:
+    """`x` as it is if it holds floats, else as float64."""
+    x = asarray(x)
+    return x if x.dtype.kind == "f" else asarray(x, dtypes.float64)
+
+
+def _check_signature(kind: Any, **attrs: Any) -> list[np.dtype]:
+    if np.dtype(kind).kind not in "iu":
+        raise TypeError(f"{attrs['what']} must be an integer, not {np.dtype(kind)}; convert with gd.astype")
+    return [np.dtype(kind), dtypes.int64]
+
+
+_CHECK_RANGE = _declare("check_range", _check_signature, may_fail=True)
+
+
+def check_range(indices: Operand, size: int, *, wrap: bool = False, what: str = "index") -> Tensor:
+    """`indices` as int64, or an IndexError unless they lie in [0, size). With `wrap`, -1 means size - 1."""
+    return apply(_CHECK_RANGE, asarray(indices), size=size, wrap=wrap, what=what)

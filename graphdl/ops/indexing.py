@@ -1,0 +1,198 @@
+"""NumPy's indexing, and sorting, in terms of windows, gathers and scatters."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import dtypes
+from ..errors import TraceError, located, out_of_range
+from ..node import Shape, Type, primitive
+from ..operators import public
+from ..tensor import SYMBOLIC, Operand, Tensor, apply, asarray
+from .creation import arange, ones
+from .elementwise import check_range, where
+from .shapes import broadcast_to, moveaxis, normalize_axes, reshape
+from .windows import Window, assemble, flip, gather, scatter, take_window, whole
+
+
+class _Index(NamedTuple):
+    """An index as a window, then a reshape, then integer arrays for some axes of that shape."""
+
+    window: Window
+    shape: Shape
+    arrays: dict[int, Tensor]
+    together: bool  # whether the arrays stood side by side, so that their axes stay in place
+
+
+def _entry(item: Any) -> Any:
+    if item is None or item is ... or isinstance(item, slice):
+        return item
+    if isinstance(item, int | np.integer) and not isinstance(item, bool):
+        return int(item)
+    array = asarray(item, dtypes.int64 if isinstance(item, list | tuple) and not item else None)
+    if array.dtype.kind == "f":
+        raise located(IndexError, f"an index must be an integer or a boolean, not {array.dtype}")
+    if array.dtype.kind == "b" and array._flags & SYMBOLIC:
+        raise located(
+            TraceError, "a boolean mask gives a shape that depends on traced data; use gd.where(mask, x, 0) instead"
+        )
+    return array
+
+
+def _axes_used(item: Any) -> int:
+    if item is None or item is ...:
+        return 0
+    return item.ndim if isinstance(item, Tensor) and item.dtype.kind == "b" else 1
+
+
+def _parse(shape: Shape, index: Any, integers_as_arrays: bool = False) -> _Index:
+    items = [_entry(item) for item in (index if isinstance(index, tuple) else (index,))]
+    spare, ellipses = len(shape) - sum(map(_axes_used, items)), sum(item is ... for item in items)
+    if spare < 0 or ellipses > 1:
+        raise located(IndexError, f"too many indices, or more than one ellipsis, for shape {shape}")
+    integers_as_arrays |= any(isinstance(item, Tensor) for item in items)
+    window: list[range] = []
+    sizes: list[int] = []
+    arrays: dict[int, Tensor] = {}
+    places = []
+    for place, item in enumerate(items if ellipses else [*items, ...]):
+        covered = shape[len(window) : len(window) + (spare if item is ... else _axes_used(item))]
+        if item is None:
+            sizes.append(1)
+        elif item is ... or isinstance(item, slice):
+            ranges = whole(covered) if item is ... else (range(covered[0])[item],)
+            window += ranges
+            sizes += map(len, ranges)
+        elif isinstance(item, int) and not integers_as_arrays:
+            if not -covered[0] <= item < covered[0]:
+                raise located(IndexError, out_of_range(item, covered[0], "index"))
+            window.append(range(item % covered[0], item % covered[0] + 1))
+        else:
+            arrays[len(sizes)] = _positions(asarray(item), covered)
+            places.append(place)
+            window += whole(covered)
+            sizes.append(math.prod(covered))
+    return _Index(tuple(window), tuple(sizes), arrays, not places or places[-1] - places[0] == len(places) - 1)
+
+
+def _positions(item: Tensor, covered: Shape) -> Tensor:
+    if item.dtype.kind != "b":
+        return check_range(item, covered[0], wrap=True)
+    if item.shape != covered:
+        raise located(IndexError, f"a mask of shape {item.shape} does not match the axes of shape {covered}")
+    return asarray(np.flatnonzero(item.numpy()))
+
+
+def _flat_rows(index: _Index) -> Tensor:
+    """The arrays as positions in their axes taken as one."""
+    (_, rows), *others = index.arrays.items()
+    try:
+        np.broadcast_shapes(*(array.shape for array in index.arrays.values()))
+    except ValueError:
+        shapes = [array.shape for array in index.arrays.values()]
+        raise located(IndexError, f"index arrays of shapes {shapes} do not broadcast together") from None
+    for axis, array in others:
+        rows = rows * index.shape[axis] + array
+    return rows
+
+
+def _as_rows(x: Tensor, leading: int) -> Tensor:
+    return reshape(x, (math.prod(x.shape[:leading]), *x.shape[leading:]))
+
+
+@public
+def getitem(x: Operand, index: Any) -> Tensor:
+    """x[index]."""
+    x = asarray(x)
+    parsed = _parse(x.shape, index)
+    x = reshape(take_window(x, parsed.window), parsed.shape)
+    if not parsed.arrays:
+        return x
+    axes, rows = tuple(parsed.arrays), _flat_rows(parsed)
+    picked = gather(_as_rows(moveaxis(x, axes, tuple(range(len(axes)))), len(axes)), rows)
+    first = axes[0] if parsed.together else 0
+    return moveaxis(picked, tuple(range(rows.ndim)), tuple(range(first, first + rows.ndim))) if first else picked
+
+
+def _fitted(values: Tensor, shape: Shape) -> Tensor:
+    while values.ndim > len(shape) and values.shape[0] == 1:
+        values = values[0]
+    return broadcast_to(values, shape)
+
+
+@public
+def update_at(x: Operand, index: Any, values: Operand, add: bool) -> Tensor:
+    """x.at[index].set(values), or x.at[index].add(values)."""
+    x = asarray(x)
+    if add and x.dtype.kind != "f" and asarray(values).dtype.kind == "f":
+        raise located(TypeError, f"at[].add: cannot add floats to dtype {x.dtype}; convert with gd.astype")
+    values = asarray(values, x.dtype)
+    parsed = _parse(x.shape, index, integers_as_arrays=type(index) is int)
+    if not parsed.arrays:
+        part = reshape(_fitted(values, parsed.shape), tuple(map(len, parsed.window)))
+        placed = assemble([part], [parsed.window], x.shape)
+        inside = assemble([ones(part.shape, bool)], [parsed.window], x.shape)
+        return where(inside, x + placed if add else placed, x)
+    if parsed.window == whole(x.shape) and list(parsed.arrays) == list(range(len(parsed.arrays))):
+        table, rows = _as_rows(reshape(x, parsed.shape), len(parsed.arrays)), _flat_rows(parsed)
+    else:
+        table, rows = reshape(x, x.size), reshape(arange(x.size), x.shape)[index]
+    values = _as_rows(_fitted(values, rows.shape + table.shape[1:]), rows.ndim)
+    return reshape(scatter(table, reshape(rows, rows.size), values, add), x.shape)
+
+
+@public
+def take(x: Operand, indices: Operand, /, axis: int | None = None) -> Tensor:
+    """The entries at `indices` along one axis; of the flattened tensor if `axis` is None."""
+    x = reshape(x, -1) if axis is None else asarray(x)
+    (axis,) = normalize_axes(axis or 0, x.ndim, "take")
+    indices = _entry(indices)
+    if isinstance(indices, Tensor) and indices.dtype.kind == "b":
+        indices = asarray(indices, dtypes.int64)
+    return x[(slice(None),) * axis + (indices,)]
+
+
+@public
+def take_along_axis(x: Operand, indices: Operand, /, axis: int | None = -1) -> Tensor:
+    """For each position of `indices`, the entry of `x` that it names along `axis`."""
+    x, indices = reshape(x, -1) if axis is None else asarray(x), asarray(indices)
+    (axis,) = normalize_axes(axis or 0, x.ndim, "take_along_axis")
+    if indices.ndim != x.ndim:
+        raise located(ValueError, f"take_along_axis: shapes {x.shape} and {indices.shape} need equally many axes")
+    if indices.dtype.kind not in "iu":
+        raise located(IndexError, f"take_along_axis: indices must be integers, not {indices.dtype}")
+    arrays = {i: asarray(grid) for i, grid in enumerate(np.indices(x.shape, sparse=True))}
+    arrays[axis] = check_range(indices, x.shape[axis], wrap=True)
+    return gather(reshape(x, x.size), _flat_rows(_Index(whole(x.shape), x.shape, arrays, True)))
+
+
+_ARGSORT = primitive("argsort", lambda x, axis: Type(x.shape, dtypes.int64))
+_SEARCHSORTED = primitive("searchsorted", lambda table, x, side: Type(x.shape, dtypes.int64))
+
+
+@public
+def argsort(x: Operand, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+    """The indices that sort `x`. The sort is always stable, and NaN counts as the largest value."""
+    x = asarray(x)
+    (axis,) = normalize_axes(axis, x.ndim, "argsort")
+    if descending:
+        return x.shape[axis] - 1 - flip(apply(_ARGSORT, flip(x, axis), axis=axis), axis)
+    return apply(_ARGSORT, x, axis=axis)
+
+
+@public
+def sort(x: Operand, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+    """`x` sorted along `axis`."""
+    return take_along_axis(x, argsort(x, axis, descending=descending), axis)
+
+
+@public
+def searchsorted(x1: Operand, x2: Operand, /, side: str = "left") -> Tensor:
+    """Where each value of `x2` would go in the sorted 1-d `x1`."""
+    x1 = asarray(x1)
+    if x1.ndim != 1 or side not in ("left", "right"):
+        raise located(
+            ValueError, f"searchsorted: needs a 1-d table and side 'left' or 'right', not {x1.shape}, {side!r}"
+        )
+    return apply(_SEARCHSORTED, x1, x2, side=side)

@@ -1,0 +1,214 @@
+"""Sums, extremes and what is built on them."""
+
+import builtins
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import dtypes
+from ..errors import GradientError, located
+from ..node import Op, Shape, Type, primitive
+from ..operators import public
+from ..tensor import Operand, Tensor, apply, asarray
+from .creation import full, ones, zeros
+from .elementwise import exp, floating, isfinite, isnan, log, sqrt, where
+from .shapes import Axes, broadcast_to, moveaxis, normalize_axes, reshape
+from .windows import concat, flip
+
+
+def _collapsed(shape: Shape, axes: tuple[int, ...]) -> Shape:
+    return tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
+
+
+def _extreme_type(dtype: np.dtype | None) -> Callable[..., Type]:
+    def infer(x: Type, axes: tuple[int, ...]) -> Type:
+        if builtins.any(x.shape[axis] == 0 for axis in axes):
+            raise ValueError(f"shape {x.shape} has no elements along axes {axes} to choose from")
+        return Type(_collapsed(x.shape, axes), dtype or x.dtype)
+
+    return infer
+
+
+def _extreme_rule(g: Tensor, out: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    chosen = (x == out) | isnan(x)
+    return where(chosen, g / sum(asarray(chosen, x.dtype), axes, keepdims=True), 0)
+
+
+# The primitives keep their axes, with size 1.
+_SUM = primitive(
+    "sum", lambda x, axes: Type(_collapsed(x.shape, axes), x.dtype), lambda g, out, x, axes: broadcast_to(g, x.shape)
+)
+_MAX = primitive("max", _extreme_type(None), _extreme_rule)
+_MIN = primitive("min", _extreme_type(None), _extreme_rule)
+_ARGMAX = primitive("argmax", _extreme_type(dtypes.int64))
+_ARGMIN = primitive("argmin", _extreme_type(dtypes.int64))
+_CUMULATIVE_SUM = primitive(
+    "cumulative_sum", lambda x, axis: x, lambda g, out, x, axis: flip(cumulative_sum(flip(g, axis), axis), axis)
+)
+
+
+def _reduce(op: Op, x: Tensor, axis: Axes | None, keepdims: bool) -> Tensor:
+    axes = tuple(sorted(normalize_axes(axis, x.ndim, op.name)))
+    return _finish(apply(op, x, axes=axes), axes, keepdims)
+
+
+def _finish(kept: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    return kept if keepdims else reshape(kept, [size for axis, size in enumerate(kept.shape) if axis not in axes])
+
+
+def _accumulated(x: Operand, dtype: Any) -> Tensor:
+    """`x` in the dtype that NumPy adds it up in."""
+    x = asarray(x, dtype)
+    if dtype is not None and x.dtype.kind == "b":
+        raise located(TypeError, "cannot add up in dtype bool; use gd.any or gd.all")
+    if dtype is not None or x.dtype.kind == "f":
+        return x
+    return asarray(x, dtypes.uint64 if x.dtype.kind == "u" else dtypes.int64)
+
+
+def _count(x: Tensor, axis: Axes | None, caller: str) -> int:
+    return math.prod(x.shape[i] for i in normalize_axes(axis, x.ndim, caller))
+
+
+@public
+def sum(x: Operand, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The sum. Long float32 sums are accumulated in blocks or in float64."""
+    return _reduce(_SUM, _accumulated(x, dtype), axis, keepdims)
+
+
+def sum_to_shape(x: Tensor, shape: Shape) -> Tensor:
+    """Undo a broadcast from `shape` by summing."""
+    extra = x.ndim - len(shape)
+    padded = (1,) * extra + shape
+    if extra < 0 or builtins.any(size not in (1, have) for size, have in zip(padded, x.shape)):
+        raise located(GradientError, f"a gradient of shape {x.shape} does not fit an input of shape {shape}")
+    return reshape(apply(_SUM, x, axes=tuple([i for i, size in enumerate(padded) if size != x.shape[i]])), shape)
+
+
+@public
+def mean(x: Operand, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """The arithmetic mean."""
+    x = floating(x)
+    return sum(x, axis, keepdims=keepdims) / _count(x, axis, "mean")
+
+
+@public
+def var(x: Operand, /, axis: Axes | None = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
+    """The variance, with divisor n - correction."""
+    x = floating(x)
+    deviation = x - mean(x, axis, keepdims=True)
+    return sum(deviation**2, axis, keepdims=keepdims) / builtins.max(_count(x, axis, "var") - correction, 0)
+
+
+@public
+def std(x: Operand, /, axis: Axes | None = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
+    """The standard deviation. Its gradient is zero where there is no spread."""
+    variance = var(x, axis, correction=correction, keepdims=keepdims)
+    return where(variance == 0, 0, sqrt(variance))
+
+
+@public
+def prod(x: Operand, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The product, taken in pairs, so that its derivatives need no division and are right at zeros."""
+    x = _accumulated(x, dtype)
+    axes = normalize_axes(axis, x.ndim, "prod")
+    kept, count = _collapsed(x.shape, axes), _count(x, axes, "prod")
+    rows = reshape(moveaxis(x, axes, tuple(range(len(axes)))), (count, math.prod(kept)))
+    while len(rows) > 1:
+        pairs = rows[:-1:2] * rows[1::2]
+        rows = concat([pairs, rows[-1:]]) if len(rows) % 2 else pairs
+    return _finish(reshape(rows, kept) if count else ones(kept, x.dtype), axes, keepdims)
+
+
+@public
+def max(x: Operand, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """The largest value, or NaN if there is one. Ties share the gradient."""
+    return _reduce(_MAX, asarray(x), axis, keepdims)
+
+
+@public
+def min(x: Operand, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """The smallest value, or NaN if there is one. Ties share the gradient."""
+    return _reduce(_MIN, asarray(x), axis, keepdims)
+
+
+def _position(op: Op, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
+    if axis is None:
+        return reshape(_reduce(op, reshape(x, -1), 0, False), (1,) * x.ndim if keepdims else ())
+    if not isinstance(axis, int | np.integer):
+        raise located(TypeError, f"{op.name}: axis must be one integer or None, not {axis!r}")
+    return _reduce(op, x, axis, keepdims)
+
+
+@public
+def argmax(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The index of the first largest value."""
+    return _position(_ARGMAX, asarray(x), axis, keepdims)
+
+
+@public
+def argmin(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The index of the first smallest value."""
+    return _position(_ARGMIN, asarray(x), axis, keepdims)
+
+
+@public
+def any(x: Operand, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """Whether some element is nonzero."""
+    x = asarray(asarray(x), bool)
+    return max(x, axis, keepdims=keepdims) if x.size else sum(x, axis, keepdims=keepdims) > 0
+
+
+@public
+def all(x: Operand, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """Whether every element is nonzero."""
+    return ~any(~asarray(asarray(x), bool), axis, keepdims=keepdims)
+
+
+@public
+def cumulative_sum(
+    x: Operand, /, axis: int | None = None, *, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    """Running sums along `axis`, which a 1-d tensor need not name."""
+    x = _accumulated(x, dtype)
+    x = x if x.ndim else reshape(x, 1)
+    if axis is None and x.ndim > 1:
+        raise located(ValueError, f"cumulative_sum: name the axis of shape {x.shape} to sum along")
+    (axis,) = normalize_axes(axis, x.ndim, "cumulative_sum")
+    sums = apply(_CUMULATIVE_SUM, x, axis=axis)
+    return concat([zeros(_collapsed(x.shape, (axis,)), x.dtype), sums], axis) if include_initial else sums
+
+
+def _peak(x: Tensor, axis: Axes | None) -> Tensor:
+    """What to subtract before `exp`. It cancels out, so it needs no gradient."""
+    if not x.size:
+        return full((), 0, x.dtype)
+    peak = max(x.detach(), axis, keepdims=True)
+    return where(isfinite(peak), peak, 0)
+
+
+@public
+def logsumexp(x: Operand, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """log(sum(exp(x))), without overflow."""
+    x = floating(x)
+    axes = normalize_axes(axis, x.ndim, "logsumexp")
+    peak = _peak(x, axes)
+    return _finish(log(sum(exp(x - peak), axes, keepdims=True)) + peak, axes, keepdims)
+
+
+@public
+def softmax(x: Operand, /, axis: Axes | None = None) -> Tensor:
+    """exp(x), scaled to sum to 1 along `axis`. As in SciPy, the default is all axes together."""
+    x = floating(x)
+    weights = exp(x - _peak(x, axis))
+    return weights / sum(weights, axis, keepdims=True)
+
+
+@public
+def log_softmax(x: Operand, /, axis: Axes | None = None) -> Tensor:
+    """log(softmax(x)), without underflow."""
+    x = floating(x)
+    shifted = x - _peak(x, axis)
+    return shifted - log(sum(exp(shifted), axis, keepdims=True))

@@ -1,0 +1,123 @@
+"""Random draws, as `gd.random`.
+
+A generator's whole state is one 64-bit counter in a Variable. A draw hashes the counter and each element's position,
+so the uniform bits are the same eagerly, compiled, and at any number of threads.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from . import dtypes
+from .errors import located
+from .loop import scan
+from .node import Shape, Type, primitive
+from .ops.creation import arange, zeros
+from .ops.elementwise import check_range, floating, log, log1p, minimum, sqrt, where
+from .ops.elementwise import cos as cosine
+from .ops.reductions import argmax, cumulative_sum
+from .ops.shapes import as_shape, broadcast_to, reshape
+from .ops.windows import gather, scatter
+from .state import modes
+from .tensor import Operand, Tensor, Variable, apply, asarray, live_placeholders
+
+__all__ = ["Generator", "bernoulli", "categorical", "default_generator", "multinomial", "normal", "seed", "uniform"]
+
+_UNIFORM = primitive("uniform", lambda counter, shape, dtype: Type(shape, dtype))
+_DRAWS_A_ROUND = 32
+
+
+class Generator:
+    """An independent stream of draws. With no seed it starts from the operating system's entropy."""
+
+    def __init__(self, seed: int | None = None) -> None:
+        self.state = Variable(_initial_state(seed), trainable=False)
+
+    def seed(self, seed: int | None) -> None:
+        """Restart the stream. Compiled functions that draw from it follow."""
+        self.state.assign(_initial_state(seed))
+
+    def uniform(
+        self, shape: int | Shape = (), low: Operand = 0, high: Operand = 1, *, dtype: Any = "float32"
+    ) -> Tensor:
+        """Draws from [low, high)."""
+        shape, dtype = as_shape(shape), dtypes.supported(dtype)
+        if dtype.kind != "f" or min(shape, default=0) < 0:
+            raise located(ValueError, f"a draw needs a float dtype and a shape, not {dtype} and {shape}")
+        # A draw remembers its generator only where a Graph may need to repeat it.
+        counter = asarray(self.state) if modes.trace or live_placeholders else self.state.detach()
+        self.state.assign(counter + 1)
+        u = apply(_UNIFORM, counter, shape=shape, dtype=dtype)
+        return u if type(low) is type(high) is int and (low, high) == (0, 1) else low + (high - low) * u
+
+    def normal(
+        self, shape: int | Shape = (), loc: Operand = 0, scale: Operand = 1, *, dtype: Any = "float32"
+    ) -> Tensor:
+        """Gaussian draws. Gradients flow to `loc` and `scale`."""
+        radius = sqrt(-2 * log1p(-self.uniform(shape, dtype=dtype)))
+        return loc + scale * (radius * cosine(2 * math.pi * self.uniform(shape, dtype=dtype)))
+
+    def bernoulli(self, p: Operand, shape: int | Shape | None = None) -> Tensor:
+        """1 with probability `p`, else 0, in the dtype of `p` (float32 for a Python number). NaN stays NaN."""
+        p = asarray(p, dtypes.float32) if type(p) in (int, float) else floating(p)
+        u = self.uniform(p.shape if shape is None else shape, dtype=p.dtype)
+        return where(p == p, asarray(u < p, p.dtype), math.nan)
+
+    def categorical(self, logits: Operand) -> Tensor:
+        """One index along the last axis for each row, with probabilities softmax(logits)."""
+        logits = floating(logits)
+        # The offset keeps a draw of exactly 0 from ruling a class out.
+        gumbel = -log(-log(self.uniform(logits.shape, dtype=logits.dtype) + 1e-30))
+        return argmax(logits + gumbel, -1)
+
+    def multinomial(self, n: Operand, pvals: Operand) -> Tensor:
+        """How often each entry of the last axis comes up in `n` draws, as int64.
+
+        `pvals` are non-negative and need not sum to 1. `n` may differ between rows and may be traced.
+        """
+        pvals, n = floating(pvals), check_range(n, 2**62, what="number of draws")
+        batch, classes = np.broadcast_shapes(pvals.shape[:-1], n.shape), pvals.shape[-1]
+        rows = math.prod(batch)
+        if not rows * classes:
+            return zeros((*batch, classes), dtypes.int64)
+        weights = reshape(broadcast_to(asarray(pvals > 0, pvals.dtype) * pvals.detach(), (*batch, classes)), (rows, -1))
+        edges, n = cumulative_sum(weights, 1, dtype=dtypes.float64), reshape(broadcast_to(n, batch), (rows, 1))
+        first = arange(rows)[:, None] * classes
+
+        def draw_round(carry: tuple[Tensor, Tensor], _: None) -> tuple[Any, None]:
+            counts, done = carry
+            points = self.uniform((rows, _DRAWS_A_ROUND), dtype=dtypes.float64) * edges[:, -1:]
+            chosen = _first_above(reshape(edges, -1), points, first, classes)
+            wanted = asarray(done + arange(_DRAWS_A_ROUND) < n, dtypes.int64)
+            return (scatter(counts, reshape(chosen, -1), reshape(wanted, -1), add=True), done + _DRAWS_A_ROUND), None
+
+        rounds = (n.max() + _DRAWS_A_ROUND - 1) // _DRAWS_A_ROUND
+        (counts, _), _ = scan(draw_round, (zeros(rows * classes, dtypes.int64), 0), length=rounds)
+        return reshape(counts, (*batch, classes))
+
+
+def _first_above(edges: Tensor, points: Tensor, first: Tensor, length: int) -> Tensor:
+    """Binary search of each row of points in its own stretch of `edges`, which begins at `first`."""
+    position, last = broadcast_to(first, points.shape), first + (length - 1)
+    for bit in reversed(range((length - 1).bit_length())):
+        probe = minimum(position + ((1 << bit) - 1), last)
+        position = where(gather(edges, probe) <= points, minimum(probe + 1, last), position)
+    return position
+
+
+def _initial_state(seed: int | None) -> np.ndarray:
+    return np.random.SeedSequence(seed).generate_state(1, np.uint64).reshape(())
+
+
+default_generator = Generator()
+"""The stream behind the functions of this module, dropout, and the initial weights of layers."""
+
+seed = default_generator.seed
+uniform = default_generator.uniform
+normal = default_generator.normal
+bernoulli = default_generator.bernoulli
+categorical = default_generator.categorical
+multinomial = default_generator.multinomial
