@@ -5,8 +5,9 @@ import pkgutil
 # An installed copy keeps backends/ and models/ inside this package, the checkout keeps them beside it.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from . import linalg, nn, optim, random
+from . import checkpoint, linalg, nn, optim, random
 from .autodiff import custom_gradient, grad, gradients, value_and_grad
+from .checkpoint import restore, save
 from .compile.function import Compiled, RetraceWarning, compile
 from .dtypes import bool_ as bool
 from .dtypes import float32, float64, int32, int64, uint8, uint32, uint64

@@ -1,8 +1,80 @@
 """Layers and losses, with PyTorch's names. Examples are rows, so a layer is x @ weight + bias."""
 
-from .activations import ReLU, relu
-from .layers import Dropout, Linear, Sequential, dropout
-from .losses import cross_entropy
-from .module import Module
+from ..ops.elementwise import sigmoid, tanh
+from . import init
+from .activations import (
+    ELU,
+    GELU,
+    Hardtanh,
+    LeakyReLU,
+    PReLU,
+    ReLU,
+    Sigmoid,
+    Softplus,
+    Tanh,
+    elu,
+    gelu,
+    hardtanh,
+    leaky_relu,
+    prelu,
+    relu,
+    softplus,
+)
+from .embeddings import Embedding, EmbeddingBag, embedding, embedding_bag
+from .layers import Dropout, Identity, Linear, Maxout, dropout, maxout
+from .losses import (
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    elastic_net_penalty,
+    hinge_loss,
+    l1_loss,
+    l1_penalty,
+    l2_penalty,
+    mse_loss,
+    perceptron_loss,
+)
+from .module import Module, ModuleList, Sequential
 
-__all__ = ["Dropout", "Linear", "Module", "ReLU", "Sequential", "cross_entropy", "dropout", "relu"]
+__all__ = [
+    "ELU",
+    "GELU",
+    "Dropout",
+    "Embedding",
+    "EmbeddingBag",
+    "Hardtanh",
+    "Identity",
+    "LeakyReLU",
+    "Linear",
+    "Maxout",
+    "Module",
+    "ModuleList",
+    "PReLU",
+    "ReLU",
+    "Sequential",
+    "Sigmoid",
+    "Softplus",
+    "Tanh",
+    "binary_cross_entropy_with_logits",
+    "cross_entropy",
+    "dropout",
+    "elastic_net_penalty",
+    "elu",
+    "embedding",
+    "embedding_bag",
+    "gelu",
+    "hardtanh",
+    "hinge_loss",
+    "init",
+    "l1_loss",
+    "l1_penalty",
+    "l2_penalty",
+    "leaky_relu",
+    "maxout",
+    "mse_loss",
+    "perceptron_loss",
+    "prelu",
+    "relu",
+    "sigmoid",
+    "softplus",
+    "tanh",
+]

@@ -1,7 +1,14 @@
-"""Activation functions and their layers."""
+"""Activation functions and their layers. At a kink the slope is PyTorch's, and NaN stays NaN."""
 
-from ..ops.elementwise import where
-from ..tensor import Operand, Tensor, asarray
+import math
+from typing import Any
+
+from ..backend import check_device
+from ..errors import located
+from ..ops import elementwise
+from ..ops.creation import full
+from ..ops.elementwise import erf, expm1, floating, sigmoid, tanh, where
+from ..tensor import Operand, Tensor, Variable, asarray
 from .module import Module
 
 
@@ -11,6 +18,130 @@ def relu(x: Operand) -> Tensor:
     return where(x <= 0, 0, x)
 
 
+def leaky_relu(x: Operand, negative_slope: Operand = 0.01) -> Tensor:
+    """x where it is positive, else negative_slope * x."""
+    x = floating(x)
+    return where(x > 0, x, negative_slope * x)
+
+
+def prelu(x: Operand, weight: Operand) -> Tensor:
+    """`leaky_relu` with one slope, or one for each entry of the last axis."""
+    x, weight = floating(x), asarray(weight)
+    if weight.size != 1 and weight.shape != x.shape[-1:]:
+        raise located(ValueError, f"prelu: slopes of shape {weight.shape} do not fit the last axis of {x.shape}")
+    return leaky_relu(x, weight.reshape(()) if weight.size == 1 else weight)
+
+
+def elu(x: Operand, alpha: Operand = 1.0) -> Tensor:
+    """x where it is positive, else alpha * (exp(x) - 1)."""
+    x = floating(x)
+    return where(x > 0, x, alpha * expm1(x))
+
+
+def hardtanh(x: Operand, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+    """x limited to [min_val, max_val], with slope 0 at both ends."""
+    if min_val > max_val:
+        raise located(ValueError, f"hardtanh: min_val={min_val} is above max_val={max_val}")
+    x = floating(x)
+    return where(x <= min_val, float(min_val), where(x >= max_val, float(max_val), x))
+
+
+def gelu(x: Operand, approximate: str = "none") -> Tensor:
+    """x times the standard normal distribution function of x, or with approximate="tanh" a cheaper likeness."""
+    x = floating(x)
+    if approximate not in ("none", "tanh"):
+        raise located(ValueError, f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
+    if approximate == "tanh":
+        return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+
+
+def softplus(x: Operand, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """log(1 + exp(beta * x)) / beta, and x itself where beta * x is above `threshold`."""
+    x = floating(x)
+    return where(beta * x > threshold, x, elementwise.softplus(beta * x) / beta)
+
+
+class Sigmoid(Module):
+    """`sigmoid` as a layer."""
+
+    def forward(self, x: Operand) -> Tensor:
+        return sigmoid(x)
+
+
+class Tanh(Module):
+    """`tanh` as a layer."""
+
+    def forward(self, x: Operand) -> Tensor:
+        return tanh(x)
+
+
 class ReLU(Module):
+    """`relu` as a layer."""
+
     def forward(self, x: Operand) -> Tensor:
         return relu(x)
+
+
+class Hardtanh(Module):
+    """`hardtanh` as a layer."""
+
+    def __init__(self, min_val: float = -1.0, max_val: float = 1.0) -> None:
+        self.min_val, self.max_val = float(min_val), float(max_val)
+
+    def forward(self, x: Operand) -> Tensor:
+        return hardtanh(x, self.min_val, self.max_val)
+
+
+class LeakyReLU(Module):
+    """`leaky_relu` as a layer."""
+
+    def __init__(self, negative_slope: float = 0.01) -> None:
+        self.negative_slope = float(negative_slope)
+
+    def forward(self, x: Operand) -> Tensor:
+        return leaky_relu(x, self.negative_slope)
+
+
+class PReLU(Module):
+    """`prelu` with learned slopes: one, or one for each entry of the last axis."""
+
+    def __init__(
+        self, num_parameters: int = 1, init: float = 0.25, device: str | None = None, dtype: Any = "float32"
+    ) -> None:
+        check_device(device)
+        self.num_parameters = num_parameters
+        self.weight = Variable(full(num_parameters, init, dtype))
+
+    def forward(self, x: Operand) -> Tensor:
+        return prelu(asarray(x, self.weight.dtype), self.weight)
+
+
+class ELU(Module):
+    """`elu` as a layer."""
+
+    def __init__(self, alpha: float = 1.0) -> None:
+        self.alpha = float(alpha)
+
+    def forward(self, x: Operand) -> Tensor:
+        return elu(x, self.alpha)
+
+
+class GELU(Module):
+    """`gelu` as a layer."""
+
+    def __init__(self, approximate: str = "none") -> None:
+        self.approximate = approximate
+
+    def forward(self, x: Operand) -> Tensor:
+        return gelu(x, self.approximate)
+
+
+class Softplus(Module):
+    """`softplus` as a layer."""
+
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        self.beta, self.threshold = float(beta), float(threshold)
+
+    def forward(self, x: Operand) -> Tensor:
+        return softplus(x, self.beta, self.threshold)

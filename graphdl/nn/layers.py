@@ -1,12 +1,12 @@
-"""Dense layers and containers."""
+"""Dense layers and dropout."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from .. import random
 from ..backend import check_device
 from ..errors import located
 from ..ops.elementwise import floating, where
+from ..ops.shapes import reshape
 from ..ops.sparse import is_sparse
 from ..tensor import Operand, Tensor, Variable, asarray
 from .module import Module
@@ -16,44 +16,80 @@ class Linear(Module):
     """x @ weight + bias, where `weight` has shape (in_features, out_features). `x` may be sparse."""
 
     def __init__(
-        self, in_features: int, out_features: int, bias: bool = True, device: str | None = None, dtype: Any = "float32"
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: str | None = None,
+        dtype: Any = "float32",
+        *,
+        generator: random.Generator | None = None,
     ) -> None:
         check_device(device)
         self.in_features, self.out_features = in_features, out_features
-        bound = max(in_features, 1) ** -0.5
-        self.weight = Variable(random.uniform((in_features, out_features), -bound, bound, dtype=dtype))
-        self.bias = Variable(random.uniform(out_features, -bound, bound, dtype=dtype)) if bias else None
+        uniform, bound = (generator or random.default_generator).uniform, float(max(in_features, 1)) ** -0.5
+        self.weight = Variable(uniform((in_features, out_features), -bound, bound, dtype=dtype))
+        self.bias = Variable(uniform(out_features, -bound, bound, dtype=dtype)) if bias else None
 
     def forward(self, x: Operand) -> Tensor:
-        y = (x.astype(self.weight.dtype) if is_sparse(x) else asarray(x, self.weight.dtype)) @ self.weight
+        x = x.astype(self.weight.dtype) if is_sparse(x) else asarray(x, self.weight.dtype)
+        if x.shape[-1:] != self.weight.shape[:1]:
+            raise located(
+                ValueError,
+                f"{type(self).__name__}: an input of shape {x.shape} does not fit a weight of shape "
+                f"{self.weight.shape}; its last axis must hold the {self.in_features} features",
+            )
+        y = x @ self.weight
         return y if self.bias is None else y + self.bias
 
 
-class Sequential(Module):
-    """Layers applied one after another."""
+def maxout(x: Operand, pieces: int) -> Tensor:
+    """The largest of every `pieces` neighbours along the last axis. Ties share the gradient."""
+    x = asarray(x)
+    if not x.ndim or pieces < 1 or x.shape[-1] % pieces:
+        raise located(ValueError, f"maxout: the last axis of shape {x.shape} does not split into groups of {pieces}")
+    return reshape(x, (*x.shape[:-1], x.shape[-1] // pieces, pieces)).max(-1)
 
-    def __init__(self, *layers: Any) -> None:
-        self.layers = layers
 
-    def forward(self, x: Any) -> Any:
-        for layer in self.layers:
-            x = layer(x)
-        return x
+class Maxout(Linear):
+    """Each output is the largest of `pieces` affine functions, which are neighbouring columns of `weight`."""
 
-    def __getitem__(self, index: int | slice) -> Any:
-        return Sequential(*self.layers[index]) if isinstance(index, slice) else self.layers[index]
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        pieces: int = 2,
+        bias: bool = True,
+        device: str | None = None,
+        dtype: Any = "float32",
+        *,
+        generator: random.Generator | None = None,
+    ) -> None:
+        if pieces < 1:
+            raise located(ValueError, f"Maxout: pieces must be at least 1, not {pieces}")
+        super().__init__(in_features, out_features * pieces, bias, device, dtype, generator=generator)
+        self.out_features, self.pieces = out_features, pieces
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.layers)
+    def forward(self, x: Operand) -> Tensor:
+        return maxout(super().forward(x), self.pieces)
 
-    def __len__(self) -> int:
-        return len(self.layers)
+
+class Identity(Module):
+    """Its input, as a tensor."""
+
+    def forward(self, x: Operand) -> Tensor:
+        return asarray(x)
+
+
+def _drop_probability(p: float) -> float:
+    if not 0 <= p <= 1:
+        raise located(ValueError, f"dropout: p is the probability of dropping, in [0, 1], not {p}")
+    return float(p)
 
 
 def dropout(x: Operand, p: float = 0.5, training: bool = True, generator: random.Generator | None = None) -> Tensor:
     """Zero each element with probability `p`, and scale the others by 1 / (1 - p)."""
-    if not 0 <= p <= 1:
-        raise located(ValueError, f"dropout: p is the probability of dropping, in [0, 1], not {p}")
+    p = _drop_probability(p)
     if not training or p == 0:
         return asarray(x)
     x = floating(x)
@@ -65,7 +101,7 @@ class Dropout(Module):
     """`dropout` in training mode, the identity in evaluation mode."""
 
     def __init__(self, p: float = 0.5, generator: random.Generator | None = None) -> None:
-        self.p, self.generator = p, generator
+        self.p, self.generator = _drop_probability(p), generator
 
     def forward(self, x: Operand) -> Tensor:
         return dropout(x, self.p, self.training, self.generator)

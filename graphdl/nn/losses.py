@@ -1,22 +1,180 @@
-"""Loss functions."""
+"""Losses and penalties. Classes lie along the last axis, and a loss has the dtype of its input."""
 
+import math
+from collections.abc import Callable
+from typing import Any
+
+from .. import dtypes
 from ..errors import located
-from ..ops.creation import arange
-from ..ops.elementwise import check_range, where
+from ..ops.creation import arange, zeros
+from ..ops.elementwise import check_range, exp, floating, log, softplus, where
 from ..ops.reductions import log_softmax
 from ..tensor import Operand, Tensor, asarray
+from .module import as_tuple
 
 
-def cross_entropy(input: Operand, target: Operand, reduction: str = "mean") -> Tensor:
-    """-log softmax(input)[target], for logits with the classes along the last axis and integer labels."""
-    logits, target = asarray(input), asarray(target)
-    if not logits.ndim or target.shape != logits.shape[:-1]:
+def cross_entropy(
+    input: Operand,
+    target: Operand,
+    weight: Operand | None = None,
+    *,
+    ignore_index: int | None = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """-log softmax(input)[target], for integer labels, or for class probabilities in the shape of `input`.
+
+    `weight` has one entry a class. With labels, the mean divides by the summed weights of the rows that are not
+    ignored, and is 0 if there are none.
+    """
+    logits, target = floating(input), asarray(target)
+    soft = target.shape == logits.shape and target.dtype.kind == "f"
+    if not logits.ndim or not (soft or target.shape == logits.shape[:-1]):
         raise located(
-            ValueError, f"cross_entropy: logits of shape {logits.shape} need one label a row, not {target.shape}"
+            ValueError,
+            f"cross_entropy: logits of shape {logits.shape} have their classes along the last axis, so they need "
+            f"labels of shape {logits.shape[:-1]} or float probabilities of their own shape, not {target.shape}",
         )
     classes = logits.shape[-1]
-    is_label = check_range(target, classes, what="label")[..., None] == arange(classes)
-    losses = -where(is_label, log_softmax(logits, -1), 0).sum(-1)
+    if not 0 <= label_smoothing <= 1:
+        raise located(ValueError, f"cross_entropy: label_smoothing must lie in [0, 1], not {label_smoothing}")
+    smoothing = float(label_smoothing)
+    if weight is not None and (weight := asarray(weight, logits.dtype)).shape != (classes,):
+        raise located(
+            ValueError, f"cross_entropy: weight needs one entry for each of {classes} classes, not {weight.shape}"
+        )
+    if soft:
+        shares = (1 - smoothing) * asarray(target, logits.dtype) + smoothing / classes
+        return _reduced(_expected_surprise(logits, shares if weight is None else shares * weight), reduction)
+
+    ignored = None if ignore_index is None else target == ignore_index
+    is_label = _one_hot(target if ignored is None else where(ignored, 0, target), classes)
+    # Written without log_softmax, so that the backward pass needs no sum over the classes.
+    shifted = logits - logits.detach().max(-1, keepdims=True)
+    losses = log(exp(shifted).sum(-1)) - where(is_label, shifted, 0).sum(-1)
+    counts: Any = 1.0 if weight is None else where(is_label, weight, 0).sum(-1)
+    if weight is not None:
+        losses = counts * losses
+    if smoothing:
+        spread = _expected_surprise(logits, 1.0 if weight is None else weight)
+        losses = (1 - smoothing) * losses + smoothing / classes * spread
+    if ignored is not None:
+        losses, counts = where(ignored, 0, losses), where(ignored, 0, asarray(counts, logits.dtype))
+    if reduction != "mean" or not isinstance(counts, Tensor):
+        return _reduced(losses, reduction)
+    total = counts.sum()
+    return losses.sum() / where(total == 0, math.inf, total)
+
+
+def _expected_surprise(logits: Tensor, shares: Operand) -> Tensor:
+    # A class that is ruled out by a logit of -inf costs nothing as long as its share is 0.
+    surprise = -log_softmax(logits, -1)
+    return (shares * where((surprise == math.inf) & (shares == 0), 0, surprise)).sum(-1)
+
+
+def binary_cross_entropy_with_logits(
+    input: Operand,
+    target: Operand,
+    weight: Operand | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Operand | None = None,
+) -> Tensor:
+    """-y log sigmoid(x) - (1 - y) log sigmoid(-x), for targets y in [0, 1]. It is exact for logits of any size.
+
+    `weight` scales the losses and `pos_weight` their first term. Both broadcast to the shape of `input`.
+    """
+    logits, y = _paired(input, target, "binary_cross_entropy_with_logits")
+    check_range(where(y > 1, 2, where(y >= 0, 0, -1)), 2, what="binary targets must lie in [0, 1]: class")
+    positive = y if pos_weight is None else y * _scales(pos_weight, logits, "pos_weight")
+    losses = positive * softplus(-logits) + (1 - y) * softplus(logits)
+    return _reduced(losses if weight is None else losses * _scales(weight, logits, "weight"), reduction)
+
+
+def hinge_loss(input: Operand, target: Operand, *, margin: float = 1.0, reduction: str = "mean") -> Tensor:
+    """max(0, margin - lead), where the lead says by how much the right answer wins. A lead of `margin` has a slope.
+
+    With one score a target, targets are 1 and either -1 or 0, and the lead is the score or its negative. With one
+    score a class, targets are labels, and the lead is the label's score less the best other one.
+    """
+    scores, target = floating(input), asarray(target)
+    if target.shape == scores.shape:
+        known = (target == 1) | (target == 0) | (target == -1)
+        check_range(where(known, 0, 2), 2, what="targets for one score must be 1 and either -1 or 0: class")
+        lead = where(target > 0, scores, -scores)
+    elif scores.ndim and target.shape == scores.shape[:-1] and scores.shape[-1] > 1:
+        is_label = _one_hot(target, scores.shape[-1])
+        lead = where(is_label, scores, 0).sum(-1) - where(is_label, -math.inf, scores).max(-1)
+    else:
+        raise located(
+            ValueError,
+            f"scores of shape {scores.shape} do not fit targets of shape {target.shape}; pass one score a target, "
+            "in the same shape, or two or more classes along an extra last axis",
+        )
+    return _reduced(where(lead > margin, 0, margin - lead), reduction)
+
+
+def perceptron_loss(input: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
+    """`hinge_loss` with no margin. A tie counts as a mistake, so training can start from zero weights."""
+    return hinge_loss(input, target, margin=0.0, reduction=reduction)
+
+
+def mse_loss(input: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
+    """(input - target) ** 2."""
+    x, y = _paired(input, target, "mse_loss")
+    return _reduced((x - y) ** 2, reduction)
+
+
+def l1_loss(input: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
+    """|input - target|."""
+    x, y = _paired(input, target, "l1_loss")
+    return _reduced(abs(x - y), reduction)
+
+
+def l1_penalty(params: Any, alpha: Operand = 1.0) -> Tensor:
+    """alpha * sum |w|, over one tensor or several. For weights that are exactly 0 use `optim.proximal_l1_`."""
+    return alpha * _summed(params, abs)
+
+
+def l2_penalty(params: Any, alpha: Operand = 1.0) -> Tensor:
+    """alpha / 2 * sum w**2, over one tensor or several. Its gradient is alpha * w."""
+    return alpha / 2 * _summed(params, lambda w: w**2)
+
+
+def elastic_net_penalty(params: Any, alpha: Operand = 1.0, l1_ratio: Operand = 0.5) -> Tensor:
+    """`l1_penalty` and `l2_penalty`, in the shares l1_ratio and 1 - l1_ratio."""
+    if not isinstance(l1_ratio, Tensor) and not 0 <= l1_ratio <= 1:
+        raise located(ValueError, f"elastic_net_penalty: l1_ratio must lie in [0, 1], not {l1_ratio}")
+    params = as_tuple(params)
+    return l1_penalty(params, alpha * l1_ratio) + l2_penalty(params, alpha * (1 - l1_ratio))
+
+
+def _summed(params: Any, cost: Callable[[Tensor], Tensor]) -> Tensor:
+    sums = [cost(floating(w)).sum() for w in as_tuple(params)]
+    return sum(sums[1:], sums[0]) if sums else zeros((), dtypes.float32)
+
+
+def _one_hot(labels: Tensor, classes: int) -> Tensor:
+    labels = asarray(labels, dtypes.int64) if labels.dtype.kind == "b" else labels
+    return check_range(labels, classes, what="label")[..., None] == arange(classes)
+
+
+def _paired(input: Operand, target: Operand, caller: str) -> tuple[Tensor, Tensor]:
+    x = floating(input)
+    y = asarray(target, x.dtype)
+    if x.shape != y.shape:  # (n, 1) against (n,) would broadcast, and compare every row with every target
+        raise located(ValueError, f"{caller}: input {x.shape} and target {y.shape} must have one shape; reshape one")
+    return x, y
+
+
+def _scales(scales: Operand, x: Tensor, name: str) -> Tensor:
+    scales = asarray(scales, x.dtype)
+    if scales.ndim > x.ndim or any(size not in (1, full) for size, full in zip(scales.shape[::-1], x.shape[::-1])):
+        raise located(ValueError, f"a {name} of shape {scales.shape} does not broadcast to the input's {x.shape}")
+    return scales
+
+
+def _reduced(losses: Tensor, reduction: str) -> Tensor:
     if reduction not in ("mean", "sum", "none"):
         raise located(ValueError, f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     return losses.mean() if reduction == "mean" else losses.sum() if reduction == "sum" else losses

@@ -1,19 +1,61 @@
-"""Module: the base of layers and models."""
+"""Module: the base of layers and models, and the modules that only hold others."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
+import numpy as np
+
 from ..backend import check_device
+from ..errors import located
 from ..state import Watched
-from ..tensor import Variable
+from ..tensor import Operand, Tensor, Variable, conform
+
+Parts = Iterable[tuple[Any, Any]]
+"""What an object holds, as (name, part) pairs."""
+
+
+def parts_of(x: Any) -> Parts:
+    """What a module or a container holds. Nothing for any other object."""
+    if isinstance(x, Module):
+        return x._parts()
+    return x.items() if isinstance(x, dict) else enumerate(x) if isinstance(x, list | tuple) else ()
+
+
+def walk(root: Any, parts: Callable[[Any], Parts] = parts_of, path: str = "") -> Iterator[tuple[str, Any]]:
+    """`root` and every object inside it, each once, with its dotted path."""
+    seen: dict[int, Any] = {}
+    stack = [(path, root)]
+    while stack:
+        path, item = stack.pop()
+        if id(item) not in seen:
+            seen[id(item)] = item  # kept alive, so that no other object gets its id
+            yield path, item
+            stack += reversed([(f"{path}.{name}" if path else str(name), part) for name, part in parts(item)])
+
+
+def as_tuple(tensors: Any) -> tuple[Any, ...]:
+    """One tensor, an iterable of them or a module's parameters, as a tuple."""
+    if isinstance(tensors, Module):
+        return tuple(tensors.parameters())
+    return (tensors,) if isinstance(tensors, Tensor | np.ndarray) else tuple(tensors)
 
 
 class Module(Watched):
     """Owns the Variables and Modules among its attributes, also inside lists, tuples and dicts. Define `forward`."""
 
-    training = True
+    training: bool
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Set here, so that a subclass need not call super().__init__().
+        module = super().__new__(cls)
+        vars(module)["training"] = True
+        return module
+
+    def __init__(self) -> None:
+        pass
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define forward")
@@ -21,35 +63,62 @@ class Module(Watched):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
-    def _members(self) -> Iterator[tuple[str, Any]]:
-        """Every object inside, once, with its dotted path."""
-        seen: set[int] = set()
-        stack: list[tuple[str, Any]] = [("", self)]
-        while stack:
-            path, item = stack.pop()
-            if id(item) in seen:
-                continue
-            seen.add(id(item))
-            yield path, item
-            inside = vars(item) if isinstance(item, Module) else item
-            if isinstance(inside, dict | list | tuple):
-                children = inside.items() if isinstance(inside, dict) else enumerate(inside)
-                stack += reversed([(f"{path}.{key}" if path else str(key), child) for key, child in children])
+    def __setattr__(self, name: str, value: Any) -> None:
+        old = vars(self).get(name)
+        if isinstance(old, Variable) and isinstance(value, Tensor | np.ndarray) and not isinstance(value, Variable):
+            raise located(TypeError, f"{name} is a Variable, and would stop being one; write {name}.assign(value)")
+        # `self.count += 1` and a repeated `train()` change nothing that compiled functions need to look at.
+        if old is not value or old is None:
+            super().__setattr__(name, value)
+
+    def _parts(self) -> Parts:
+        return vars(self).items()
 
     def named_parameters(self) -> list[tuple[str, Variable]]:
-        return [(path, x) for path, x in self._members() if isinstance(x, Variable) and x.trainable]
+        return [(path, x) for path, x in walk(self) if isinstance(x, Variable) and x.trainable]
 
     def parameters(self) -> list[Variable]:
         """The trainable Variables, each once."""
         return [x for _, x in self.named_parameters()]
 
+    def named_modules(self) -> list[tuple[str, Module]]:
+        return [(path, x) for path, x in walk(self) if isinstance(x, Module)]
+
     def modules(self) -> list[Module]:
         """This module and all those inside it."""
-        return [x for _, x in self._members() if isinstance(x, Module)]
+        return [x for _, x in self.named_modules()]
+
+    def named_children(self) -> list[tuple[str, Module]]:
+        inside = walk(self, lambda x: () if isinstance(x, Module) and x is not self else parts_of(x))
+        return [(path, x) for path, x in inside if isinstance(x, Module) and x is not self]
+
+    def children(self) -> list[Module]:
+        """The modules directly inside this one."""
+        return [x for _, x in self.named_children()]
+
+    def apply(self, fn: Callable[[Module], Any]) -> Self:
+        """Call `fn` on every module inside, and last on this one."""
+        for module in self.modules()[1:] + [self]:
+            fn(module)
+        return self
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The value of every Variable, trainable or not, by name. Later updates leave these values alone."""
+        return {path: x.detach() for path, x in walk(self) if isinstance(x, Variable)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Operand], strict: bool = True) -> None:
+        """Assign all of these values, or raise and assign none. Without `strict`, only names on both sides count."""
+        variables = {path: x for path, x in walk(self) if isinstance(x, Variable)}
+        missing, extra = sorted(variables.keys() - state_dict.keys()), sorted(state_dict.keys() - variables.keys())
+        if strict and (missing or extra):
+            raise located(ValueError, f"load_state_dict: missing names {missing}, unexpected names {extra}")
+        pairs = [(x, conform(state_dict[name], x, name)) for name, x in variables.items() if name in state_dict]
+        for variable, value in pairs:
+            variable.assign(value)
 
     def train(self, mode: bool = True) -> Self:
         for module in self.modules():
-            module.training = mode
+            module.training = bool(mode)
         return self
 
     def eval(self) -> Self:
@@ -62,3 +131,55 @@ class Module(Watched):
     def to(self, device: str) -> Self:
         check_device(device)
         return self
+
+    def __repr__(self) -> str:
+        plain = [(name, x) for name, x in vars(self).items() if isinstance(x, int | float | str) and name[0] != "_"]
+        settings = ", ".join(f"{name}={x!r}" for name, x in plain if name != "training")
+        children = "".join(f"({name}): {child!r}\n" for name, child in self.named_children())
+        return f"{type(self).__name__}({settings}" + ("\n" + textwrap.indent(children, "  ") if children else "") + ")"
+
+
+class ModuleList(Module):
+    """Modules by position. Unlike a list, it adds nothing to the cost of a compiled call."""
+
+    def __init__(self, modules: Iterable[Any] = ()) -> None:
+        self.layers: tuple[Any, ...] = ()
+        self.extend(modules)
+
+    def extend(self, modules: Iterable[Any]) -> Self:
+        added = tuple(modules)
+        for layer in added:
+            if not callable(layer) or isinstance(layer, type):
+                raise located(TypeError, f"{type(self).__name__} holds layers such as nn.ReLU(), not {layer!r}")
+        self.layers += added
+        return self
+
+    def append(self, module: Any) -> Self:
+        return self.extend([module])
+
+    def _parts(self) -> Parts:
+        return [*enumerate(self.layers), *(part for part in vars(self).items() if part[0] != "layers")]
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return ModuleList(self.layers[index]) if isinstance(index, slice) else self.layers[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.layers)
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+
+class Sequential(ModuleList):
+    """Layers, or plain functions, applied one after another."""
+
+    def __init__(self, *layers: Any) -> None:
+        super().__init__(layers)
+
+    def forward(self, x: Any) -> Any:
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return Sequential(*self.layers[index]) if isinstance(index, slice) else self.layers[index]

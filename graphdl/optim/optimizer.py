@@ -1,43 +1,219 @@
-"""Optimizer: what all update rules share."""
+"""Optimizer and its parameter groups: what all update rules share.
 
-from collections.abc import Iterable
+All state hangs in tuples and `Watched` objects, so a compiled call costs the same however many parameters there are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from ..errors import located
-from ..state import Watched, no_grad
-from ..tensor import Tensor, Variable, asarray
+from ..nn.module import Parts, as_tuple
+from ..ops.elementwise import check_range, where
+from ..ops.windows import gather, scatter
+from ..state import Watched, modes, no_grad
+from ..tensor import Tensor, Variable, asarray, set_grad
+from .gradients import Gradient, pending
+from .scalars import Scalar, advance, number, scalar
+
+
+class State(Watched):
+    """The Variables that an optimiser keeps for one parameter, as attributes."""
+
+
+class ParamGroup(Watched):
+    """Parameters that share a rate and other options. Read and set these as items, or as attributes."""
+
+    params: tuple[Variable, ...]
+    state: tuple[State, ...]
+    rate: Variable
+    _rule: type[Optimizer]
+    _names: tuple[str, ...]
+
+    def __init__(self, rule: type[Optimizer], params: tuple[Variable, ...], lr: float, options: dict[str, Any]) -> None:
+        rate, state = Variable(number("lr", lr), trainable=False), tuple(State() for _ in params)
+        vars(self).update(params=params, state=state, rate=rate, _rule=rule, _names=tuple(options))
+        self.update(options)
+
+    @property
+    def lr(self) -> Scalar:
+        return scalar(self.rate)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Every option but the rate."""
+        return {name: vars(self)[name] for name in self._names}
+
+    def checked(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """The options as they would be after `changes`, if these are valid."""
+        if unknown := sorted(changes.keys() - set(self._names)):
+            known = ["lr", *self._names]
+            raise located(ValueError, f"{self._rule.__name__} has no option {unknown[0]!r}; it has {known}")
+        return self._rule.check_options({name: changes.get(name, vars(self).get(name)) for name in self._names})
+
+    def update(self, changes: Mapping[str, Any]) -> None:
+        """Set several options, all or none. State that they call for, such as a momentum buffer, starts now."""
+        options = self.checked({name: value for name, value in changes.items() if name != "lr"})
+        if "lr" in changes:
+            self.lr = changes["lr"]  # type: ignore[misc]
+        for name, value in options.items():
+            if name not in vars(self) or vars(self)[name] != value:
+                super().__setattr__(name, value)
+        for name, start in self._rule.initial_state(self).items():
+            for w, state in zip(self.params, self.state):
+                if name not in vars(state):
+                    value = start if name == "step" else np.broadcast_to(w.dtype.type(start), w.shape)
+                    setattr(state, name, Variable(value, trainable=False))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "lr":
+            self.rate.assign(value if modes.trace and isinstance(value, Tensor) else number("lr", value))
+        else:
+            self.update({name: value})
+
+    __setitem__ = __setattr__
+
+    def keys(self) -> tuple[str, ...]:
+        return "params", "lr", *self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.keys():
+            raise KeyError(name)
+        return getattr(self, name)
+
+    def _parts(self) -> Parts:
+        return [("lr", self.rate), ("state", [vars(state) for state in self.state])]
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value!r}" for name, value in self.options.items())
+        return f"ParamGroup({len(self.params)} parameters, lr={self.lr!r}{options})"
 
 
 class Optimizer(Watched):
-    def __init__(self, params: Iterable[Variable], lr: float) -> None:
-        self.params = tuple(params)
-        if not self.params or not all(isinstance(w, Variable) and w.trainable for w in self.params):
-            raise located(ValueError, "an optimiser needs trainable Variables, such as net.parameters()")
-        self._lr = Variable(float(lr), trainable=False)
-        self.slots = tuple(self._make_slots(w) for w in self.params)
+    """Updates Variables from their gradients. `params` may also be dicts of "params" and the options that differ.
+
+    A new rule defines `update`, and if it needs them `initial_state` and `check_options`.
+    """
+
+    param_groups: tuple[ParamGroup, ...]
+
+    def __init__(self, params: Any, lr: float, **options: Any) -> None:
+        if modes.trace:
+            raise located(ValueError, "create the optimiser outside the compiled function, or each call starts anew")
+        self._defaults = (("lr", lr), *options.items())
+        self.param_groups = ()
+        given = (params,) if isinstance(params, Mapping) else _ordered(params)
+        for group in given if given and all(isinstance(x, Mapping) for x in given) else [{"params": given}]:
+            self.add_param_group(group)
+        if not any(group.params for group in self.param_groups):
+            raise located(ValueError, "an optimiser needs at least one trainable Variable, and got none")
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Also optimise `param_group["params"]`, with any other entries as its own options."""
+        options = dict(self._defaults)
+        if "params" not in param_group or param_group.keys() - {"params", *options}:
+            raise located(ValueError, f"a group has 'params' and any of {list(options)}, not {list(param_group)}")
+        options.update(param_group)
+        params = _ordered(options.pop("params"))
+        if not all(isinstance(w, Variable) and w.trainable for w in params):
+            raise located(
+                TypeError, "an optimiser updates trainable Variables: pass net.parameters() or gd.Variable(x)"
+            )
+        every = [*params, *(w for group in self.param_groups for w in group.params)]
+        if len(set(every)) < len(every):
+            raise located(ValueError, "a Variable is listed twice, so it would be updated twice; list each once")
+        self.param_groups += (ParamGroup(type(self), params, options.pop("lr"), options),)
 
     @property
-    def lr(self) -> float:
-        return self._lr.item()
+    def lr(self) -> Scalar:
+        """The rate that all groups share. Setting it sets theirs."""
+        first, *others = [group.lr for group in self.param_groups]
+        advice = "opt.lr is the rate of all groups, and theirs differ; read opt.param_groups[i]['lr']"
+        for rate in others:
+            if modes.trace:
+                check_range(where(rate == first, 0, 1), 1, what=f"{advice}: difference")
+            elif rate != first:
+                raise located(ValueError, advice)
+        return first
 
     @lr.setter
-    def lr(self, value: Any) -> None:
-        self._lr.assign(value)
+    def lr(self, value: Scalar) -> None:
+        for group in self.param_groups:
+            group["lr"] = value
 
-    def _make_slots(self, w: Variable) -> tuple[Variable, ...]:
-        raise NotImplementedError
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "lr":
+            object.__setattr__(self, name, value)  # it only assigns Variables, which compiled calls read anyway
+        elif name in dict(vars(self).get("_defaults", ())):
+            raise located(AttributeError, f"{name} belongs to the groups; set opt.param_groups[i][{name!r}]")
+        else:
+            super().__setattr__(name, value)
 
-    def _update(self, w: Variable, g: Tensor, lr: Tensor, *slots: Variable) -> None:
-        raise NotImplementedError
+    @classmethod
+    def check_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """A group's options as plain Python values, or an error."""
+        return options
 
-    def step(self) -> None:
-        """Update every parameter that has a gradient, and use the gradients up."""
+    @classmethod
+    def initial_state(cls, group: Any) -> dict[str, float]:
+        """The first value of each tensor kept for a parameter, in its shape. "step" alone is an integer count."""
+        return {}
+
+    def update(self, w: Tensor, g: Tensor, state: Any, lr: Scalar, group: Any) -> Tensor:
+        """The new value of `w`, by element-wise arithmetic. Read and replace the attributes of `state`.
+
+        `state.step` already counts this step. For a sparse Variable, all the tensors may be just some of its rows.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define update")
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, and use the gradients up. `closure` runs first, for the result."""
+        loss = closure() if closure else None
         with no_grad():
-            for w, slots in zip(self.params, self.slots):
-                if (g := w.grad) is not None:
-                    self._update(w, g, asarray(self._lr), *slots)
-                    w.grad = None
+            for group in self.param_groups:
+                lr = group.lr
+                for w, state in zip(group.params, group.state):
+                    if (gradient := pending(w)) is not None:
+                        self._step_one(w, gradient, vars(state), lr, group)
+                        set_grad(w, None)
+        return loss
+
+    def _step_one(self, w: Variable, gradient: Gradient, kept: dict[str, Variable], lr: Scalar, group: Any) -> None:
+        g, rows, last_mention = gradient
+        slots = {name: x for name, x in kept.items() if name != "step"}
+        variables = [w, *slots.values()]
+        old = [x.detach() if rows is None else gather(x.detach(), rows) for x in variables]
+        if last_mention is not None:
+            g = gather(g, last_mention)  # every mention of a row then writes the same values
+        state = SimpleNamespace(**dict(zip(slots, old[1:])), step=advance(kept["step"]) if "step" in kept else None)
+        new = [self.update(old[0], g, state, lr, group), *(getattr(state, name) for name in slots)]
+        used = (g != 0).any(tuple(range(1, g.ndim)), keepdims=True) if w.sparse else None
+        for variable, before, after in zip(variables, old, new):
+            if used is not None:
+                after = asarray(where(used, after, before), w.dtype)
+            variable.assign(after if rows is None else scatter(variable.detach(), rows, after, add=False))
 
     def zero_grad(self) -> None:
-        for w in self.params:
-            w.grad = None
+        """Drop the gradients without using them. After `step` there are none to drop."""
+        for group in self.param_groups:
+            for w in group.params:
+                set_grad(w, None)
+
+    def _parts(self) -> Parts:
+        return [("param_groups", self.param_groups)]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, self.param_groups))})"
+
+
+def _ordered(params: Any) -> tuple[Any, ...]:
+    if isinstance(params, set | frozenset):
+        raise located(TypeError, "a set has no fixed order, which saved state relies on; pass a list of parameters")
+    return as_tuple(params)

@@ -1,38 +1,248 @@
-"""Update rules."""
+"""The first-order update rules. Scalars are combined first, so that each element costs as little as it can."""
 
-from collections.abc import Iterable
+from typing import Any
 
-from ..ops.creation import zeros_like
-from ..ops.elementwise import sqrt
-from ..tensor import Tensor, Variable
+from ..errors import located
+from ..nn.module import as_tuple
+from ..ops.elementwise import clip, maximum, sqrt
+from ..state import no_grad
+from ..tensor import Operand, Tensor, Variable, asarray
 from .optimizer import Optimizer
+from .scalars import Scalar, choose, number
+
+_FLAGS = ("amsgrad", "centered", "maximize", "nesterov")
+_FRACTIONS = ("alpha", "dampening", "rho")
 
 
-class SGD(Optimizer):
-    def __init__(self, params: Iterable[Variable], lr: float = 1e-3) -> None:
-        super().__init__(params, lr)
+def _checked(name: str, value: Any) -> Any:
+    if name in _FLAGS:
+        return bool(value)
+    if name == "betas":
+        if not hasattr(value, "__len__") or len(value) != 2:
+            raise located(ValueError, f"betas must be two numbers, not {value!r}")
+        return tuple(number("betas", beta, below=1) for beta in value)
+    if name in _FRACTIONS and number(name, value) > 1:
+        raise located(ValueError, f"{name} must lie in [0, 1], not {value}")
+    return number(name, value)
 
-    def _make_slots(self, w: Variable) -> tuple[Variable, ...]:
-        return ()
 
-    def _update(self, w: Variable, g: Tensor, lr: Tensor, *slots: Variable) -> None:
-        w -= lr.astype(w.dtype) * g
+class _Rule(Optimizer):
+    @classmethod
+    def check_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return {name: _checked(name, value) for name, value in options.items()}
 
 
-class Adam(Optimizer):
+def _signed(g: Tensor, group: Any) -> Tensor:
+    return -g if group.maximize else g
+
+
+def _with_decay(w: Tensor, g: Tensor, group: Any) -> Tensor:
+    """The gradient of the loss plus weight_decay / 2 * w**2."""
+    return _signed(g, group) + group.weight_decay * w if group.weight_decay else _signed(g, group)
+
+
+def _average(old: Tensor, new: Tensor, memory: float) -> Tensor:
+    return memory * old + (1 - memory) * new
+
+
+def _zeros(**wanted: Any) -> dict[str, float]:
+    return {name: 0 for name, is_wanted in wanted.items() if is_wanted}
+
+
+class SGD(_Rule):
+    """w -= lr * g; with momentum, m = momentum * m + g and w -= lr * m, or lr * (g + momentum * m) for Nesterov."""
+
     def __init__(
-        self, params: Iterable[Variable], lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
     ) -> None:
-        self.betas, self.eps = betas, eps
-        super().__init__(params, lr)
+        options = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov}
+        super().__init__(params, lr, **options, weight_decay=weight_decay, maximize=maximize)
 
-    def _make_slots(self, w: Variable) -> tuple[Variable, ...]:
-        return Variable(0, trainable=False), Variable(zeros_like(w), False), Variable(zeros_like(w), False)
+    @classmethod
+    def check_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        options = super().check_options(options)
+        if options["nesterov"] and (not options["momentum"] or options["dampening"]):
+            raise located(ValueError, "nesterov=True needs a momentum above 0, such as 0.9, and no dampening")
+        return options
 
-    def _update(self, w: Variable, g: Tensor, lr: Tensor, *slots: Variable) -> None:
-        (step, m, v), (b1, b2) = slots, self.betas
-        step += 1
-        m.assign(b1 * m + (1 - b1) * g)
-        v.assign(b2 * v + (1 - b2) * (g * g))
-        rate, scale = (lr / (1 - b1**step)).astype(w.dtype), (1 / sqrt(1 - b2**step)).astype(w.dtype)
-        w -= rate * m / (sqrt(v) * scale + self.eps)
+    @classmethod
+    def initial_state(cls, group: Any) -> dict[str, float]:
+        return _zeros(step=group.momentum, momentum_buffer=group.momentum)
+
+    def update(self, w: Tensor, g: Tensor, state: Any, lr: Scalar, group: Any) -> Tensor:
+        g = _with_decay(w, g, group)
+        if group.momentum:
+            damped = choose(state.step == 1, 1.0, 1 - group.dampening) * g if group.dampening else g
+            state.momentum_buffer = group.momentum * state.momentum_buffer + damped
+            g = g + group.momentum * state.momentum_buffer if group.nesterov else state.momentum_buffer
+        return w - lr * g
+
+
+class Adagrad(_Rule):
+    """s += g**2 and w -= lr * g / (sqrt(s) + eps)."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        options = {"lr_decay": lr_decay, "initial_accumulator_value": initial_accumulator_value, "eps": eps}
+        super().__init__(params, lr, **options, weight_decay=weight_decay, maximize=maximize)
+
+    @classmethod
+    def initial_state(cls, group: Any) -> dict[str, float]:
+        return {"step": 0, "sum": group.initial_accumulator_value}
+
+    def update(self, w: Tensor, g: Tensor, state: Any, lr: Scalar, group: Any) -> Tensor:
+        g = _with_decay(w, g, group)
+        state.sum += g * g
+        return w - lr / (1 + (state.step - 1) * group.lr_decay) * g / (sqrt(state.sum) + group.eps)
+
+
+class Adadelta(_Rule):
+    """w -= lr * d, where d = g * sqrt((u + eps) / (s + eps)), and s and u are running means of g**2 and d**2."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, lr, rho=rho, eps=eps, weight_decay=weight_decay, maximize=maximize)
+
+    @classmethod
+    def initial_state(cls, group: Any) -> dict[str, float]:
+        return {"square_avg": 0, "acc_delta": 0}
+
+    def update(self, w: Tensor, g: Tensor, state: Any, lr: Scalar, group: Any) -> Tensor:
+        g = _with_decay(w, g, group)
+        state.square_avg = _average(state.square_avg, g * g, group.rho)
+        delta = g * sqrt((state.acc_delta + group.eps) / (state.square_avg + group.eps))
+        state.acc_delta = _average(state.acc_delta, delta * delta, group.rho)
+        return w - lr * delta
+
+
+class RMSprop(_Rule):
+    """w -= lr * g / (sqrt(s) + eps), where s is a running mean of g**2, or if `centered` a running variance."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        options = {"alpha": alpha, "eps": eps, "momentum": momentum, "centered": centered}
+        super().__init__(params, lr, **options, weight_decay=weight_decay, maximize=maximize)
+
+    @classmethod
+    def initial_state(cls, group: Any) -> dict[str, float]:
+        return _zeros(square_avg=True, momentum_buffer=group.momentum, grad_avg=group.centered)
+
+    def update(self, w: Tensor, g: Tensor, state: Any, lr: Scalar, group: Any) -> Tensor:
+        g = _with_decay(w, g, group)
+        spread = state.square_avg = _average(state.square_avg, g * g, group.alpha)
+        if group.centered:
+            state.grad_avg = _average(state.grad_avg, g, group.alpha)
+            spread = maximum(spread - state.grad_avg * state.grad_avg, 0)  # rounding can take it below 0
+        move = g / (sqrt(spread) + group.eps)
+        if group.momentum:
+            move = state.momentum_buffer = group.momentum * state.momentum_buffer + move
+        return w - lr * move
+
+
+class Adam(_Rule):
+    """w -= lr * m / (sqrt(s) + eps), where m and s are running means of g and g**2, corrected for their start at 0."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        options = {"betas": betas, "eps": eps, "amsgrad": amsgrad}
+        super().__init__(params, lr, **options, weight_decay=weight_decay, maximize=maximize)
+
+    @classmethod
+    def initial_state(cls, group: Any) -> dict[str, float]:
+        return _zeros(step=True, exp_avg=True, exp_avg_sq=True, max_exp_avg_sq=group.amsgrad)
+
+    def update(self, w: Tensor, g: Tensor, state: Any, lr: Scalar, group: Any) -> Tensor:
+        return w - _adam_move(_with_decay(w, g, group), state, lr, group)
+
+
+class AdamW(Adam):
+    """Adam whose weight decay bypasses the running means: first w *= 1 - lr * weight_decay."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
+
+    def update(self, w: Tensor, g: Tensor, state: Any, lr: Scalar, group: Any) -> Tensor:
+        decayed = w * (1 - lr * group.weight_decay) if group.weight_decay else w
+        return decayed - _adam_move(_signed(g, group), state, lr, group)
+
+
+def _adam_move(g: Tensor, state: Any, lr: Scalar, group: Any) -> Tensor:
+    first, second = group.betas
+    state.exp_avg = _average(state.exp_avg, g, first)
+    spread = state.exp_avg_sq = _average(state.exp_avg_sq, g * g, second)
+    if group.amsgrad:
+        spread = state.max_exp_avg_sq = maximum(state.max_exp_avg_sq, spread)
+    # The second correction is moved out of the root, into the rate and eps.
+    correction = (1 - second**state.step) ** 0.5
+    return lr * correction / (1 - first**state.step) * state.exp_avg / (sqrt(spread) + group.eps * correction)
+
+
+def proximal_l1_(params: Any, threshold: Operand) -> None:
+    """Move every weight `threshold` towards 0, and no further.
+
+    After each step of SGD, `proximal_l1_(weights, opt.lr * alpha)` minimises the loss plus alpha * sum |w|, and
+    leaves weights at exactly 0.
+    """
+    if not isinstance(threshold, Tensor):
+        number("threshold", threshold)
+    variables = as_tuple(params)
+    if not all(isinstance(w, Variable) for w in variables):
+        raise located(TypeError, "proximal_l1_ takes Variables, such as [layer.weight]")
+    with no_grad():
+        for w in dict.fromkeys(variables):
+            limit = asarray(threshold, w.dtype)
+            w.assign(w - clip(w, -limit, limit))

@@ -1,0 +1,82 @@
+"""Pending gradients, which for a sparse Variable stay in rows, and their clipping."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import dtypes
+from ..errors import located
+from ..nn.module import as_tuple
+from ..ops.creation import arange, zeros
+from ..ops.elementwise import clip, minimum, sqrt
+from ..ops.windows import Pieces, dense, gather, scatter, stack
+from ..tensor import Operand, Tensor, Variable, asarray, get_grad, set_grad
+
+
+class Gradient(NamedTuple):
+    """The gradient of a tensor. In rows, each row's sum stands at its last mention, and its other mentions are 0."""
+
+    values: Tensor
+    rows: Tensor | None = None
+    last_mention: Tensor | None = None
+
+
+def pending(w: Tensor) -> Gradient | None:
+    """What `backward` has added up for `w`, if anything."""
+    gradient = get_grad(w)
+    if gradient is None:
+        return None
+    by_row = gradient.rows() if isinstance(gradient, Pieces) and isinstance(w, Variable) and w.sparse else None
+    if by_row is None:
+        return Gradient(dense(gradient))
+    rows, values = by_row
+    last_mention = gather(scatter(zeros(len(w), dtypes.int64), rows, arange(len(rows)), add=False), rows)
+    return Gradient(scatter(zeros(values.shape, values.dtype), last_mention, values, add=True), rows, last_mention)
+
+
+def _all_pending(parameters: Any) -> list[tuple[Tensor, Gradient]]:
+    tensors = as_tuple(parameters)
+    if not all(isinstance(w, Tensor) for w in tensors):
+        raise located(TypeError, "clipping takes tensors, such as net.parameters()")
+    return [(w, gradient) for w in dict.fromkeys(tensors) if (gradient := pending(w)) is not None]
+
+
+def _replace(w: Tensor, gradient: Gradient, values: Tensor) -> None:
+    set_grad(w, values if gradient.rows is None else Pieces(w, [(gradient.rows, values)]))
+
+
+def _check_limit(name: str, limit: Operand) -> None:
+    if not isinstance(limit, Tensor) and not limit >= 0:
+        raise located(ValueError, f"{name} must be at least 0, not {limit}")
+
+
+def clip_grad_norm_(parameters: Any, max_norm: Operand, norm_type: float = 2.0) -> Tensor:
+    """Scale all gradients by min(1, max_norm / (norm + 1e-6)), and return the norm that they had together."""
+    _check_limit("max_norm", max_norm)
+    order = float(norm_type)
+    if not order > 0:
+        raise located(ValueError, f"norm_type must be above 0, not {norm_type}")
+    found = [(w, gradient) for w, gradient in _all_pending(parameters) if gradient.values.size]
+    if not found:
+        return zeros((), dtypes.float32)
+    # In float32, the squares of just those gradients that most need clipping would overflow.
+    wide = [asarray(gradient.values, dtypes.float64) for _, gradient in found]
+    if order == math.inf:
+        norm = stack([abs(g).max() for g in wide]).max()
+    elif order == 2:
+        norm = sqrt(sum((g * g).sum() for g in wide))
+    else:
+        norm = asarray(sum((abs(g) ** order).sum() for g in wide)) ** (1 / order)
+    scale = minimum(max_norm / (norm + 1e-6), 1).detach()
+    for w, gradient in found:
+        _replace(w, gradient, gradient.values * asarray(scale, w.dtype))
+    return asarray(norm, np.result_type(*{w.dtype for w, _ in found}))
+
+
+def clip_grad_value_(parameters: Any, clip_value: Operand) -> None:
+    """Limit every element of every gradient to [-clip_value, clip_value]."""
+    _check_limit("clip_value", clip_value)
+    for w, gradient in _all_pending(parameters):
+        limit = asarray(clip_value, w.dtype).detach()
+        _replace(w, gradient, clip(gradient.values, -limit, limit))

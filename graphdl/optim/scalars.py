@@ -1,0 +1,55 @@
+"""Rates and counters as numbers, so that one formula serves eager and traced code.
+
+Eagerly they are Python numbers, which cost little and make no compiled function bind its state again. Traced, they
+are weakly typed tensors, which promote as Python floats do.
+"""
+
+import math
+from typing import Any
+
+from .. import dtypes
+from ..errors import located
+from ..ops import elementwise
+from ..state import modes
+from ..tensor import SYMBOLIC, WEAK, Tensor, Variable, asarray, value_of
+
+Scalar = Any
+"""A Python number, or a traced tensor that stands for a Python float."""
+
+
+def _weak(x: Any) -> Tensor:
+    return Tensor(value_of(asarray(x, dtypes.float64)), SYMBOLIC | WEAK)
+
+
+def scalar(variable: Variable) -> Scalar:
+    return _weak(variable) if modes.trace else variable.item()
+
+
+def advance(counter: Variable) -> Scalar:
+    """Add 1, and give the new count."""
+    counter.assign(counter + 1 if modes.trace else counter.item() + 1)
+    return scalar(counter)
+
+
+def choose(condition: Any, a: Scalar, b: Scalar) -> Scalar:
+    return _weak(elementwise.where(condition, a, b)) if modes.trace else a if condition else b
+
+
+def cos(x: Scalar) -> Scalar:
+    return _weak(elementwise.cos(x)) if modes.trace else math.cos(x)
+
+
+def number(name: str, value: Any, least: float = 0, below: float = math.inf) -> float:
+    """A setting as a Python float, if it lies in [least, below)."""
+    if value is None or isinstance(value, str | tuple | list):
+        raise located(TypeError, f"{name} must be a number, not {value!r}")
+    if not least <= float(value) < below:
+        raise located(ValueError, f"{name} must lie in [{least}, {below}), not {float(value)}")
+    return float(value)
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    """A setting as a Python integer, if it is whole and at least `least`."""
+    if not number(name, value, least).is_integer():
+        raise located(ValueError, f"{name} must be a whole number, not {value}")
+    return int(value)
