@@ -201,7 +201,7 @@ def value_and_grad(
         symbolic = bool(cost._flags & SYMBOLIC)
         with using(recording=nested):
             grads = tree.unflatten(structure, _gradients_of(records, cost, _seed(cost, None, "grad"), sources))
-            value = cost if nested or (symbolic and not modes.trace) else asarray(cost)
+            value: Any = cost if nested or (symbolic and not modes.trace) else asarray(cost)
         if has_aux:
             value = value, tree.map_leaves(lambda x: _released(x, sources, floor), result[1])
         return value, grads[0] if isinstance(argnums, int) else grads

@@ -30,7 +30,7 @@ def scan(
     *,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """Run `carry, y = cell(carry, x)` for each `x` along the leading axis of `xs`; give the last carry and the stacked ys.
+    """Run `carry, y = cell(carry, x)` for each `x` along the leading axis of `xs`; give the last carry and the ys.
 
     All three may be tuples, lists or dicts of tensors, or None. `length`, which may be traced, stops the loop early
     and leaves the rest of the ys zero. With `reverse` the steps run from `length - 1` down to 0.
@@ -133,7 +133,7 @@ def _traced(
         {x._value: value for x, value in zip(body.parameters[moving:], values[moving:])},
         trace.floor,
     )
-    layout = {"carries": len(carried), "xs": len(sliced), "capacity": capacity, "reverse": reverse}
+    layout: dict[str, Any] = {"carries": len(carried), "xs": len(sliced), "capacity": capacity, "reverse": reverse}
     node = make_node("scan", value_of(steps), *values[:moving], *captured, body=graph, **layout)
     if modes.trace:
         modes.trace.note(node)

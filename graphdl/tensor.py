@@ -241,7 +241,7 @@ class Variable(Tensor):
     def __ipow__(self, other: Operand) -> Self:
         return self.assign(self**other)
 
-    def __imatmul__(self, other: Operand) -> Self:
+    def __imatmul__(self, other: Operand) -> Self:  # type: ignore[misc]
         return self.assign(self @ other)
 
     def __iand__(self, other: Operand) -> Self:
@@ -312,7 +312,7 @@ def apply(op: Op, *operands: Operand, **attrs: Any) -> Any:
 
     if flags & SYMBOLIC:
         outputs = _add_node(op, inputs, attrs, value_of).outputs
-        result = outputs[0] if len(outputs) == 1 else outputs
+        result: Any = outputs[0] if len(outputs) == 1 else outputs
     else:
         if not _kernels:
             _kernels.update(get_backend(EAGER_BACKEND).kernels)

@@ -1,0 +1,20 @@
+"""Graph -> statements over strided buffers -> fused kernels -> an order and a memory plan. It knows no target."""
+
+from .kernel import Access, HostCall, Instruction, Kernel, Launch, Loop, Step
+from .plan import Plan, all_steps, lower
+from .views import Buffer, View
+
+__all__ = [
+    "Access",
+    "Buffer",
+    "HostCall",
+    "Instruction",
+    "Kernel",
+    "Launch",
+    "Loop",
+    "Plan",
+    "Step",
+    "View",
+    "all_steps",
+    "lower",
+]

@@ -57,7 +57,7 @@ def _chain(g: Array, derivative: Array) -> Array:
 
 
 def _where(condition: Array, a: Array, b: Array) -> Array:
-    result = np.where(condition, a, b)
+    result: Array = np.where(condition, a, b)
     if result.dtype.kind in "iu":  # np.where would wrap a Python integer that does not fit
         np.asarray([x for x in (a, b) if type(x) is int], result.dtype)
     return result

@@ -182,7 +182,8 @@ def _positions_and_names(function: Callable[..., Any], static: Sequence[int | st
     for item in static:
         if not open_ended and item not in parameters and item not in range(len(names)):
             raise located(ValueError, f"compile: static={item!r} is not a parameter; there are {list(parameters)}")
-    return frozenset(static).union(*({i, name} for i, name in enumerate(names) if i in static or name in static))
+    both: list[tuple[int | str, ...]] = [(i, name) for i, name in enumerate(names) if i in static or name in static]
+    return frozenset(static).union(*both)
 
 
 Static = int | str | Sequence[int | str]
@@ -225,4 +226,4 @@ def _fed(x: Any, shape: tuple[int, ...], dtype: np.dtype, position: int) -> np.n
     array = dtypes.to_array(x if isinstance(x, np.ndarray) else asarray(x).numpy(), copy=None)
     if array.shape != shape or not np.can_cast(array.dtype, dtype, "same_kind"):
         raise located(ValueError, f"input {position} must be {dtype} of shape {shape}, not {array.dtype} {array.shape}")
-    return np.require(array, dtype, "CA")
+    return np.require(array, dtype, ["C", "A"])

@@ -9,6 +9,8 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
+import pickle
+import random
 import sys
 import sysconfig
 import types
@@ -71,7 +73,7 @@ class Guard:
 
 
 class Guards:
-    """The guards of one trace. Make them before tracing, so that a function that changes what it reads is traced anew."""
+    """The guards of one trace. Made before it, so that a function that changes what it reads is traced anew."""
 
     def __init__(self, function: Callable[..., Any], arguments: Iterable[Any]) -> None:
         self.every_call: list[Guard] = []
@@ -136,10 +138,8 @@ class _Search:
         elif isinstance(x, property | functools.partial | staticmethod | classmethod | functools.cached_property):
             parts = [getattr(x, name, None) for name in ("fget", "func", "args", "keywords", "__func__")]
             self._queue += [(part, path) for part in parts]
-        elif isinstance(x, np.random.Generator):
-            fast.append(Guard(path, lambda: repr(x.bit_generator.state)))
-        elif isinstance(x, np.random.RandomState):
-            fast.append(Guard(path, lambda: repr(x.get_state()[1][:4]) + repr(x.get_state()[2:])))
+        elif isinstance(x, np.random.Generator | np.random.RandomState | random.Random):
+            fast.append(Guard(path, lambda: pickle.dumps(x)))
         elif hasattr(type(x), "__array__") and not is_sparse(x):
             fast.append(Guard(path, lambda: np.asarray(x), _same_content, np.array))
         elif isinstance(x, set | bytearray):

@@ -129,7 +129,7 @@ def compute_before_broadcast(node: Node) -> Value | None:
 
 
 def drop_neutral_operands(node: Node) -> Value | None:
-    """x * 1, x / 1, x - 0 and a constant condition. Not x * 0, which NaN survives, nor float x + 0, which -0.0 does not."""
+    """x * 1, x / 1, x - 0 and a constant condition. Not x * 0 (think of NaN), nor float x + 0 (of -0.0)."""
     name = node.op.name
     if name == "where" and (condition := scalar_of(node.inputs[0])) is not None:
         return node.inputs[1 if condition else 2]

@@ -37,7 +37,7 @@ _AFTER_SCAN = refused("the results of step.scan have no gradient; gd.scan is the
 
 
 class Variant:
-    """The graph's inputs are the call's arrays, then pending gradients; its outputs the results, then gradients left."""
+    """Its graph takes the call's arrays, then pending gradients, and gives the results, then the gradients left."""
 
     def __init__(self, function: Callable[..., Any], key: tuple[Any, ...], backend: str) -> None:
         self.program: Program | None = None

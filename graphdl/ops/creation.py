@@ -56,8 +56,8 @@ def arange(
 ) -> Tensor:
     """Evenly spaced values in [start, stop). The bounds fix the shape, so they cannot be traced."""
     check_device(device)
-    bounds = [x.item() if isinstance(x, Tensor) else x for x in (start, stop, step)]
-    return Tensor(dtypes.to_array(np.arange(bounds[0], bounds[1], bounds[2]), dtype, copy=None))
+    bounds: list[Any] = [x.item() if isinstance(x, Tensor) else x for x in (start, stop, step)]
+    return Tensor(dtypes.to_array(np.arange(*bounds), dtype, copy=None))
 
 
 @public

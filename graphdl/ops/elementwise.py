@@ -12,6 +12,7 @@ from ..operators import public
 from ..tensor import Operand, Tensor, apply, asarray
 
 Signature = Callable[..., Sequence[np.dtype]]
+Unary = Callable[[Operand], Tensor]
 
 
 def _like(ufunc: np.ufunc) -> Signature:
@@ -26,7 +27,7 @@ def _declare(name: str, signature: Signature, *rules: Callable[..., Any] | None,
     return primitive(name, infer, *rules, signature=signature, **fields)
 
 
-def _unary(name: str, doc: str, ufunc: np.ufunc, *rules: Callable[..., Any]) -> Callable[[Operand], Tensor]:
+def _unary(name: str, doc: str, ufunc: np.ufunc, *rules: Callable[..., Any]) -> Unary:
     op = _declare(name, _like(ufunc), *rules)
 
     def function(x: Operand, /) -> Tensor:
@@ -126,7 +127,7 @@ bitwise_invert = _unary("bitwise_invert", "~x.", np.invert)
 
 negative = _unary("negative", "-x.", np.negative, lambda g, out, x: -g)
 abs = _unary("abs", "The absolute value. Its slope at 0 is 0.", np.absolute, _slope(lambda y, x: sign(x)))
-sign = _unary("sign", "-1, 0 or 1.", np.sign)
+sign: Unary = _unary("sign", "-1, 0 or 1.", np.sign)
 floor = _unary("floor", "The largest whole number not above x.", np.floor)
 sqrt = _unary("sqrt", "The square root.", np.sqrt, _slope(lambda y, x: 0.5 / y))
 exp = _unary("exp", "e to the power x.", np.exp, _slope(lambda y, x: y))
@@ -134,7 +135,7 @@ expm1 = _unary("expm1", "exp(x) - 1, accurate near 0.", np.expm1, _slope(lambda 
 log = _unary("log", "The natural logarithm.", np.log, _slope(lambda y, x: 1 / x))
 log1p = _unary("log1p", "log(1 + x), accurate near 0.", np.log1p, _slope(lambda y, x: 1 / (1 + x)))
 sin = _unary("sin", "The sine.", np.sin, _slope(lambda y, x: cos(x)))
-cos = _unary("cos", "The cosine.", np.cos, _slope(lambda y, x: -sin(x)))
+cos: Unary = _unary("cos", "The cosine.", np.cos, _slope(lambda y, x: -sin(x)))
 tanh = _unary("tanh", "The hyperbolic tangent.", np.tanh, _slope(lambda y, x: 1 - y * y))
 sigmoid = _unary("sigmoid", "1 / (1 + exp(-x)), without overflow.", np.exp, _slope(lambda y, x: y * (1 - y)))
 erf = _unary("erf", "The error function.", np.exp, _slope(lambda y, x: 2 / math.sqrt(math.pi) * exp(-x * x)))

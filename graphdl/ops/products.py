@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import located
-from ..node import Type, primitive
+from ..node import Op, Type, primitive
 from ..operators import public
 from ..tensor import Operand, Tensor, apply, asarray
 from .creation import arange
@@ -18,7 +18,7 @@ from .shapes import broadcast_to, moveaxis, normalize_axes, permute_dims, reshap
 from .sparse import is_sparse, sparse_product
 
 # The operands of the primitive have one dtype and the same batch axes.
-_MATMUL = primitive(
+_MATMUL: Op = primitive(
     "matmul",
     lambda a, b: Type(a.shape[:-1] + b.shape[-1:], a.dtype),
     lambda g, out, a, b: apply(_MATMUL, g, b.mT),

@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import dtypes
 from ..errors import located
-from ..node import Type, primitive
+from ..node import Op, Type, primitive
 from ..tensor import Operand, Tensor, apply, asarray
 from .elementwise import check_range
 from .shapes import reshape
@@ -84,7 +84,7 @@ def is_sparse(x: Any) -> bool:
     return isinstance(x, SparseMatrix) or hasattr(type(x), "tocoo")
 
 
-_SPARSE_MATMUL = primitive(
+_SPARSE_MATMUL: Op = primitive(
     "sparse_matmul",
     lambda values, rows, columns, x, height: Type((height, x.shape[1]), x.dtype),
     lambda g, out, values, rows, columns, x, height: (gather(g, rows) * gather(x, columns)).sum(1),

@@ -201,7 +201,7 @@ def flip(x: Operand, /, axis: Axes | None = None) -> Tensor:
 
 @public
 def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: Operand = 0) -> Tensor:
-    """`x` extended by (before, after) along each axis: with one constant, or by "edge", "reflect", "symmetric", "wrap"."""
+    """`x` extended by (before, after) along each axis: mode "constant", "edge", "reflect", "symmetric" or "wrap"."""
     x = asarray(x)
     widths = np.broadcast_to(pad_width, (x.ndim, 2))
     if widths.dtype.kind not in "iu" or (widths < 0).any():

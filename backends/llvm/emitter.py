@@ -1,0 +1,211 @@
+"""Emitter: what the code of every kind of kernel shares.
+
+A kernel is `void(table, operands, begin, end)` and does the units of work in [begin, end). Operand i starts at
+`table[operands[2i]] + operands[2i + 1]`, so the same code serves any buffers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from graphdl.dtypes import int64
+
+from ..lowering import Instruction, Kernel
+from .elementwise import ELEMENTWISE, add, astype, uniform
+from .functions import any_lane
+from .ir import Function, Index, Module, Register
+from .runtime import BAD_VALUE, FAILED
+from .target import Target
+
+_VARYING = ("gather", "root", "store", "check_range")
+_COSTS = {"divide": 8, "sqrt": 12, "uniform": 16, "gather": 8, "load": 2, "store": 3, "exp": 12, "sigmoid": 20}
+_COSTS |= dict.fromkeys(("expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "logaddexp"), 24)
+_COSTS |= dict.fromkeys(("pow", "remainder", "floor_divide"), 400)
+
+
+class Work(NamedTuple):
+    """How a kernel may be shared out."""
+
+    units: int
+    cycles: float  # a rough estimate for all of them
+
+
+class Lanes(NamedTuple):
+    """A vector of `width` neighbouring positions along `axis`, of which the first `active` exist."""
+
+    axis: int
+    width: int
+    active: int
+
+
+SCALAR = Lanes(0, 1, 1)
+
+
+def cycles_of(code: Sequence[Instruction]) -> float:
+    """About how long one position takes."""
+    return sum(_COSTS.get(instruction.op, 0.5) for instruction in code) / 16
+
+
+def lanes_for(size: int, most: int) -> int:
+    return min(most, 1 << (size - 1).bit_length())
+
+
+class Emitter:
+    def __init__(self, module: Module, name: str, kernel: Kernel, target: Target) -> None:
+        self.kernel, self.target = kernel, target
+        self.function = f = Function(module, name, "ptr %table, ptr %operands, i64 %begin, i64 %end")
+        self.pointers = []
+        for i in range(len(kernel.accesses)):
+            slot, offset = (f.load(f.offset("%operands", int64, 2 * i + j), int64) for j in range(2))
+            start = f.assign(f"load ptr, ptr {f.offset('%table', int64, slot)}")
+            self.pointers.append(f.assign(f"getelementptr i8, ptr {start}, {offset}"))
+        self._invariants = {code: self._hoist(code) for code in (kernel.prologue, kernel.body)}
+
+    def _hoist(self, code: tuple[Instruction, ...]) -> dict[int, Register]:
+        """Compute, ahead of the loops, what is the same at every position."""
+        known: dict[int, Register] = {}
+        for i, instruction in enumerate(code):
+            moves = instruction.op in ("load", "index") and any(self.kernel.accesses[instruction.attr].strides)
+            if not moves and instruction.op not in _VARYING and all(arg in known for arg in instruction.args):
+                known[i] = self._instruction(instruction, [known[arg] for arg in instruction.args], [], SCALAR)
+        return known
+
+    def for_each_unit(self, sizes: Sequence[int], visit: Callable[..., None]) -> int:
+        """Loop over this call's units, as positions in a grid of `sizes`. Gives the number of units."""
+
+        def decode(unit: Index) -> None:
+            position: list[Index] = []
+            for axis in reversed(range(len(sizes))):
+                if sizes[axis] == 1 or math.prod(sizes[:axis]) == 1:
+                    position.append(0 if sizes[axis] == 1 else unit)
+                else:
+                    unsigned = self.function.index(unit).view("u8")
+                    position.append((unsigned % sizes[axis]).view(int64))
+                    unit = (unsigned / sizes[axis]).view(int64)
+            visit(*reversed(position))
+
+        f = self.function
+        if math.prod(sizes) == 1:
+            decode(0)
+        else:
+            f.loop(f.argument("begin"), f.argument("end"), 1, decode)
+        return math.prod(sizes)
+
+    def sweep(self, lanes: int, block: int, visit: Callable[[list[Index], Lanes], None]) -> int:
+        """Visit `kernel.shape` a vector at a time. A unit is `block` positions of the last axis."""
+        f, shape = self.function, self.kernel.shape
+        if not shape:
+            visit([], SCALAR)
+            return 1
+        size, axis = shape[-1], len(shape) - 1
+        whole, blocks = size - size % lanes, max(size // block, 1)
+
+        def unit(*position: Index) -> None:
+            *outer, part = position
+            # The last block takes what is left over.
+            is_last = None if blocks == 1 else f.index(part).eq(blocks - 1)
+            start = part * block
+            stop = whole if is_last is None else is_last.select(whole, start + block)
+            f.loop(start, stop, lanes, lambda i: visit([*outer, i], Lanes(axis, lanes, lanes)))
+            if whole < size:
+                with f.when(is_last or f.constant(True, np.dtype(bool))):
+                    visit([*outer, whole], Lanes(axis, lanes, size - whole))
+
+        return self.for_each_unit([*shape[:-1], blocks], unit)
+
+    def offset(self, access: int, position: Sequence[Index]) -> Index:
+        terms = [
+            i * stride if stride != 1 else i
+            for i, stride in zip(position, self.kernel.accesses[access].strides)
+            if stride
+        ]
+        known = sum(term for term in terms if isinstance(term, int))
+        registers = [term for term in terms if isinstance(term, Register)]
+        return sum(registers[1:] + [known] * bool(known), registers[0]) if registers else known
+
+    def address(self, access: int, position: Sequence[Index]) -> str:
+        return self.function.offset(
+            self.pointers[access], self.kernel.accesses[access].dtype, self.offset(access, position)
+        )
+
+    def _locate(
+        self, access: int, position: Sequence[Index], lanes: Lanes, shift: Register | None
+    ) -> tuple[str, int, Register | None]:
+        """The first element's address, how many distinct lanes there are, and their offsets unless consecutive."""
+        dtype, strides = self.kernel.accesses[access]
+        pointer, stride = self.address(access, position), strides[lanes.axis] if lanes.width > 1 else 0
+        if shift is not None and shift.lanes > 1:
+            return pointer, lanes.width, shift + self.function.steps(lanes.width, stride)
+        if shift is not None:
+            pointer = self.function.offset(pointer, dtype, shift)
+        if not stride:
+            return pointer, 1, None
+        return pointer, lanes.width, None if stride == 1 else self.function.steps(lanes.width, stride)
+
+    def load(self, access: int, position: Sequence[Index], lanes: Lanes, shift: Register | None = None) -> Register:
+        pointer, count, at = self._locate(access, position, lanes, shift)
+        return self.function.load(pointer, self.kernel.accesses[access].dtype, count, min(count, lanes.active), at)
+
+    def store(
+        self, access: int, x: Register, position: Sequence[Index], lanes: Lanes, shift: Register | None = None
+    ) -> None:
+        pointer, count, at = self._locate(access, position, lanes, shift)
+        self.function.store(pointer, x.splat(count), lanes.active, at)
+
+    def run(
+        self, code: tuple[Instruction, ...], position: Sequence[Index], lanes: Lanes, root: Register | None = None
+    ) -> Register:
+        """Emit `code` for one vector of positions, and give its last value."""
+        values = dict(self._invariants[code])
+        for i, instruction in enumerate(code):
+            if root is not None and instruction.op == "root":
+                values[i] = root
+            elif i not in values:
+                values[i] = self._instruction(instruction, [values[arg] for arg in instruction.args], position, lanes)
+        return values[len(code) - 1]
+
+    def _instruction(
+        self, instruction: Instruction, args: list[Register], position: Sequence[Index], lanes: Lanes
+    ) -> Register:
+        f, (op, dtype, _, attr) = self.function, instruction
+        if op == "constant":
+            return f.constant(np.array(attr, f"u{dtype.itemsize}").view(dtype).item(), dtype)
+        if op == "load":
+            return self.load(attr, position, lanes)
+        if op == "index":
+            first = f.index(self.offset(attr, position))
+            stride = self.kernel.accesses[attr].strides[lanes.axis] if lanes.width > 1 else 0
+            return (first + f.steps(lanes.width, stride) if stride else first).view(dtype)
+        if op == "gather":
+            return self.load(attr[0], position, lanes, args[0] * attr[1])
+        if op == "store":
+            access, adds, row_stride = attr
+            shift = args[1] * row_stride if args[1:] else None
+            value = add(self.load(access, position, lanes, shift), args[0]) if adds else args[0]
+            self.store(access, value, position, lanes, shift)
+            return value
+        if op == "check_range":
+            return self._check_range(args[0], attr[0], attr[1], lanes)
+        if op == "astype":
+            return astype(args[0], dtype)
+        return uniform(args[0], args[1], dtype) if op == "uniform" else ELEMENTWISE[op](*args)
+
+    def _check_range(self, given: Register, size: int, wrap: bool, lanes: Lanes) -> Register:
+        f, wrap, given = self.function, wrap and given.dtype.kind == "i", astype(given, int64)
+        x = (given < 0).select(given + size, given) if wrap else given
+        bad = x.view("u8") >= size
+        if bad.lanes > lanes.active:
+            bad &= f.steps(bad.lanes, 1) < lanes.active
+        with f.when(any_lane(bad)):
+            first = given.lane(0)
+            for lane in reversed(range(bad.lanes if bad.lanes > 1 else 0)):
+                first = bad.lane(lane).select(given.lane(lane), first)
+            failed = f.offset("%table", int64, FAILED)
+            with f.when(f.load(failed, int64).eq(0)):
+                f.store(f.offset("%table", int64, BAD_VALUE), first)
+                f.store(failed, f.constant(1))
+        return x

@@ -1,0 +1,142 @@
+"""exp, log and their relatives as vector code, good to a few units in the last place."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from .ir import Register, matched
+
+# log(2) in two parts. The first has so few bits that its product with an exponent is exact.
+_LOG_2 = {4: (0.693359375, -2.12194440e-4), 8: (6.93147180369123816490e-01, 1.90821492927058770002e-10)}
+
+
+def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
+    """With the constant term first."""
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result.intrinsic("fmuladd", x, coefficient)
+    return result
+
+
+def _integer(x: Register) -> str:
+    return f"i{x.dtype.itemsize}"
+
+
+def _exp_parts(x: Register) -> tuple[Register, Register, Register]:
+    """With x = n log(2) + r: n, exp(r) - 1 and exp(x)."""
+    info, (high, low) = np.finfo(x.dtype), _LOG_2[x.dtype.itemsize]
+    limit = (info.maxexp + info.nmant + 4) * math.log(2)
+    x = (x > limit).select(limit, x)
+    x = (x < -limit).select(-limit, x)
+    rounder = x.like(1.5 * 2.0**info.nmant)  # adding it leaves a whole number in the low bits
+    shifted = x.intrinsic("fmuladd", 1 / math.log(2), rounder)
+    n = shifted - rounder
+    r = n.intrinsic("fmuladd", -low, n.intrinsic("fmuladd", -high, x))
+    terms = 7 if x.dtype.itemsize == 4 else 13
+    small = r * _polynomial(r, [1 / math.factorial(k) for k in range(1, terms + 1)])
+    # Two factors, because 2**n alone may not be a normal number.
+    whole = shifted.view(_integer(x)) - rounder.view(_integer(x))
+    half = whole >> 1
+    first, second = (((k + (info.maxexp - 1)) << info.nmant).view(x.dtype) for k in (half, whole - half))
+    return n, small, (small + 1) * first * second
+
+
+def exp(x: Register) -> Register:
+    return _exp_parts(x)[2]
+
+
+def expm1(x: Register) -> Register:
+    n, small, result = _exp_parts(x)
+    return n.eq(0).select(small, result - 1)
+
+
+def sigmoid(x: Register) -> Register:
+    return 1 / (exp(-x) + 1)
+
+
+def tanh(x: Register) -> Register:
+    size = x.intrinsic("fabs")
+    grown = expm1((size > 20).select(20, size) * 2)
+    return (grown / (grown + 2)).intrinsic("copysign", x)
+
+
+def log(x: Register) -> Register:
+    info, (high, low) = np.finfo(x.dtype), _LOG_2[x.dtype.itemsize]
+    bits = x.view(_integer(x))
+    exponent = (bits - x.like(math.sqrt(0.5)).view(_integer(x))) >> info.nmant
+    mantissa = (bits - (exponent << info.nmant)).view(x.dtype)  # between sqrt(1/2) and sqrt(2)
+    s = (mantissa - 1) / (mantissa + 1)
+    series = s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(5 if x.dtype.itemsize == 4 else 11)])
+    n = exponent.convert("sitofp", x.dtype)
+    result = n.intrinsic("fmuladd", high, n.intrinsic("fmuladd", low, series))
+    result = (x < math.inf).select(result, x)
+    return (x <= 0).select(x.eq(0).select(x.like(-math.inf), math.nan), result)
+
+
+def log1p(x: Register) -> Register:
+    grown = x + 1
+    # The quotient undoes the rounding of 1 + x.
+    return (grown.eq(1) | x.eq(math.inf)).select(x, log(grown) * (x / (grown - 1)))
+
+
+def logaddexp(a: Register, b: Register) -> Register:
+    gap = a.eq(b).select(0, (a - b).intrinsic("fabs"))
+    return (a > b).select(a, b) + log1p(exp(-gap))
+
+
+def erf(x: Register) -> Register:
+    if x.dtype.itemsize == 8:
+        return from_c("erf", x)
+    taylor = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(11)]
+    size, square = x.intrinsic("fabs"), x * x
+    # From 1 on, formula 7.1.26 of Abramowitz and Stegun.
+    t = 1 / size.intrinsic("fmuladd", 0.3275911, 1)
+    tail = t * _polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]) * exp(-square)
+    return (size < 1).select(size * _polynomial(square, taylor), 1 - tail).intrinsic("copysign", x)
+
+
+def sine(x: Register, quarter_turns: int) -> Register:
+    """sin(x + quarter_turns * pi / 2). float32 is reduced in float64; far from zero the C library takes over."""
+    name = "cos" if quarter_turns else "sin"
+    if x.dtype.itemsize == 8 or x.lanes == 1:
+        return from_c(name, x)
+    function, wide = x.function, x.convert("fpext", np.dtype(float))
+    rounder = wide.like(1.5 * 2.0**52)
+    shifted = wide.intrinsic("fmuladd", 2 / math.pi, rounder)
+    n = shifted - rounder
+    r = n.intrinsic("fmuladd", -6.07710050650619224932e-11, n.intrinsic("fmuladd", -1.57079632673412561417, wide))
+    r, quadrant = r.convert("fptrunc", x.dtype), shifted.view("i8").convert("trunc", np.dtype("i4")) + quarter_turns
+    odd = r * _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in range(5)])
+    even = _polynomial(r * r, [(-1) ** k / math.factorial(2 * k) for k in range(6)])
+    result = (quadrant & 1).ne(0).select(even, odd)
+    slot = function.scratch(x.dtype, x.lanes)
+    function.store(slot, (quadrant & 2).ne(0).select(-result, result))
+    with function.when(any_lane(x.intrinsic("fabs") > 1e6)):
+        function.store(slot, (x.intrinsic("fabs") > 1e6).select(from_c(name, x), function.load(slot, x.dtype, x.lanes)))
+    return function.load(slot, x.dtype, x.lanes)
+
+
+def any_lane(condition: Register) -> Register:
+    if condition.lanes == 1:
+        return condition
+    return condition.function.call(f"llvm.vector.reduce.or.v{condition.lanes}i1", [condition], condition.dtype)
+
+
+def from_c(name: str, *operands: Register) -> Register:
+    """A function of the C library, called for one lane after another."""
+    operands = tuple(matched(*operands))
+    x, function = operands[0], operands[0].function
+    name += "f" * (x.dtype.itemsize == 4)
+    if x.lanes == 1:
+        return function.call(name, operands, x.dtype)
+    slots = [function.scratch(x.dtype, x.lanes) for _ in operands]
+    for slot, operand in zip(slots, operands):
+        function.store(slot, operand)
+
+    def one_lane(lane: Register) -> None:
+        places = [function.offset(slot, x.dtype, lane) for slot in slots]
+        function.store(places[0], function.call(name, [function.load(place, x.dtype) for place in places], x.dtype))
+
+    function.loop(0, x.lanes, 1, one_lane)
+    return function.load(slots[0], x.dtype, x.lanes)

@@ -1,0 +1,200 @@
+"""NativeProgram: a plan as a list of commands, run by one native call."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, NoReturn
+
+import numpy as np
+
+from graphdl.backend import Program, report_progress
+from graphdl.errors import located, out_of_range
+from graphdl.graph import Graph
+from graphdl.state import clock
+from graphdl.tensor import aligned_empty
+
+from ..lowering import Buffer, HostCall, Launch, Loop, Step, View, all_steps, lower
+from ..numpy.program import evaluate
+from .jit import machine_code
+from .runtime import ARRAY_COUNT, BAD_VALUE, COMMANDS, FAILED, HEADER, MAX_CHUNKS, STEP, STOP, STRIDES, runtime
+from .target import Target
+
+_CYCLES_A_CHUNK = 12_000  # less work than this does not repay waking another core
+_SECONDS_A_STRETCH = 0.05  # a scan returns to Python about this often, to hear Ctrl-C
+
+
+class _Workspace:
+    """The memory of one running call: the table of addresses and the arena."""
+
+    def __init__(self, program: NativeProgram) -> None:
+        plan = program.plan
+        self.arena = aligned_empty((plan.arena_size,), np.dtype(np.uint8))
+        self.table = np.zeros(HEADER + len(program.slots), np.int64)
+        self.address = self.table.ctypes.data
+        self.strides = np.zeros(len(plan.inputs) + len(plan.outputs), np.int64)
+        self.table[[COMMANDS, ARRAY_COUNT, STRIDES]] = program.commands, len(self.strides), self.strides.ctypes.data
+        start = self.arena.ctypes.data
+        for buffer, slot in program.slots.items():
+            if buffer in plan.offsets:
+                self.table[slot] = start + plan.offsets[buffer]
+            elif buffer.data is not None:
+                self.table[slot] = buffer.data.ctypes.data
+        self.epoch = -1
+        self.bound: dict[Buffer, np.ndarray] = {}
+
+
+class NativeProgram(Program):
+    def __init__(self, graph: Graph, target: Target) -> None:
+        super().__init__(graph)
+        self.plan = plan = lower(graph)
+        self._runtime = runtime()
+        self._code = machine_code((step.kernel for step in all_steps(plan.steps) if isinstance(step, Launch)), target)
+        self.slots: dict[Buffer, int] = {}
+        for buffer in (*plan.inputs, *plan.outputs, *plan.variables.values()):
+            self._slot(buffer)
+        self._words: list[np.ndarray] = []  # what the commands point to
+        self._step_at: dict[int, Step] = {}
+        self._host_calls: list[HostCall] = []
+        self._host_errors = threading.local()
+        call_host = weakref.WeakMethod(self._call_host)  # no cycle, so that a dropped program frees its memory at once
+        self._callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(lambda *args: call_host()(*args))  # type: ignore[misc]
+        self._threaded = False
+        self.commands = self._commands(plan.steps)
+        self._output_types = [value.type for value in graph.outputs]
+        self._idle: list[_Workspace] = []
+
+    def _slot(self, buffer: Buffer) -> int:
+        return self.slots.setdefault(buffer.storage, HEADER + len(self.slots))
+
+    def _place(self, buffer: Buffer, offset: int) -> list[int]:
+        return [self._slot(buffer), offset * buffer.dtype.itemsize]
+
+    def _stored(self, words: Sequence[int]) -> int:
+        self._words.append(np.array(words, np.int64))
+        return self._words[-1].ctypes.data
+
+    def _commands(self, steps: list[Step]) -> int:
+        words: list[int] = []
+        for step in steps:
+            function, operands, units, chunks = self._command(step)
+            words += [function, self._stored(operands), units, chunks]
+        address = self._stored([*words, 0])
+        self._step_at.update({address + 32 * i: step for i, step in enumerate(steps)})
+        return address
+
+    def _command(self, step: Step) -> tuple[int, list[int], int, int]:
+        if isinstance(step, Launch):
+            code = self._code[step.kernel]
+            chunks = max(1, min(code.work.units, MAX_CHUNKS, int(code.work.cycles // _CYCLES_A_CHUNK)))
+            self._threaded |= chunks > 1
+            operands = [word for operand in step.operands for word in (self._place(*operand) if operand else (0, 0))]
+            return code.address, operands, code.work.units, chunks
+        if isinstance(step, Loop):
+            operands = [*self._place(step.length.buffer, step.length.offset), step.reverse, self._commands(step.body)]
+            for buffer, view in step.moving:
+                operands += [
+                    self._slot(buffer),
+                    *self._place(view.buffer, view.offset),
+                    view.strides[0] * buffer.dtype.itemsize,
+                ]
+            return self._runtime.loop, [*operands, 0], 1, 1
+        assert isinstance(step, HostCall)
+        for buffer in step.reads + step.writes:
+            self._slot(buffer)
+        self._host_calls.append(step)
+        callback = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
+        return self._runtime.call_python, [callback, len(self._host_calls) - 1], 1, 1
+
+    def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        outputs = [np.empty(shape, dtype) for shape, dtype in self._output_types]
+        workspace = self._workspace()
+        if self.plan.variables:
+            with clock.lock:
+                if workspace.epoch != clock.epoch:
+                    self._bind(workspace)
+                failed = self._runtime.run_once(workspace.address, (*inputs, *outputs))
+        else:
+            failed = self._runtime.run_once(workspace.address, (*inputs, *outputs))
+        if failed:
+            self._raise(workspace)
+        self._idle.append(workspace)
+        return outputs
+
+    def scan(self, inputs: list[np.ndarray], stepped: Sequence[bool], steps: int) -> list[np.ndarray]:
+        outputs = self.stacked_outputs(steps)
+        arrays, workspace = (*inputs, *outputs), self._workspace()
+        workspace.strides[:] = [
+            x.nbytes // steps * moves for x, moves in zip(arrays, [*stepped, *[True] * len(outputs)])
+        ]
+        table, stretch = workspace.table, 1
+        table[STEP] = 0
+        try:
+            while table[STEP] < steps:
+                table[STOP] = min(steps, table[STEP] + stretch)
+                began = time.perf_counter()
+                with clock.lock if self.plan.variables else nullcontext():
+                    if workspace.epoch != clock.epoch:
+                        self._bind(workspace)
+                    if self._runtime.run_steps(workspace.address, arrays):
+                        self._raise(workspace)
+                stretch = min(
+                    16 * stretch, int(stretch * _SECONDS_A_STRETCH / (time.perf_counter() - began + 1e-9)) + 1
+                )
+        except BaseException as error:
+            report_progress(error, int(table[STEP]), steps)
+            raise
+        self._idle.append(workspace)
+        return outputs
+
+    def _workspace(self) -> _Workspace:
+        """One that no other thread is using."""
+        if self._threaded and not self._runtime.workers_started:
+            self._runtime.start_workers()
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return _Workspace(self)
+
+    def _bind(self, workspace: _Workspace) -> None:
+        for variable, buffer in self.plan.variables.items():
+            array = variable.buffer(writable=variable in self.graph.updates)
+            if workspace.bound.get(buffer) is not array:
+                workspace.bound[buffer] = array
+                workspace.table[self.slots[buffer]] = array.ctypes.data
+        workspace.epoch = clock.epoch
+
+    def _raise(self, workspace: _Workspace) -> NoReturn:
+        step = self._step_at[int(workspace.table[FAILED])]
+        if isinstance(step, Launch):
+            node = next(node for node in step.nodes if node.op.name == "check_range")
+            index = int(workspace.table[BAD_VALUE].astype(node.inputs[0].dtype))
+            raise located(IndexError, out_of_range(index, node.attrs["size"], node.attrs["what"]), node.source)
+        # With no error noted, Ctrl-C struck the callback outside its `try`.
+        raise vars(self._host_errors).pop("error", None) or KeyboardInterrupt()
+
+    def _call_host(self, table_address: int, which: int) -> None:
+        try:
+            step = self._host_calls[which]
+            table = (ctypes.c_int64 * (HEADER + len(self.slots))).from_address(table_address)
+            with np.errstate(all="ignore"):
+                results = evaluate(step.node, [self._as_array(table, view) for view in step.operands])
+            for buffer, result in zip(step.writes, results):
+                self._as_array(table, buffer.view())[...] = result
+            table[FAILED] = 0
+        except BaseException as error:
+            self._host_errors.error = error
+
+    def _as_array(self, table: Any, view: View) -> np.ndarray:
+        dtype = view.buffer.dtype
+        if not view.size:
+            return np.empty(view.shape, dtype)
+        first = (ctypes.c_byte * dtype.itemsize).from_address(
+            table[self._slot(view.buffer)] + view.offset * dtype.itemsize
+        )
+        strides = [stride * dtype.itemsize for stride in view.strides]
+        return np.lib.stride_tricks.as_strided(np.frombuffer(memoryview(first), dtype), view.shape, strides)

@@ -1,0 +1,443 @@
+"""The native code that all programs share: it runs a list of commands, loops, and shares kernels out to threads.
+
+A command is four words: a function, its operands, its units of work, and the number of chunks to split them into. A
+null function ends the list. The table holds the header words below and then the address of every buffer.
+
+Threads claim chunks by clearing bits of one word, each starting from its own share so that data stays in its cache.
+The caller claims chunks too, so a worker that is asleep or descheduled holds nothing up. Threads and locks come from
+Python's portable C API, which needs no GIL for them.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+
+from .engine import Engine
+from .target import Target, host_target
+
+FAILED, BAD_VALUE, COMMANDS, ARRAY_COUNT, STRIDES, STEP, STOP, HEADER = range(8)
+MAX_CHUNKS = 64
+_SPINS = 4000  # about 0.1 ms
+
+_X86 = """
+declare void @llvm.x86.sse2.pause()
+declare void @llvm.x86.sse.stmxcsr(ptr)
+declare void @llvm.x86.sse.ldmxcsr(ptr)
+define internal void @pause() {
+  call void @llvm.x86.sse2.pause()
+  ret void
+}
+define internal void @set_float_mode(i64 %mode) {
+  %word = alloca i64
+  store i64 %mode, ptr %word
+  call void @llvm.x86.sse.ldmxcsr(ptr %word)
+  ret void
+}
+define internal i64 @flush_subnormals() {
+  %word = alloca i64
+  store i64 0, ptr %word
+  call void @llvm.x86.sse.stmxcsr(ptr %word)
+  %old = load i64, ptr %word
+  %new = or i64 %old, 32832
+  call void @set_float_mode(i64 %new)
+  ret i64 %old
+}
+"""
+
+_AARCH64 = """
+declare void @llvm.aarch64.hint(i32)
+declare i64 @llvm.aarch64.get.fpcr()
+declare void @llvm.aarch64.set.fpcr(i64)
+define internal void @pause() {
+  call void @llvm.aarch64.hint(i32 1)
+  ret void
+}
+define internal void @set_float_mode(i64 %mode) {
+  call void @llvm.aarch64.set.fpcr(i64 %mode)
+  ret void
+}
+define internal i64 @flush_subnormals() {
+  %old = call i64 @llvm.aarch64.get.fpcr()
+  %new = or i64 %old, 16777216
+  call void @set_float_mode(i64 %new)
+  ret i64 %old
+}
+"""
+
+_THREADS = """
+declare i64 @llvm.fshr.i64(i64, i64, i64)
+declare i64 @llvm.cttz.i64(i64, i1)
+@unclaimed = global i64 0, align 128
+@job = global ptr null
+@job_table = global ptr null
+@job_chunks = global i64 0
+@unfinished = global i64 0, align 128
+@busy = global i64 0, align 128
+@threads = global i64 1, align 128
+@locks = global [64 x ptr] zeroinitializer
+@sleeping = global [64 x i64] zeroinitializer, align 128
+
+define internal void @claim_chunks(i64 %me) {{
+entry:
+  br label %look
+look:
+  %open = load atomic i64, ptr @unclaimed acquire, align 8
+  %none = icmp eq i64 %open, 0
+  br i1 %none, label %done, label %claim
+claim:
+  %about = load atomic i64, ptr @job_chunks monotonic, align 8
+  %threads = load atomic i64, ptr @threads monotonic, align 8
+  %scaled = mul i64 %me, %about
+  %home = udiv i64 %scaled, %threads
+  %turned = call i64 @llvm.fshr.i64(i64 %open, i64 %open, i64 %home)
+  %distance = call i64 @llvm.cttz.i64(i64 %turned, i1 true)
+  %sum = add i64 %home, %distance
+  %chunk = and i64 %sum, 63
+  %bit = shl i64 1, %chunk
+  %others = xor i64 %bit, -1
+  %before = atomicrmw and ptr @unclaimed, i64 %others acq_rel
+  %won = and i64 %before, %bit
+  %lost = icmp eq i64 %won, 0
+  br i1 %lost, label %look, label %work
+work:
+  %command = load ptr, ptr @job
+  %table = load ptr, ptr @job_table
+  %chunks = load i64, ptr @job_chunks
+  %units.at = getelementptr i64, ptr %command, i64 2
+  %units = load i64, ptr %units.at
+  %first = mul i64 %chunk, %units
+  %last = add i64 %first, %units
+  %begin = udiv i64 %first, %chunks
+  %end = udiv i64 %last, %chunks
+  call void @invoke(ptr %table, ptr %command, i64 %begin, i64 %end)
+  atomicrmw sub ptr @unfinished, i64 1 release
+  br label %look
+done:
+  ret void
+}}
+
+define void @worker(i64 %me) {{
+entry:
+  call i64 @flush_subnormals()
+  %flag = getelementptr i64, ptr @sleeping, i64 %me
+  %lock.at = getelementptr ptr, ptr @locks, i64 %me
+  %lock = load ptr, ptr %lock.at
+  br label %spin
+spin:
+  %spins = phi i64 [0, %entry], [0, %work], [0, %sleep], [%more, %idle]
+  %open = load atomic i64, ptr @unclaimed monotonic, align 8
+  %none = icmp eq i64 %open, 0
+  br i1 %none, label %idle, label %work
+work:
+  call void @claim_chunks(i64 %me)
+  br label %spin
+idle:
+  call void @pause()
+  %more = add i64 %spins, 1
+  %tired = icmp ugt i64 %more, {spins}
+  br i1 %tired, label %sleep, label %spin
+sleep:
+  store atomic i64 1, ptr %flag seq_cst, align 8
+  call i32 {acquire}(ptr %lock, i64 -1, i32 0)
+  br label %spin
+}}
+
+define internal void @share_out(ptr %table, ptr %command, i64 %chunks) {{
+entry:
+  store ptr %command, ptr @job
+  store ptr %table, ptr @job_table
+  store atomic i64 %chunks, ptr @job_chunks monotonic, align 8
+  store atomic i64 %chunks, ptr @unfinished monotonic, align 8
+  %spare = sub i64 64, %chunks
+  %all = lshr i64 -1, %spare
+  store atomic i64 %all, ptr @unclaimed release, align 8
+  %threads = load i64, ptr @threads
+  br label %next
+next:
+  %i = phi i64 [1, %entry], [%j, %look], [%j, %wake]
+  %j = add i64 %i, 1
+  %exists = icmp ult i64 %i, %threads
+  %needed = icmp ult i64 %i, %chunks
+  %both = and i1 %exists, %needed
+  br i1 %both, label %look, label %help
+look:
+  %flag = getelementptr i64, ptr @sleeping, i64 %i
+  %state = load atomic i64, ptr %flag acquire, align 8
+  %awake = icmp eq i64 %state, 0
+  br i1 %awake, label %next, label %wake
+wake:
+  store atomic i64 0, ptr %flag seq_cst, align 8
+  %lock.at = getelementptr ptr, ptr @locks, i64 %i
+  %lock = load ptr, ptr %lock.at
+  call void {release}(ptr %lock)
+  br label %next
+help:
+  call void @claim_chunks(i64 0)
+  br label %wait
+wait:
+  %spins = phi i64 [0, %help], [%more, %idle], [%more, %nap]
+  %left = load atomic i64, ptr @unfinished acquire, align 8
+  %finished = icmp eq i64 %left, 0
+  br i1 %finished, label %done, label %idle
+idle:
+  call void @pause()
+  %more = add i64 %spins, 1
+  %tired = icmp ugt i64 %more, {spins}
+  br i1 %tired, label %nap, label %wait
+nap:
+  ; Nobody releases lock 0, so this sleeps and lets a descheduled worker finish.
+  %never = load ptr, ptr @locks
+  call i32 {acquire}(ptr %never, i64 20, i32 0)
+  br label %wait
+done:
+  ret void
+}}
+"""
+
+_COMMANDS = """
+define internal void @invoke(ptr %table, ptr %command, i64 %begin, i64 %end) {{
+  %function = load ptr, ptr %command
+  %operands.at = getelementptr ptr, ptr %command, i64 1
+  %operands = load ptr, ptr %operands.at
+  call void %function(ptr %table, ptr %operands, i64 %begin, i64 %end)
+  ret void
+}}
+
+; Gives the command that failed, or 0. A kernel reports failure by writing 1.
+define internal i64 @run(ptr %table, ptr %commands) {{
+entry:
+  br label %next
+next:
+  %command = phi ptr [%commands, %entry], [%following, %check]
+  %function = load ptr, ptr %command
+  %ended = icmp eq ptr %function, null
+  br i1 %ended, label %done, label %choose
+choose:
+  %units.at = getelementptr i64, ptr %command, i64 2
+  %units = load i64, ptr %units.at
+  %chunks.at = getelementptr i64, ptr %command, i64 3
+  %chunks = load i64, ptr %chunks.at
+  %large = icmp ugt i64 %chunks, 1
+  br i1 %large, label %ask, label %alone
+ask:
+  %was = atomicrmw xchg ptr @busy, i64 1 acquire
+  %free = icmp eq i64 %was, 0
+  br i1 %free, label %together, label %alone
+together:
+  call void @share_out(ptr %table, ptr %command, i64 %chunks)
+  store atomic i64 0, ptr @busy release, align 8
+  br label %check
+alone:
+  call void @invoke(ptr %table, ptr %command, i64 0, i64 %units)
+  br label %check
+check:
+  %status = load i64, ptr %table
+  %following = getelementptr i64, ptr %command, i64 4
+  %fine = icmp eq i64 %status, 0
+  br i1 %fine, label %next, label %failed
+failed:
+  %here = ptrtoint ptr %command to i64
+  %new = icmp eq i64 %status, 1
+  %culprit = select i1 %new, i64 %here, i64 %status
+  store i64 %culprit, ptr %table
+  ret i64 %culprit
+done:
+  ret i64 0
+}}
+
+; Its callback clears the status last, so an exception at any point of it counts as failure.
+define void @call_python(ptr %table, ptr %operands, i64 %begin, i64 %end) {{
+  store i64 1, ptr %table
+  %callback = load ptr, ptr %operands
+  %which.at = getelementptr i64, ptr %operands, i64 1
+  %which = load i64, ptr %which.at
+  call void %callback(ptr %table, i64 %which)
+  ret void
+}}
+
+; Operands: the length's slot and offset, whether to go backwards, the body, then for each moving buffer its slot and
+; the slot, offset and stride of its source, and last a zero.
+define void @loop(ptr %table, ptr %operands, i64 %begin, i64 %end) {{
+entry:
+  %head = load <4 x i64>, ptr %operands, align 8
+  %length.slot = extractelement <4 x i64> %head, i64 0
+  %length.offset = extractelement <4 x i64> %head, i64 1
+  %reverse = extractelement <4 x i64> %head, i64 2
+  %body.word = extractelement <4 x i64> %head, i64 3
+  %body = inttoptr i64 %body.word to ptr
+  %backwards = icmp ne i64 %reverse, 0
+  %length.entry = getelementptr ptr, ptr %table, i64 %length.slot
+  %length.base = load ptr, ptr %length.entry
+  %length.at = getelementptr i8, ptr %length.base, i64 %length.offset
+  %length = load i64, ptr %length.at
+  %moves = getelementptr i64, ptr %operands, i64 4
+  br label %next
+next:
+  %count = phi i64 [0, %entry], [%counted, %step]
+  %counted = add i64 %count, 1
+  %mirrored = sub i64 %length, %counted
+  %i = select i1 %backwards, i64 %mirrored, i64 %count
+  %more = icmp slt i64 %count, %length
+  br i1 %more, label %look, label %done
+look:
+  %move = phi ptr [%moves, %next], [%move.next, %point]
+  %slot = load i64, ptr %move
+  %moved = icmp eq i64 %slot, 0
+  br i1 %moved, label %step, label %point
+point:
+  %words = load <4 x i64>, ptr %move, align 8
+  %source = extractelement <4 x i64> %words, i64 1
+  %offset = extractelement <4 x i64> %words, i64 2
+  %stride = extractelement <4 x i64> %words, i64 3
+  %source.at = getelementptr i64, ptr %table, i64 %source
+  %base = load i64, ptr %source.at
+  %distance = mul i64 %i, %stride
+  %start = add i64 %base, %offset
+  %address = add i64 %start, %distance
+  %slot.at = getelementptr i64, ptr %table, i64 %slot
+  store i64 %address, ptr %slot.at
+  %move.next = getelementptr i64, ptr %move, i64 4
+  br label %look
+step:
+  %status = call i64 @run(ptr %table, ptr %body)
+  %fine = icmp eq i64 %status, 0
+  br i1 %fine, label %next, label %done
+done:
+  ret void
+}}
+
+; Steps STEP to STOP of the program. Reading the addresses out of the tuple of arrays here saves 1.4 us for each.
+define i64 @run_steps(ptr %table, ptr %tuple) {{
+entry:
+  %mode = call i64 @flush_subnormals()
+  store i64 0, ptr %table
+  %commands.at = getelementptr ptr, ptr %table, i64 {commands}
+  %count.at = getelementptr i64, ptr %table, i64 {array_count}
+  %strides.at = getelementptr ptr, ptr %table, i64 {strides}
+  %step.at = getelementptr i64, ptr %table, i64 {step}
+  %stop.at = getelementptr i64, ptr %table, i64 {stop}
+  %slots = getelementptr ptr, ptr %table, i64 {header}
+  %arrays = getelementptr i8, ptr %tuple, i64 {tuple_items}
+  %commands = load ptr, ptr %commands.at
+  %count = load i64, ptr %count.at
+  %strides = load ptr, ptr %strides.at
+  %stop = load i64, ptr %stop.at
+  br label %next
+next:
+  %step = load i64, ptr %step.at
+  br label %look
+look:
+  %i = phi i64 [0, %next], [%j, %point]
+  %bound = icmp eq i64 %i, %count
+  br i1 %bound, label %go, label %point
+point:
+  %array.at = getelementptr ptr, ptr %arrays, i64 %i
+  %array = load ptr, ptr %array.at
+  %data.at = getelementptr i8, ptr %array, i64 {array_data}
+  %data = load ptr, ptr %data.at
+  %stride.at = getelementptr i64, ptr %strides, i64 %i
+  %stride = load i64, ptr %stride.at
+  %distance = mul i64 %step, %stride
+  %address = getelementptr i8, ptr %data, i64 %distance
+  %slot = getelementptr ptr, ptr %slots, i64 %i
+  store ptr %address, ptr %slot
+  %j = add i64 %i, 1
+  br label %look
+go:
+  %status = call i64 @run(ptr %table, ptr %commands)
+  %fine = icmp eq i64 %status, 0
+  br i1 %fine, label %advance, label %done
+advance:
+  %later = add i64 %step, 1
+  store i64 %later, ptr %step.at
+  %more = icmp slt i64 %later, %stop
+  br i1 %more, label %next, label %done
+done:
+  call void @set_float_mode(i64 %mode)
+  ret i64 %status
+}}
+
+define i64 @run_once(ptr %table, ptr %tuple) {{
+  %steps = getelementptr i64, ptr %table, i64 {step}
+  store <2 x i64> <i64 0, i64 1>, ptr %steps, align 8
+  %status = call i64 @run_steps(ptr %table, ptr %tuple)
+  ret i64 %status
+}}
+"""
+
+
+def source(target: Target) -> str:
+    def python_function(name: str) -> str:
+        return f"inttoptr (i64 {ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value} to ptr)"
+
+    return (_X86 if target.is_x86 else _AARCH64) + (_THREADS + _COMMANDS).format(
+        acquire=python_function("PyThread_acquire_lock_timed"),
+        release=python_function("PyThread_release_lock"),
+        spins=_SPINS,
+        commands=COMMANDS,
+        array_count=ARRAY_COUNT,
+        strides=STRIDES,
+        step=STEP,
+        stop=STOP,
+        header=HEADER,
+        tuple_items=tuple.__basicsize__,
+        array_data=object.__basicsize__,  # `data` is the first field of NumPy's array struct
+    )
+
+
+def thread_count() -> int:
+    """The cores that this process may use, or fewer if OMP_NUM_THREADS says so."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return max(1, min(cores, MAX_CHUNKS, int(limit) if limit.isdigit() else cores))
+
+
+class Runtime:
+    def __init__(self) -> None:
+        self._engine = engine = Engine(source(host_target()), host_target())
+        entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)  # which releases the GIL
+        self.run_once, self.run_steps = entry(engine.address("run_once")), entry(engine.address("run_steps"))
+        self.loop, self.call_python = engine.address("loop"), engine.address("call_python")
+        self._forget_workers()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget_workers)
+
+    def _words(self, name: str, count: int = 1) -> ctypes.Array[ctypes.c_int64]:
+        return (ctypes.c_int64 * count).from_address(self._engine.address(name))
+
+    def _forget_workers(self) -> None:
+        """Until `start_workers`, the pool looks busy, so every kernel runs on its caller."""
+        self.workers_started = False
+        self._words("busy")[0], self._words("unclaimed")[0] = 1, 0
+        self._words("sleeping", MAX_CHUNKS)[:] = [0] * MAX_CHUNKS
+
+    def start_workers(self) -> None:
+        with _lock:
+            started, self.workers_started = self.workers_started, True
+        if started or (count := thread_count()) == 1:
+            return
+        word, api = ctypes.c_ssize_t, ctypes.pythonapi
+        allocate = ctypes.PYFUNCTYPE(word)(("PyThread_allocate_lock", api))
+        acquire = ctypes.PYFUNCTYPE(ctypes.c_int, word, ctypes.c_int)(("PyThread_acquire_lock", api))
+        start = ctypes.PYFUNCTYPE(word, word, word)(("PyThread_start_new_thread", api))
+        locks = self._words("locks", MAX_CHUNKS)
+        self._words("threads")[0] = count
+        for i in range(count):
+            locks[i] = allocate()
+            acquire(locks[i], 0)
+            if i:
+                start(self._engine.address("worker"), i)
+        self._words("busy")[0] = 0
+
+
+_lock = threading.Lock()
+_runtime: Runtime | None = None
+
+
+def runtime() -> Runtime:
+    global _runtime
+    with _lock:
+        _runtime = _runtime or Runtime()
+        return _runtime

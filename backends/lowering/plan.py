@@ -1,0 +1,95 @@
+"""Plan: a graph as steps over buffers, with the temporaries placed in one arena."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from graphdl.compile.rewrites import rewrite
+from graphdl.graph import Graph
+from graphdl.tensor import Variable
+
+from .expansions import EXPANSIONS
+from .fusion import fuse
+from .kernel import Loop, Step
+from .schedule import schedule
+from .statements import Translation
+from .views import Buffer, View
+
+ALIGNMENT = 64
+
+
+@dataclass
+class Plan:
+    steps: list[Step]
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    variables: dict[Variable, Buffer]
+    offsets: dict[Buffer, int]  # of the temporaries, in bytes
+    arena_size: int
+
+
+def lower(graph: Graph) -> Plan:
+    inputs, outputs = ([Buffer(*x.type, temporary=False) for x in values] for values in (graph.inputs, graph.outputs))
+    variables = {w: Buffer(w.shape, w.dtype, temporary=False) for w in graph.variables}
+    results = Graph.of_values(graph.inputs, [*graph.outputs, *graph.updates.values()], checks=graph.checks)
+    steps = _steps(results, [x.view() for x in inputs], outputs, [variables[w] for w in graph.updates], variables)
+    arena = _Arena()
+    arena.place(steps)
+    return Plan(steps, inputs, outputs, variables, arena.offsets, arena.size)
+
+
+def _steps(
+    graph: Graph, inputs: list[View], outputs: list[Buffer], state: list[Buffer], variables: dict[Variable, Buffer]
+) -> list[Step]:
+    """The graph's outputs go to `outputs`, and those after them replace `state`."""
+    graph = rewrite(graph, EXPANSIONS)
+    translation = Translation(graph, inputs, variables, _steps)
+    updates = {buffer: translation.result(value) for buffer, value in zip(state, graph.outputs[len(outputs) :])}
+    for buffer, value in zip(outputs, graph.outputs):
+        translation.result(value).alias = buffer
+    return schedule(fuse(translation.statements, translation.kept), updates)
+
+
+def all_steps(steps: list[Step]) -> Iterator[Step]:
+    """The steps, and those inside their loops."""
+    for step in steps:
+        yield step
+        if isinstance(step, Loop):
+            yield from all_steps(step.body)
+
+
+class _Arena:
+    """Hands a temporary's place to the next one of its size class, most recently used first, as caches like it."""
+
+    def __init__(self) -> None:
+        self.offsets: dict[Buffer, int] = {}
+        self.size = 0
+        self._free: dict[int, list[int]] = defaultdict(list)
+
+    def place(self, steps: list[Step]) -> None:
+        touched = [[b.storage for b in (*step.reads, *step.writes) if b.storage.temporary] for step in steps]
+        last_use = {buffer: i for i, buffers in enumerate(touched) for buffer in buffers if buffer not in self.offsets}
+        for i, (step, buffers) in enumerate(zip(steps, touched)):
+            for buffer in buffers:
+                if buffer not in self.offsets:
+                    self.offsets[buffer] = self._take(_size_class(buffer))
+            if isinstance(step, Loop):
+                self.place(step.body)
+            for buffer in buffers:
+                if last_use.get(buffer) == i:
+                    del last_use[buffer]
+                    self._free[_size_class(buffer)].append(self.offsets[buffer])
+
+    def _take(self, size: int) -> int:
+        if self._free[size]:
+            return self._free[size].pop()
+        self.size += size
+        return self.size - size
+
+
+def _size_class(buffer: Buffer) -> int:
+    """The size, rounded up by at most an eighth."""
+    unit = max(ALIGNMENT, 1 << max(buffer.nbytes.bit_length() - 4, 0))
+    return -(-buffer.nbytes // unit) * unit

@@ -1,0 +1,206 @@
+"""A graph as a list of statements, each of which fills a buffer, or part of one, from views."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphdl import dtypes
+from graphdl.graph import Graph
+from graphdl.node import CONSTANT, VARIABLE, Node, Shape, Value
+from graphdl.tensor import Variable
+
+from .kernel import HostCall, Loop, Step
+from .views import Buffer, View
+
+REDUCTIONS = ("sum", "max", "min", "cumulative_sum")
+
+INDEX = Buffer((), dtypes.uint64, temporary=False)
+"""A view of this stands for its own offsets."""
+
+
+@dataclass(eq=False)
+class Statement:
+    """`target = op(*operands)`. Unless it is a reduction or a product, all its views have one shape."""
+
+    op: str
+    target: View
+    operands: tuple[View, ...]
+    node: Node | None
+    attr: Any = None
+    defines: bool = True  # whether it alone writes its buffer, which then need not exist in memory
+    adds: bool = False  # whether it adds to what the target holds
+    base: Buffer | None = None  # for a scatter, what its target was copied from
+
+
+Body = Callable[[Graph, list[View], list[Buffer], list[Buffer], dict[Variable, Buffer]], list[Step]]
+"""Lowers a loop's body: (graph, inputs, outputs, state, variables) -> steps."""
+
+
+class Translation:
+    """Walks a graph once. `statements` may hold finished steps too, which nothing fuses with."""
+
+    def __init__(
+        self, graph: Graph, inputs: Sequence[View], variables: dict[Variable, Buffer], lower_body: Body
+    ) -> None:
+        self.statements: list[Statement | Step] = []
+        self.views: dict[Value, View] = dict(zip(graph.inputs, inputs))
+        self.kept: set[Buffer] = set()  # results, which must reach memory
+        self._variables, self._lower_body = variables, lower_body
+        self._own: set[Buffer] = set()
+        self._node: Node | None = None
+        for node in graph.nodes:
+            if Value(node) not in self.views:
+                self._node = node
+                self.views.update(zip(node.outputs, self._translate(node, [self.views[x] for x in node.inputs])))
+
+    def result(self, value: Value) -> Buffer:
+        """A buffer that holds `value` and no other result."""
+        view, self._node = self.views[value], value.node
+        if not (view.buffer in self._own and view.is_whole()) or view.buffer in self.kept:
+            view = self._define("copy", view.shape, value.dtype, view)
+        self.kept.add(view.buffer)
+        return view.buffer
+
+    def _new(self, shape: Shape, dtype: np.dtype) -> View:
+        buffer = Buffer(shape, dtype)
+        self._own.add(buffer)
+        return buffer.view()
+
+    def _write(self, op: str, target: View, *operands: View, **fields: Any) -> View:
+        if target.size:
+            self.statements.append(Statement(op, target, operands, self._node, **fields))
+        return target
+
+    def _define(self, op: str, shape: Shape, dtype: np.dtype, *operands: View, attr: Any = None) -> View:
+        return self._write(op, self._new(shape, dtype), *operands, attr=attr)
+
+    def _started_from(self, view: View) -> View:
+        """A new buffer that holds a copy of `view`, for later statements to change."""
+        return self._write("copy", self._new(view.shape, view.buffer.dtype), view, defines=False)
+
+    def _translate(self, node: Node, operands: list[View]) -> list[View]:
+        name, (shape, dtype), attrs = node.op.name, node.types[0], node.attrs
+        if node.op is CONSTANT:
+            return [Buffer(shape, dtype, temporary=False, data=attrs["value"]).view()]
+        if node.op is VARIABLE:
+            return [self._variables[attrs["variable"]].view()]
+        if name == "scan":
+            return self._scan(node, *operands)
+        if name in REDUCTIONS:
+            axes = attrs["axes"] if "axes" in attrs else (attrs["axis"],)
+            return [
+                self._define(name, shape, dtype, *operands, attr=axes) if operands[0].size else _zeros(shape, dtype)
+            ]
+        if node.op.signature and not (name == "pow" and dtype.kind != "f"):
+            attr = (attrs["size"], attrs["wrap"]) if name == "check_range" else None
+            return [self._define(name, shape, dtype, *operands, attr=attr)]
+        if method := getattr(self, f"_{name}", None):
+            return [method(shape, dtype, *operands, **{k: v for k, v in attrs.items() if k not in ("shape", "dtype")})]
+        results = [self._new(*kind) for kind in node.types]
+        reads, writes = [x.buffer for x in operands], [x.buffer for x in results]
+        self.statements.append(HostCall(node, operands, reads=reads, writes=writes, may_fail=True))
+        return results
+
+    def _reshape(self, shape: Shape, dtype: np.dtype, x: View) -> View:
+        return x.reshaped(shape) or self._reshape(shape, dtype, self._define("copy", x.shape, dtype, x))
+
+    def _permute_dims(self, shape: Shape, dtype: np.dtype, x: View, axes: tuple[int, ...]) -> View:
+        return x.permuted(axes)
+
+    def _broadcast_to(self, shape: Shape, dtype: np.dtype, x: View) -> View:
+        return x.broadcast(shape)
+
+    def _slice(self, shape: Shape, dtype: np.dtype, x: View, window: tuple[range, ...]) -> View:
+        return x.window(window)
+
+    def _assemble(self, shape: Shape, dtype: np.dtype, *parts: View, windows: Any, overlap: bool) -> View:
+        covered = not overlap and sum(part.size for part in parts) == math.prod(shape)
+        result = self._new(shape, dtype) if covered else self._started_from(_zeros(shape, dtype))
+        for part, window in zip(parts, windows):
+            self._write("copy", result.window(window), part, defines=False, adds=overlap)
+        return result
+
+    def _gather(self, shape: Shape, dtype: np.dtype, x: View, rows: View) -> View:
+        if not x.size:
+            return _zeros(shape, dtype)  # nothing to read, or the range check has failed
+        return self._define("gather", shape, dtype, *_by_rows(x, rows), attr=x.strides[0])
+
+    def _scatter(self, shape: Shape, dtype: np.dtype, x: View, rows: View, values: View, add: bool) -> View:
+        result = self._started_from(x)
+        if result.size:
+            target, rows = _by_rows(result, rows)
+            self._write("scatter", target, values, rows, attr=result.strides[0], defines=False, adds=add, base=x.buffer)
+        return result
+
+    def _uniform(self, shape: Shape, dtype: np.dtype, counter: View) -> View:
+        key = self._define("scramble", (), dtypes.uint64, counter)
+        positions = Buffer(shape, dtype).view()._replace(buffer=INDEX)
+        return self._define("uniform", shape, dtype, key.broadcast(shape), positions)
+
+    def _matmul(self, shape: Shape, dtype: np.dtype, a: View, b: View) -> View:
+        rows, inner, columns = shape[-2], a.shape[-1], shape[-1]
+        if not inner:
+            return _zeros(shape, dtype)
+        is_dot = columns == 1 or (rows == 1 and b.strides[-1] != 1)
+        if dtype.kind == "f" and inner > 1 and not is_dot:
+            return self._define("matmul", shape, dtype, a, b)
+        # Too thin to gain from tiles: a sum of products, which fuses into one pass over the operands.
+        rank = len(shape)
+        left = a.with_axis(rank - 1, columns)
+        right = b.permuted([*range(rank - 2), rank - 1, rank - 2]).with_axis(rank - 2, rows)
+        total = self._define("multiply", left.shape, dtype, left, right)
+        if inner > 1:
+            total = self._define("sum", (*shape, 1), dtype, total, attr=(rank,))
+        return self._reshape(shape, dtype, total)
+
+    def _scan(self, node: Node, length: View, *operands: View) -> list[View]:
+        body, count, moving_count = node.attrs["body"], node.attrs["carries"], node.attrs["carries"] + node.attrs["xs"]
+        full = (
+            length.buffer.data is not None
+            and length.buffer.data.size == 1
+            and length.buffer.data == node.attrs["capacity"]
+        )
+        carries = [self._started_from(x) for x in operands[:count]]
+        ys = [self._new(*kind) if full else self._started_from(_zeros(*kind)) for kind in node.types[count:]]
+        xs = operands[count:moving_count]
+        # A transpose that every step reads is worth laying out once.
+        fixed = [
+            self._define("copy", x.shape, x.buffer.dtype, x) if _is_strided(x) else x for x in operands[moving_count:]
+        ]
+        moving = [(Buffer(x.shape[1:], x.buffer.dtype, temporary=False), x) for x in (*xs, *ys)]
+        items = [View(buffer, x.shape[1:], x.strides[1:]) for buffer, x in moving[: len(xs)]]
+        outputs = [buffer for buffer, _ in moving[len(xs) :]]
+        results = Graph.of_values(body.inputs, body.outputs[count:] + body.outputs[:count], checks=body.checks)
+        steps = self._lower_body(results, carries + items + fixed, outputs, [x.buffer for x in carries], {})
+        self.statements.append(
+            Loop(
+                steps,
+                length,
+                node.attrs["reverse"],
+                moving,
+                reads=[x.buffer for x in (length, *xs, *fixed)],
+                writes=[x.buffer for x in carries + ys],
+                may_fail=any(step.may_fail for step in steps),
+            )
+        )
+        return carries + ys
+
+
+def _zeros(shape: Shape, dtype: np.dtype) -> View:
+    return Buffer((), dtype, temporary=False, data=np.zeros((), dtype)).view().broadcast(shape)
+
+
+def _is_strided(x: View) -> bool:
+    return len(x.shape) > 1 and min(x.shape[-2:]) > 1 and x.strides[-1] > 1 and all(x.strides)
+
+
+def _by_rows(table: View, rows: View) -> tuple[View, View]:
+    """Row 0 of `table`, and `rows`, both over the shape of `table[rows]`."""
+    shape, inner = rows.shape + table.shape[1:], len(table.shape) - 1
+    first_row = table._replace(shape=shape, strides=(0,) * len(rows.shape) + table.strides[1:])
+    return first_row, rows._replace(shape=shape, strides=rows.strides + (0,) * inner)

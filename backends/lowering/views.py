@@ -1,0 +1,115 @@
+"""Buffers, and strided views of them. Transposes, slices and broadcasts become views and cost nothing."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from graphdl.node import Shape
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Storage for one value."""
+
+    shape: Shape
+    dtype: np.dtype
+    temporary: bool = True  # else the caller, a Variable, a constant or an enclosing loop provides it
+    data: np.ndarray | None = None  # for a constant
+    alias: Buffer | None = None  # the buffer whose memory it lives in
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def storage(self) -> Buffer:
+        return self.alias.storage if self.alias else self
+
+    def view(self) -> View:
+        return View(self, self.shape, contiguous_strides(self.shape))
+
+
+def contiguous_strides(shape: Shape) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class View(NamedTuple):
+    """Element `i` of the view is element `offset + dot(i, strides)` of the buffer."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def squeezed(self) -> View:
+        axes = [axis for axis, size in enumerate(self.shape) if size != 1]
+        return self.permuted(axes)
+
+    def is_whole(self) -> bool:
+        """Whether it visits all of its buffer, in order."""
+        view = self.squeezed()
+        return (
+            not self.offset
+            and self.size == math.prod(self.buffer.shape)
+            and view.strides == contiguous_strides(view.shape)
+        )
+
+    def permuted(self, axes: list[int] | tuple[int, ...]) -> View:
+        return self._replace(shape=tuple(self.shape[i] for i in axes), strides=tuple(self.strides[i] for i in axes))
+
+    def broadcast(self, shape: Shape) -> View:
+        strides = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides)]
+        return self._replace(shape=shape, strides=(0,) * (len(shape) - len(strides)) + tuple(strides))
+
+    def with_axis(self, position: int, size: int) -> View:
+        """Repeated `size` times along a new axis."""
+        shape, strides = list(self.shape), list(self.strides)
+        shape.insert(position, size)
+        strides.insert(position, 0)
+        return self._replace(shape=tuple(shape), strides=tuple(strides))
+
+    def window(self, ranges: tuple[range, ...]) -> View:
+        offset = self.offset + sum(r.start * stride for r, stride in zip(ranges, self.strides) if r)
+        strides = tuple(r.step * stride for r, stride in zip(ranges, self.strides))
+        return View(self.buffer, tuple(map(len, ranges)), strides, offset)
+
+    def reshaped(self, shape: Shape) -> View | None:
+        """The same elements in `shape`, or None if strides cannot express that."""
+        if not self.size:
+            return self._replace(shape=shape, strides=(0,) * len(shape))
+        sizes, (steps,) = merge_axes(self.shape, [self.strides])
+        runs = list(zip(sizes, steps))
+        strides = []
+        remaining, stride = 1, 0
+        for size in reversed(shape):
+            if remaining == 1 and size > 1:
+                remaining, stride = runs.pop()
+            if remaining % size:
+                return None
+            strides.append(stride)
+            remaining, stride = remaining // size, stride * size
+        return self._replace(shape=shape, strides=tuple(reversed(strides)))
+
+
+def merge_axes(shape: Shape, layouts: list[tuple[int, ...]]) -> tuple[Shape, list[tuple[int, ...]]]:
+    """Drop axes of size 1, and join neighbours that every layout steps through as one."""
+    sizes: list[int] = []
+    kept: list[int] = []  # the innermost original axis of each merged one
+    for axis, size in enumerate(shape):
+        if size == 1:
+            continue
+        if kept and all(strides[kept[-1]] == strides[axis] * size for strides in layouts):
+            sizes[-1] *= size
+            kept[-1] = axis
+        else:
+            sizes.append(size)
+            kept.append(axis)
+    return tuple(sizes), [tuple(strides[axis] for axis in kept) for strides in layouts]
