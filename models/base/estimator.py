@@ -1,0 +1,181 @@
+"""Estimator: checked arguments, calls that change all or nothing, and model files."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+import graphdl as gd
+
+from . import rules
+from .storage import Decoder, Encoder
+from .training import EarlyStopping, Snapshot, are_finite, make_generator, train
+
+FILE_KIND = "model"
+
+
+class Estimator(BaseEstimator):
+    """The base of every model. A subclass defines `_build` and `_state`, and fits inside `with self._fitting():`.
+
+    A file holds the arguments, the public fitted attributes (`name_`) and the Variables of `_state()`. Loading sets
+    the first two, calls `_build`, and fills in the third. So private attributes are free to change.
+    """
+
+    _rules: ClassVar[Mapping[str, rules.Rule]] = {}
+    """Rules for arguments, beyond or in place of `rules.COMMON` and those of base classes."""
+
+    _structure: ClassVar[tuple[str, ...]] = ()
+    """The arguments that `_build` reads. A change to one of them needs a new `fit`."""
+
+    _generator: gd.random.Generator
+    """The source of all the model's draws: seeded from `random_state` when a fit starts afresh, and stored."""
+
+    def _build(self) -> None:
+        """Make the Modules, optimisers and compiled functions, from the arguments and fitted attributes."""
+
+    def _state(self) -> dict[str, Any]:
+        """All that `_build` made and that holds Variables, under the names that files will keep for good."""
+        return {}
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_built_with" in vars(self)
+
+    def _variables(self) -> dict[str, gd.Variable]:
+        state = {name: part for name, part in self._state().items() if part is not None}
+        return gd.checkpoint.variables(state | {"random": self._generator})
+
+    def _check_arguments(self) -> None:
+        table = dict(rules.COMMON)
+        for base in reversed(type(self).__mro__):
+            table |= vars(base).get("_rules", {})
+        for name, value in self.get_params(deep=False).items():
+            if name in table and not table[name].accepts(value):
+                raise ValueError(f"{type(self).__name__}: {name} must be {table[name].description}, not {value!r}")
+        gd.tensor(0, device=getattr(self, "device", None))
+
+    def _structure_now(self) -> dict[str, Any]:
+        return {name: copy.copy(getattr(self, name)) for name in self._structure}
+
+    @contextmanager
+    def _fitting(self, resume: bool = False) -> Iterator[bool]:
+        """The block of `fit`, or with `resume` of `partial_fit`. It yields whether the model starts afresh.
+
+        If the block fails, the estimator is put back as it was. Ctrl-C keeps what has been learned, if anything has.
+        """
+        self._check_arguments()
+        fresh = not (resume and self.__sklearn_is_fitted__())
+        if not fresh:
+            for name, value in self._built_with.items():
+                if not np.array_equal(value, getattr(self, name)):
+                    raise ValueError(f"{name} was {value!r} when training began; set it back, or start anew with fit")
+        before, snapshot = dict(vars(self)), Snapshot(() if fresh else self._variables().values())
+        records, self._trained = 0 if fresh else len(self.history_), False
+        try:
+            if fresh:
+                for name in self._fitted_attributes():
+                    delattr(self, name)
+                self._built_with: dict[str, Any] = self._structure_now()
+                self._generator = make_generator(getattr(self, "random_state", 0))
+                self.history_: list[dict[str, Any]] = []
+            yield fresh
+        except BaseException as error:
+            learned = self._trained or vars(error).get("completed_steps")
+            if isinstance(error, KeyboardInterrupt) and learned and are_finite(self._variables().values()):
+                error.__notes__ = [f"{type(self).__name__} keeps what it has learned, and can be used or saved"]
+                raise
+            snapshot.restore()
+            if not fresh:
+                del self.history_[records:]
+            self.__dict__ = before
+            raise
+
+    def _train(
+        self,
+        run_epoch: Callable[[int], Iterable[tuple[int, float]]],
+        *,
+        epochs: int,
+        rows: int,
+        stopping: EarlyStopping | None = None,
+        stage: str | None = None,
+        cure: str = "lower learning_rate",
+    ) -> None:
+        """`train` on this estimator's Variables and `history_`. Set every fitted attribute first, for Ctrl-C."""
+        variables, name, verbose = self._variables().values(), type(self).__name__, getattr(self, "verbose", False)
+        options: dict[str, Any] = {"stopping": stopping, "verbose": verbose, "name": name, "stage": stage, "cure": cure}
+
+        def watched(epoch: int) -> Iterator[tuple[int, float]]:
+            for stretch in run_epoch(epoch):
+                self._trained = True
+                yield stretch
+
+        train(watched, variables, self.history_, epochs=epochs, rows=rows, **options)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fitted model, with all it needs to go on training, for `graphdl.models.load`."""
+        check_is_fitted(self)
+        encoder = Encoder()
+        header = self._describe(encoder, "")
+        gd.checkpoint.write(path, FILE_KIND, header, encoder.arrays)
+
+    def _fitted_attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name.endswith("_") and not name.startswith("_")}
+
+    def _describe(self, encoder: Encoder, prefix: str) -> dict[str, Any]:
+        kind = type(self)
+        if _exported().get(kind.__name__) is not kind:
+            raise TypeError(
+                f"model files hold the estimators of graphdl.models, not {kind.__name__}; use pickle instead"
+            )
+        parts = {"arguments": self.get_params(deep=False)}
+        if self.__sklearn_is_fitted__():
+            state = {name: w.numpy() for name, w in self._variables().items()}
+            parts |= {"built_with": self._built_with, "attributes": self._fitted_attributes(), "state": state}
+        return {"class": kind.__name__} | {
+            part: {name: encoder.encode(value, f"{prefix}{part}/{name}") for name, value in values.items()}
+            for part, values in parts.items()
+        }
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """The estimator that `model.save(path)` wrote. No code from the file is run."""
+    header, arrays = gd.checkpoint.read(path, FILE_KIND)
+    try:
+        return _rebuild(header, Decoder(arrays, _rebuild))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"cannot load {os.fspath(path)}: {cause}; it is damaged, or from a newer graphdl") from error
+
+
+def _rebuild(description: dict[str, Any], decoder: Decoder) -> Estimator:
+    def part(key: str) -> dict[str, Any]:
+        return {name: decoder.decode(value) for name, value in description[key].items()}
+
+    if (kind := _exported().get(description["class"])) is None:
+        raise ValueError(f"there is no estimator called {description['class']!r}")
+    arguments = part("arguments")
+    if "state" not in description:
+        return kind(**arguments)
+    model = kind(**arguments | part("built_with"))
+    model.__dict__.update(part("attributes"))
+    model._built_with, model._generator = model._structure_now(), gd.random.Generator(0)
+    model._build()
+    state, variables = part("state"), model._variables()
+    if differing := sorted(state.keys() ^ variables.keys()):
+        raise ValueError(f"its state does not fit {kind.__name__} at {differing[0]!r}")
+    for name, w in variables.items():
+        w.assign(state[name])
+    return model.set_params(**arguments)
+
+
+def _exported() -> dict[str, type[Estimator]]:
+    """The only classes that a file can name."""
+    from .. import ESTIMATORS
+
+    return ESTIMATORS

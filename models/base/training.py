@@ -1,0 +1,126 @@
+"""The loop over epochs: progress, history, early stopping, divergence and Ctrl-C."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+import graphdl as gd
+
+
+class DivergenceError(FloatingPointError, ValueError):
+    """Training reached NaN or infinity. The estimator is as it was before the call."""
+
+
+class Snapshot:
+    """A copy of the values of some Variables."""
+
+    def __init__(self, variables: Iterable[gd.Variable]) -> None:
+        self._values = [(w, w.numpy()) for w in variables]
+
+    def restore(self) -> None:
+        for w, value in self._values:
+            w.assign(value)
+
+
+class EarlyStopping:
+    """Ends training once `validate()`, a loss, has not fallen by more than `tol` for `patience` epochs."""
+
+    def __init__(self, validate: Callable[[], float], patience: int, tol: float = 0.0) -> None:
+        self.validate, self.patience, self.tol = validate, patience, tol
+        self.best: Snapshot | None = None
+        self._lowest = self._last_gain = math.inf
+        self._waited = 0
+
+    def has_stalled(self, loss: float, variables: list[gd.Variable]) -> bool:
+        """Take note of an epoch's loss, and of the weights if they are the best so far."""
+        if loss < self._lowest:
+            self._lowest, self.best = loss, Snapshot(variables)
+        self._waited += 1
+        if loss < self._last_gain - self.tol:
+            self._last_gain, self._waited = loss, 0
+        return self._waited >= self.patience
+
+
+def train(
+    run_epoch: Callable[[int], Iterable[tuple[int, float]]],
+    variables: Iterable[gd.Variable],
+    history: list[dict[str, Any]],
+    *,
+    epochs: int,
+    rows: int,
+    stopping: EarlyStopping | None = None,
+    verbose: bool | int = False,
+    name: str = "training",
+    stage: str | None = None,
+    cure: str = "lower learning_rate",
+) -> None:
+    """Run `run_epoch(0)`, `run_epoch(1)` ..., and add a record of each to `history`.
+
+    An epoch trains as it is iterated, and yields the number of rows and their mean loss after each stretch of work;
+    `rows` is their total. `variables` are watched for NaN, and put back to their best values by early stopping.
+    """
+    variables, name = list(variables), f"{name} ({stage})" if stage else name
+
+    def require(finite: bool, epoch: int) -> None:
+        if not finite:
+            raise DivergenceError(f"{name} diverged in epoch {epoch + 1}: the loss or weights are not finite; {cure}")
+
+    try:
+        with tqdm(total=epochs * rows, desc=name, unit=" rows", unit_scale=True, disable=not verbose) as bar:
+            for epoch in range(epochs):
+                total, seen = 0.0, 0
+                for count, loss in run_epoch(epoch):
+                    require(math.isfinite(loss), epoch)
+                    total, seen = total + count * loss, seen + count
+                    bar.update(count)
+                require(are_finite(variables), epoch)
+                losses = {"loss": total / seen} | ({"validation_loss": float(stopping.validate())} if stopping else {})
+                require(all(map(math.isfinite, losses.values())), epoch)
+                number = history[-1]["epoch"] + 1 if history and history[-1].get("stage") == stage else 1
+                history.append(({"stage": stage} if stage else {}) | {"epoch": number} | losses)
+                bar.set_postfix({"epoch": number} | losses, refresh=False)
+                if stopping and stopping.has_stalled(losses["validation_loss"], variables):
+                    break
+    finally:
+        if stopping and stopping.best:
+            stopping.best.restore()
+
+
+def are_finite(variables: Iterable[gd.Variable]) -> bool:
+    return all(np.isfinite(w.numpy()).all() for w in variables if w.dtype.kind == "f")
+
+
+def make_generator(random_state: Any) -> gd.random.Generator:
+    """A model's own stream of draws. As in scikit-learn, None takes the seed from NumPy's global generator."""
+    if isinstance(random_state, int | np.integer):
+        return gd.random.Generator(int(random_state))
+    return gd.random.Generator(int.from_bytes((random_state or np.random).bytes(8), "little"))
+
+
+def host_generator(generator: gd.random.Generator) -> np.random.Generator:
+    """A NumPy generator for shuffling, seeded by one draw, so that a model has only one random state to store."""
+    return np.random.default_rng(int(generator.uniform(dtype=gd.float64).item() * 2**53))
+
+
+def hold_out(
+    rows: np.ndarray, fraction: float, generator: gd.random.Generator, groups: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """`rows` split at random into training and validation rows, each in its first order.
+
+    With `groups` (a class for each of `rows`), each is split in proportion and keeps at least one training row.
+    """
+    order = host_generator(generator).permutation(len(rows))
+    groups = np.zeros(len(rows), np.int64) if groups is None else groups
+    order = order[np.argsort(groups[order], kind="stable")]
+    candidates = order[1:][groups[order[1:]] == groups[order[:-1]]]
+    if not len(candidates):
+        raise ValueError(f"{len(rows)} samples are too few to hold some out for validation; turn early_stopping off")
+    count = min(max(1, round(fraction * len(rows))), len(candidates))
+    held = np.zeros(len(rows), bool)
+    held[candidates[(2 * np.arange(count) + 1) * len(candidates) // (2 * count)]] = True
+    return rows[~held], rows[held]
