@@ -28,7 +28,7 @@ _CYCLES_A_CHUNK = 12_000  # less work than this does not repay waking another co
 _SECONDS_A_STRETCH = 0.05  # a scan returns to Python about this often, to hear Ctrl-C
 
 
-class _Workspace:
+class Workspace:
     """The memory of one running call: the table of addresses and the arena."""
 
     def __init__(self, program: NativeProgram) -> None:
@@ -66,7 +66,7 @@ class NativeProgram(Program):
         self._threaded = False
         self.commands = self._commands(plan.steps)
         self._output_types = [value.type for value in graph.outputs]
-        self._idle: list[_Workspace] = []
+        self._idle: list[Workspace] = []
 
     def _slot(self, buffer: Buffer) -> int:
         return self.slots.setdefault(buffer.storage, HEADER + len(self.slots))
@@ -79,13 +79,14 @@ class NativeProgram(Program):
         return self._words[-1].ctypes.data
 
     def _commands(self, steps: list[Step]) -> int:
-        words: list[int] = []
-        for step in steps:
-            function, operands, units, chunks = self._command(step)
-            words += [function, self._stored(operands), units, chunks]
-        address = self._stored([*words, 0])
-        self._step_at.update({address + 32 * i: step for i, step in enumerate(steps)})
+        listed = self._listed(steps)
+        address = self._stored([*(word for _, command in listed for word in command), 0])
+        self._step_at.update({address + 32 * i: step for i, (step, _) in enumerate(listed) if step})
         return address
+
+    def _listed(self, steps: list[Step]) -> list[tuple[Step | None, list[int]]]:
+        commands = zip(steps, map(self._command, steps))
+        return [(step, [function, self._stored(operands), *split]) for step, (function, operands, *split) in commands]
 
     def _command(self, step: Step) -> tuple[int, list[int], int, int]:
         if isinstance(step, Launch):
@@ -151,16 +152,16 @@ class NativeProgram(Program):
         self._idle.append(workspace)
         return outputs
 
-    def _workspace(self) -> _Workspace:
+    def _workspace(self) -> Workspace:
         """One that no other thread is using."""
         if self._threaded and not self._runtime.workers_started:
             self._runtime.start_workers()
         try:
             return self._idle.pop()
         except IndexError:
-            return _Workspace(self)
+            return Workspace(self)
 
-    def _bind(self, workspace: _Workspace) -> None:
+    def _bind(self, workspace: Workspace) -> None:
         for variable, buffer in self.plan.variables.items():
             array = variable.buffer(writable=variable in self.graph.updates)
             if workspace.bound.get(buffer) is not array:
@@ -168,7 +169,7 @@ class NativeProgram(Program):
                 workspace.table[self.slots[buffer]] = array.ctypes.data
         workspace.epoch = clock.epoch
 
-    def _raise(self, workspace: _Workspace) -> NoReturn:
+    def _raise(self, workspace: Workspace) -> NoReturn:
         step = self._step_at[int(workspace.table[FAILED])]
         if isinstance(step, Launch):
             node = next(node for node in step.nodes if node.op.name == "check_range")

@@ -25,6 +25,11 @@ _X86 = """
 declare void @llvm.x86.sse2.pause()
 declare void @llvm.x86.sse.stmxcsr(ptr)
 declare void @llvm.x86.sse.ldmxcsr(ptr)
+declare i64 @llvm.readcyclecounter()
+define internal i64 @now() {
+  %ticks = call i64 @llvm.readcyclecounter()
+  ret i64 %ticks
+}
 define internal void @pause() {
   call void @llvm.x86.sse2.pause()
   ret void
@@ -50,6 +55,11 @@ _AARCH64 = """
 declare void @llvm.aarch64.hint(i32)
 declare i64 @llvm.aarch64.get.fpcr()
 declare void @llvm.aarch64.set.fpcr(i64)
+declare i64 @llvm.readsteadycounter()
+define internal i64 @now() {
+  %ticks = call i64 @llvm.readsteadycounter()
+  ret i64 %ticks
+}
 define internal void @pause() {
   call void @llvm.aarch64.hint(i32 1)
   ret void
@@ -257,6 +267,22 @@ define void @call_python(ptr %table, ptr %operands, i64 %begin, i64 %end) {{
   ret void
 }}
 
+; For profiling. Operands: the address of a count of ticks and runs, and that of the last reading of the clock.
+define void @stamp(ptr %table, ptr %operands, i64 %begin, i64 %end) {{
+  %count.at = load ptr, ptr %operands
+  %second = getelementptr ptr, ptr %operands, i64 1
+  %last.at = load ptr, ptr %second
+  %now = call i64 @now()
+  %last = load i64, ptr %last.at
+  store i64 %now, ptr %last.at
+  %ticks = sub i64 %now, %last
+  %more = insertelement <2 x i64> <i64 0, i64 1>, i64 %ticks, i64 0
+  %count = load <2 x i64>, ptr %count.at, align 8
+  %sum = add <2 x i64> %count, %more
+  store <2 x i64> %sum, ptr %count.at, align 8
+  ret void
+}}
+
 ; Operands: the length's slot and offset, whether to go backwards, the body, then for each moving buffer its slot and
 ; the slot, offset and stride of its source, and last a zero.
 define void @loop(ptr %table, ptr %operands, i64 %begin, i64 %end) {{
@@ -399,7 +425,7 @@ class Runtime:
         self._engine = engine = Engine(source(host_target()), host_target())
         entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)  # which releases the GIL
         self.run_once, self.run_steps = entry(engine.address("run_once")), entry(engine.address("run_steps"))
-        self.loop, self.call_python = engine.address("loop"), engine.address("call_python")
+        self.loop, self.call_python, self.stamp = map(engine.address, ("loop", "call_python", "stamp"))
         self._forget_workers()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_workers)
