@@ -148,12 +148,12 @@ def variables(obj: Any) -> dict[str, Variable]:
     return {name: x for name, x in _holders(obj).items() if isinstance(x, Variable)}
 
 
-def _settings(x: Any) -> dict[str, Any] | None:
+def _settings(x: Any, names: dict[int, str]) -> dict[str, Any] | None:
     """The plain values that shape the future of `x`."""
     if isinstance(x, Module):
         return {"training": x.training}
     if isinstance(x, ParamGroup):
-        return {"options": x.options}
+        return {"options": x.options, "params": [names.get(id(w)) for w in x.params]}
     if isinstance(x, Schedule):
         return {"type": type(x).__name__, "options": {name: getattr(x, name) for name in x._settings}}
     return {"type": type(x).__name__} if isinstance(x, Optimizer) else None
@@ -199,10 +199,11 @@ def save(objects: Any, path: Path) -> None:
     """
     entries, values = _entries(objects, "save")
     holders = {name: x for entry in entries.values() for name, x in entry.items()}
+    names = {id(x): name for name, x in holders.items()}
     with clock.lock:
         arrays = {name: x.numpy() for name, x in holders.items() if isinstance(x, Variable)}
         arrays[_RANDOM] = default_generator.state.numpy()
-        settings = {name: found for name, x in holders.items() if (found := _settings(x))}
+        settings = {name: found for name, x in holders.items() if (found := _settings(x, names))}
     write(path, _KIND, {"entries": list(entries), "settings": settings, "values": values}, arrays)
 
 
@@ -219,6 +220,7 @@ def restore(objects: Any, path: Path) -> dict[str, Any]:
             saved = "one object, not a dict" if header["entries"] == [""] else f"the entries {header['entries']}"
             raise _misfit(f"it holds {saved}, and {f'{key!r}' if key else 'one object'} was asked for")
         changes += _changes(holders, header["settings"], arrays, f"{_STATE}.{key}")
+    _check_order(entries, header["settings"])
     with clock.lock:
         for change in changes:
             change()
@@ -230,13 +232,18 @@ def _changes(
 ) -> list[Callable[[], Any]]:
     """What restores one entry, as calls that cannot fail."""
     changes: list[Callable[[], Any]] = []
+    training: dict[str, bool] = {}
     for name, x in holders.items():
         stored = settings.get(name, {})
         if isinstance(x, Optimizer | Schedule) and stored.get("type") != type(x).__name__:
             raise _misfit(f"{_shown(name)} is {stored.get('type', 'something else')} there and {type(x).__name__} here")
         if isinstance(x, Module):
-            # Outer modules come first, so a layer without weights that the file lacks takes the mode around it.
-            changes += [partial(Module.train, x, stored["training"])] if "training" in stored else []
+            # A layer without weights may have been added since. It takes the mode of the module around it.
+            around = name
+            while around and around not in training:
+                around = around.rpartition(".")[0]
+            training[name] = stored.get("training", training.get(around, x.training))
+            changes.append(partial(setattr, x, "training", training[name]))
         elif isinstance(x, ParamGroup):
             changes.append(partial(x.update, x.checked(stored.get("options", {}))))
         elif isinstance(x, Schedule):
@@ -250,6 +257,16 @@ def _changes(
             others = f" and {len(names) - 1} more" if len(names) > 1 else ""
             raise _misfit(f"{side} {_shown(min(names))}{others}")
     return changes + [_assignment(x, arrays[name], name) for name, x in here.items()]
+
+
+def _check_order(entries: dict[str, dict[str, Any]], settings: dict[str, Any]) -> None:
+    """An optimiser's state goes by position, so it would silently suit other weights of the same shape."""
+    holders = {name: x for entry in entries.values() for name, x in entry.items()}
+    for name, group in holders.items():
+        if isinstance(group, ParamGroup):
+            for w, stored in zip(group.params, settings[name]["params"]):
+                if holders.get(stored, w) is not w:
+                    raise _misfit(f"{_shown(name)} has another parameter in the place of {_shown(stored)}")
 
 
 def _assignment(variable: Variable, array: np.ndarray, name: str) -> Callable[[], Any]:

@@ -6,6 +6,7 @@ from .. import random
 from ..backend import check_device
 from ..errors import located
 from ..ops.elementwise import floating, where
+from ..ops.products import matmul
 from ..ops.shapes import reshape
 from ..ops.sparse import is_sparse
 from ..tensor import Operand, Tensor, Variable, asarray
@@ -39,7 +40,7 @@ class Linear(Module):
                 f"{type(self).__name__}: an input of shape {x.shape} does not fit a weight of shape "
                 f"{self.weight.shape}; its last axis must hold the {self.in_features} features",
             )
-        y = x @ self.weight
+        y = matmul(x, self.weight)
         return y if self.bias is None else y + self.bias
 
 

@@ -110,7 +110,8 @@ class Optimizer(Watched):
         self._defaults = (("lr", lr), *options.items())
         self.param_groups = ()
         given = (params,) if isinstance(params, Mapping) else _ordered(params)
-        for group in given if given and all(isinstance(x, Mapping) for x in given) else [{"params": given}]:
+        groups: Any = given if given and all(isinstance(x, Mapping) for x in given) else [{"params": given}]
+        for group in groups:
             self.add_param_group(group)
         if not any(group.params for group in self.param_groups):
             raise located(ValueError, "an optimiser needs at least one trainable Variable, and got none")
@@ -174,7 +175,7 @@ class Optimizer(Watched):
         raise NotImplementedError(f"{type(self).__name__} must define update")
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient, and use the gradients up. `closure` runs first, for the result."""
+        """Update every parameter that has a gradient, and use the gradients up. `closure` is called first, if given."""
         loss = closure() if closure else None
         with no_grad():
             for group in self.param_groups:

@@ -8,7 +8,7 @@ from ..ops.elementwise import clip, maximum, sqrt
 from ..state import no_grad
 from ..tensor import Operand, Tensor, Variable, asarray
 from .optimizer import Optimizer
-from .scalars import Scalar, choose, number
+from .scalars import Scalar, choose, number, root
 
 _FLAGS = ("amsgrad", "centered", "maximize", "nesterov")
 _FRACTIONS = ("alpha", "dampening", "rho")
@@ -227,7 +227,7 @@ def _adam_move(g: Tensor, state: Any, lr: Scalar, group: Any) -> Tensor:
     if group.amsgrad:
         spread = state.max_exp_avg_sq = maximum(state.max_exp_avg_sq, spread)
     # The second correction is moved out of the root, into the rate and eps.
-    correction = (1 - second**state.step) ** 0.5
+    correction = root(1 - second**state.step)
     return lr * correction / (1 - first**state.step) * state.exp_avg / (sqrt(spread) + group.eps * correction)
 
 

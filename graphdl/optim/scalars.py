@@ -39,6 +39,10 @@ def cos(x: Scalar) -> Scalar:
     return _weak(elementwise.cos(x)) if modes.trace else math.cos(x)
 
 
+def root(x: Scalar) -> Scalar:
+    return _weak(elementwise.sqrt(x)) if modes.trace else math.sqrt(x)
+
+
 def number(name: str, value: Any, least: float = 0, below: float = math.inf) -> float:
     """A setting as a Python float, if it lies in [least, below)."""
     if value is None or isinstance(value, str | tuple | list):
