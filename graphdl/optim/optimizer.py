@@ -102,17 +102,16 @@ class Optimizer(Watched):
     A new rule defines `update`, and if it needs them `initial_state` and `check_options`.
     """
 
-    param_groups: tuple[ParamGroup, ...]
-
     def __init__(self, params: Any, lr: float, **options: Any) -> None:
         if modes.trace:
             raise located(ValueError, "create the optimiser outside the compiled function, or each call starts anew")
         self._defaults = (("lr", lr), *options.items())
-        self.param_groups = ()
+        self.param_groups: tuple[ParamGroup, ...] = ()
         given = (params,) if isinstance(params, Mapping) else _ordered(params)
-        groups: Any = given if given and all(isinstance(x, Mapping) for x in given) else [{"params": given}]
-        for group in groups:
-            self.add_param_group(group)
+        if not given or not all(isinstance(x, Mapping) for x in given):
+            given = ({"params": given},)
+        for entry in given:
+            self.add_param_group(entry)
         if not any(group.params for group in self.param_groups):
             raise located(ValueError, "an optimiser needs at least one trainable Variable, and got none")
 
