@@ -102,11 +102,12 @@ class Optimizer(Watched):
     A new rule defines `update`, and if it needs them `initial_state` and `check_options`.
     """
 
+    param_groups: tuple[ParamGroup, ...] = ()
+
     def __init__(self, params: Any, lr: float, **options: Any) -> None:
         if modes.trace:
             raise located(ValueError, "create the optimiser outside the compiled function, or each call starts anew")
         self._defaults = (("lr", lr), *options.items())
-        self.param_groups: tuple[ParamGroup, ...] = ()
         given = (params,) if isinstance(params, Mapping) else _ordered(params)
         if not given or not all(isinstance(x, Mapping) for x in given):
             given = ({"params": given},)
