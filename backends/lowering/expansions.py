@@ -38,6 +38,8 @@ def small_powers(node: Node) -> Value | None:
     x, power = node.inputs[0], scalar_of(node.inputs[1])
     if power == 0:
         return _filled(x, 1)
+    if power == 0.5:
+        return make("sqrt", x)  # as NumPy does, which C's pow contradicts at -inf
     if power in (3, 4):
         square = make("multiply", x, x)
         return make("multiply", square, x if power == 3 else square)

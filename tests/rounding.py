@@ -1,0 +1,186 @@
+"""A bound, for every element of an eager result, on how far rounding alone can move it on another backend.
+
+Each eager kernel is wrapped so that it carries a radius along with its value. A radius of 0 demands the same value,
+NaN included. An infinite one means that rounding may change the outcome altogether, as at a near tie or a pole.
+"""
+
+import contextlib
+import importlib
+import itertools
+import math
+from unittest import mock
+
+import numpy as np
+
+from graphdl.backends.numpy.kernels import KERNELS
+from graphdl.node import OPS
+
+UNKNOWN = math.inf
+_LIBRARY_FUNCTIONS = {"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "pow", "logaddexp"}
+_EXACT = {"negative", "abs", "sign", "floor", "maximum", "minimum"}
+
+
+def _size(x):
+    """|x| in float64, and 0 where x is not finite."""
+    return np.nan_to_num(np.abs(np.asarray(x, float)), nan=0, posinf=0)
+
+
+def _distance(a, b):
+    a, b = np.asarray(a, float), np.asarray(b, float)
+    gap = np.nan_to_num(np.abs(a - b), nan=UNKNOWN, posinf=UNKNOWN)
+    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, gap)
+
+
+def _rounding(out, scale, ulps):
+    """`ulps` roundings of numbers as large as `scale`, each of which may overflow or be flushed to zero."""
+    if out.dtype.kind != "f" or not ulps:
+        return 0
+    info = np.finfo(out.dtype)
+    return np.where(scale > info.max / 2, UNKNOWN, ulps * (float(info.eps) * scale + float(info.tiny) * (scale > 0)))
+
+
+def _is_exact(out, scale, operands):
+    """Sums of products of small sixteenths are exact in any order."""
+    coarse = all((_size(x) * 16 % 1 == 0).all() for x in operands)
+    return out.dtype.kind != "f" or (coarse and np.max(scale, initial=0) < 2.0 ** (np.finfo(out.dtype).nmant - 8))
+
+
+def _may_be_zero(x, radius):
+    return (radius > 0) & (np.abs(np.asarray(x, float)) <= radius)
+
+
+def _spread(kernel, out, xs, radii, attrs):
+    """How far the kernel moves at the corners of its operands' intervals."""
+    ends = [
+        [(x + side * r).astype(x.dtype) for side in (-1, 1)] if r.any() and x.dtype.kind == "f" else [x]
+        for x, r in zip(xs, radii)
+    ]
+    return np.max([_distance(kernel(*corner, **attrs), out) for corner in itertools.product(*ends)], 0)
+
+
+class Bounds:
+    def __init__(self):
+        self._radii = {}  # by the id of an array, which is kept alive beside its radius
+        self._contested = {}  # for the result of max or min, its operand and where the winner is in doubt
+
+    def radius(self, x):
+        return self._radii[id(x)][1] if id(x) in self._radii else np.zeros(np.shape(x))
+
+    @contextlib.contextmanager
+    def tracking(self):
+        kernels = {name: self._tracked(name) for name in KERNELS}
+        with mock.patch.dict(importlib.import_module("graphdl.tensor")._kernels, kernels):
+            yield self
+
+    def _tracked(self, name):
+        def kernel(*xs, **attrs):
+            out = np.asarray(KERNELS[name](*xs, **attrs))
+            rule = getattr(self, f"_{name}", None) or (self._elementwise if OPS[name].signature else self._moved)
+            radius = np.broadcast_to(rule(name, out, xs, [self.radius(x) for x in xs], attrs), out.shape)
+            radius = np.where(np.isnan(radius) | ((radius > 0) & (out.dtype.kind != "f")), UNKNOWN, radius)
+            self._radii[id(out)] = out, np.where(np.isfinite(out) | (radius == UNKNOWN), radius, 0)
+            return out
+
+        return kernel
+
+    def _elementwise(self, name, out, xs, radii, attrs):
+        radius = radii[0] if name in ("sin", "cos") else _spread(KERNELS[name], out, xs, radii, attrs)
+        unknown = sum(radii) == UNKNOWN
+        if name == "chain":
+            unknown = unknown & ((xs[0] != 0) | (radii[0] > 0))
+        if name in ("divide", "floor_divide", "remainder", "pow"):
+            # Backends need not agree on the sign of a zero, which a pole would show.
+            pole = 0 if name == "pow" else 1
+            unknown = unknown | _may_be_zero(xs[pole], radii[pole]) | ((xs[pole] == 0) & np.isinf(out))
+        if name == "remainder":
+            unknown = unknown | (_spread(KERNELS["floor_divide"], KERNELS["floor_divide"](*xs), xs, radii, {}) > 0)
+        if name == "astype" and out.dtype.kind == "b":
+            unknown = unknown | _may_be_zero(xs[0], radii[0])
+        if name == "astype" and out.dtype.kind in "iu" and xs[0].dtype.kind == "f":
+            unknown = unknown | (np.trunc(xs[0]) != out)  # out of range, where C defines nothing
+        # A gradient may add up its terms in another order.
+        scale = sum(map(_size, xs)) if name in ("add", "subtract") else _size(out)
+        if name == "logaddexp":
+            scale = scale + _size(np.maximum(*xs))
+        plain = name in ("add", "subtract", "multiply", "chain", "astype") and not any(r.any() for r in radii)
+        exact = name in _EXACT or (plain and _is_exact(out, scale, xs))
+        ulps = 0 if exact else 8 if name in _LIBRARY_FUNCTIONS else 2
+        return np.where(unknown, UNKNOWN, radius + _rounding(out, scale, ulps))
+
+    def _equal(self, name, out, xs, radii, attrs):
+        source, contested = self._contested.get(id(xs[1]), (None, None))
+        doubt = (sum(radii) > 0) & (_distance(*xs) <= sum(radii))
+        if xs[0] is xs[1]:
+            return radii[0] == UNKNOWN
+        return doubt & contested if source is xs[0] else doubt
+
+    def _where(self, name, out, xs, radii, attrs):
+        widened = _rounding(out, _size(out), 1) * np.where(xs[0], *(r > 0 for r in radii[1:]))
+        return np.where(radii[0] > 0, UNKNOWN, np.where(xs[0], *radii[1:]) + widened)
+
+    def _moved(self, name, out, xs, radii, attrs):
+        return KERNELS[name](radii[0], **attrs)
+
+    def _uniform(self, name, out, xs, radii, attrs):
+        return 0
+
+    def _gather(self, name, out, xs, radii, attrs):
+        return radii[0][xs[1]] + radii[1].reshape(radii[1].shape + (1,) * (xs[0].ndim - 1))
+
+    def _added(self, add_up, out, xs, radii):
+        scale = add_up(*map(_size, xs))
+        terms = np.max(add_up(*(np.ones(x.shape) for x in xs)), initial=1)
+        exact = terms == 1 or (not any(r.any() for r in radii) and _is_exact(out, scale, xs))
+        return add_up(*radii) + _rounding(out, scale, 0 if exact else terms)
+
+    def _sum(self, name, out, xs, radii, attrs):
+        return self._added(lambda *parts: KERNELS[name](*parts, **attrs), out, xs, radii)
+
+    _cumulative_sum = _assemble = _sum
+
+    def _scatter(self, name, out, xs, radii, attrs):
+        radius = self._added(lambda x, values: KERNELS[name](x, xs[1], values, **attrs), out, xs[::2], radii[::2])
+        return UNKNOWN if radii[1].any() else radius
+
+    def _matmul(self, name, out, xs, radii, attrs):
+        (a, b), (size_a, size_b), (radius_a, radius_b) = xs, map(_size, xs), map(_size, radii)
+        scale = size_a @ size_b
+        exact = not any(r.any() for r in radii) and _is_exact(out, scale, xs)
+        radius = (size_a + radius_a) @ radius_b + radius_a @ size_b + _rounding(out, scale, 0 if exact else a.shape[-1])
+        unknown = np.isinf(radii[0]).any(-1, keepdims=True) | np.isinf(radii[1]).any(-2, keepdims=True)
+        doubt = 1.0 * np.isinf(a) @ _may_be_zero(b, radii[1]) + 1.0 * _may_be_zero(a, radii[0]) @ np.isinf(b)
+        return np.where(unknown | (doubt > 0), UNKNOWN, radius)
+
+    def _is_contested(self, name, x, radius, axes):
+        widest = radius.max(axes, keepdims=True)
+        rivals = _distance(x, KERNELS[name](x, axes)) <= 2 * widest
+        return (widest > 0) & (rivals.sum(axes, keepdims=True) > 1) | (widest == UNKNOWN)
+
+    def _max(self, name, out, xs, radii, attrs):
+        self._contested[id(out)] = xs[0], self._is_contested(name, xs[0], radii[0], **attrs)
+        return radii[0].max(attrs["axes"], keepdims=True)
+
+    def _argmax(self, name, out, xs, radii, attrs):
+        return self._is_contested(name[3:], xs[0], radii[0], **attrs)
+
+    _min, _argmin = _max, _argmax
+
+    def _argsort(self, name, out, xs, radii, attrs):
+        axis = attrs["axis"]
+        ordered = np.moveaxis(np.sort(xs[0], axis), axis, 0)
+        widest = radii[0].max(axis, initial=0)
+        close = (_distance(ordered[1:], ordered[:-1]) <= 2 * widest).any(0)
+        return np.expand_dims(close & (widest > 0), axis)
+
+
+def assert_within(actual, expected, radius, what):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), what
+    with np.errstate(all="ignore"):
+        gap = _distance(actual, expected) if actual.dtype.kind == "f" else 1.0 * (actual != expected)
+    wrong = np.argwhere(gap > radius)
+    if len(wrong):
+        at = tuple(wrong[0].tolist())
+        raise AssertionError(
+            f"{what}: {len(wrong)} of {actual.size} elements differ by more than rounding; "
+            f"at {at} it is {actual[at]}, not {expected[at]} +- {radius[at]:.2g}"
+        )

@@ -1,0 +1,51 @@
+"""Whole random programs give the same results, derivatives and state eagerly and on every backend."""
+
+import numpy as np
+import pytest
+from hypothesis import given, note
+from random_programs import Program, programs
+from rounding import Bounds, assert_within
+
+import graphdl as gd
+
+
+def outcome(program, wrap=lambda f: f):
+    """The results of a call, or of two if there is state, and what the Variables then hold."""
+    step, arguments, variables = program.instantiate()
+    step = wrap(step)
+    gd.random.seed(0)
+    results = [x for _ in range(2 if variables else 1) for x in step(*arguments)]
+    for given_array, original in zip(arguments, program.instantiate()[1]):
+        assert given_array.tobytes() == original.tobytes(), "an argument was written to"
+    return [gd.asarray(x)._value for x in (*results, *variables)]
+
+
+def check(program, backends=("numpy", "llvm")):
+    with Bounds().tracking() as bounds:
+        expected = outcome(program)
+    for backend in backends:
+        found = outcome(program, lambda step, backend=backend: gd.compile(step, backend=backend))
+        assert len(found) == len(expected)
+        for i, (actual, value) in enumerate(zip(found, expected)):
+            assert_within(np.asarray(actual), np.asarray(value), bounds.radius(value), f"{backend}, result {i}")
+
+
+@pytest.mark.parametrize("order", [0, 1, 2])
+def test_compiled_equals_eager(order):
+    @given(programs([order]))
+    def agrees(program):
+        note(repr(program))
+        check(program)
+
+    agrees()
+
+
+def test_the_rounding_bounds_leave_little_unchecked():
+    shares = []
+    for seed in range(30):
+        with Bounds().tracking() as bounds:
+            values = outcome(Program(seed, list(range(8)), seed % 3))
+        for x in values:
+            if x.size and x.dtype.kind == "f":
+                shares.append(np.mean(bounds.radius(x) <= 1e-3 * np.nan_to_num(np.abs(x))))
+    assert np.mean(shares) > 0.8
