@@ -230,6 +230,9 @@ class Function:
     def index(self, x: Index) -> Register:
         return x if isinstance(x, Register) else self.constant(x)
 
+    def least(self, x: Index, limit: int) -> Index:
+        return min(x, limit) if isinstance(x, int) else x.intrinsic("smin", limit)
+
     def argument(self, name: str) -> Register:
         return Register(self, "%" + name, int64)
 
@@ -250,6 +253,10 @@ class Function:
         if isinstance(elements, int) and not elements:
             return pointer
         return self.assign(f"getelementptr {type_of(_stored(dtype))}, ptr {pointer}, {self.index(elements)}")
+
+    def prefetch(self, pointer: str) -> None:
+        """Ask for a line in the second-level cache. Any address will do: this never faults."""
+        self.call("llvm.prefetch.p0", [f"ptr {pointer}", "i32 0", "i32 2", "i32 1"])
 
     def _mask(self, lanes: int, active: int) -> str:
         return f"<{lanes} x i1> <{', '.join(f'i1 {int(i < active)}' for i in range(lanes))}>"
@@ -274,7 +281,9 @@ class Function:
 
     def store(self, pointer: str, x: Register, active: int | None = None, at: Register | None = None) -> None:
         x, active = x.convert("zext", uint8) if x.dtype == bool_ else x, active or x.lanes
-        if at is None and active == x.lanes:
+        if at is None:
+            # A shorter vector, not a masked one, which would stall the next load from the bytes beyond it.
+            x = x if active == x.lanes else x.lane(0) if active == 1 else x.shuffle(x, range(active))
             self.emit(f"store {x}, ptr {pointer}, align {x.dtype.itemsize}")
         else:
             name, address = self._masked(("store", "scatter"), pointer, x.dtype, x.lanes, at)

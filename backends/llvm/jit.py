@@ -16,6 +16,7 @@ from .ir import Module
 from .loops import emit_elementwise, emit_reduction
 from .matmul import emit_matmul
 from .target import Target
+from .transpose import emit_transpose, is_transpose
 
 _RECENT_PROGRAMS = 32
 
@@ -45,7 +46,10 @@ def generate(kernels: Iterable[Kernel], target: Target) -> tuple[Module, list[Wo
     """The IR for `kernels`, as functions named kernel0, kernel1, ..."""
     module, works = Module(), []
     for i, kernel in enumerate(kernels):
-        emit = emit_elementwise if kernel.root is None else emit_matmul if kernel.root == "matmul" else emit_reduction
+        if kernel.root is None:
+            emit = emit_transpose if is_transpose(kernel, target) else emit_elementwise
+        else:
+            emit = emit_matmul if kernel.root == "matmul" else emit_reduction
         works.append(emit(Emitter(module, f"kernel{i}", kernel, target)))
     return module, works
 

@@ -13,10 +13,13 @@ import numpy as np
 
 from .emitter import Emitter, Lanes, Work, cycles_of, lanes_for
 from .ir import Function, Index, Module, Register
+from .transpose import transposed
 
 _DEPTH_BYTES = 4096  # the most of a row of A that one pass takes; longer sums go in blocks
 _BLOCK_BYTES = 512 * 1024  # a block of A's rows should stay in the second-level cache
 _ROWS_WORTH_PACKING = 48
+_FAR_BYTES = 512  # processors do not foresee strides this long, so we prefetch
+_STEPS_AHEAD = 16
 
 
 def emit_matmul(emitter: Emitter) -> Work:
@@ -38,13 +41,17 @@ class _Product:
         self.tile_rows = min(self.rows, 8, (registers - vectors - 1) // vectors or 1)
         self.passes = -(-self.depth * itemsize // _DEPTH_BYTES)
         self.pass_depth = self.depth if self.passes == 1 else -(-self.depth // (16 * self.passes)) * 16
-        self.packs = self.b_column != 1 or (self.rows >= _ROWS_WORTH_PACKING and self.columns > self.panel)
+        b_is_far = abs(self.b_step) * itemsize >= max(_FAR_BYTES, _BLOCK_BYTES // (2 * self.depth))
+        reused = self.rows >= (_ROWS_WORTH_PACKING if not b_is_far else 2 * self.tile_rows + 1)
+        self.packs = self.b_column != 1 or (reused and self.columns > self.panel)
+        self.prefetches = b_is_far and not self.packs
 
         self.panels = -(-self.columns // self.panel)
-        self.cycles = math.prod(kernel.shape) * (self.depth * itemsize / 128 + cycles_of(kernel.body))
+        padded = math.prod(self.batch) * self.rows * max(self.columns, 64 // itemsize)
+        self.cycles = padded * (self.depth * itemsize / 128 + cycles_of(kernel.body))
         most_rows = min(_BLOCK_BYTES // (self.pass_depth * itemsize), 1024 if self.passes == 1 else 256)
         blocks = -(-self.rows // most_rows)
-        if self.cycles > 1e5:  # enough units to share out, but not so many that packing is repeated often
+        if self.cycles > 4e4:  # enough units to share out, but not so many that packing is repeated often
             blocks = max(blocks, min(self.rows // 32, -(-4 // (self.panels * math.prod(self.batch)))))
         self.block_rows = -(-self.rows // (blocks * self.tile_rows)) * self.tile_rows
 
@@ -58,7 +65,7 @@ class _Product:
         def unit(*position: Index) -> None:
             *batch, block, panel = position
             start = block * self.block_rows
-            stop = _least(start + self.block_rows, self.rows)
+            stop = f.least(start + self.block_rows, self.rows)
             if last_width == self.panel or self.panels == 1:
                 self._panel(batch, start, stop, panel * self.panel, last_width)
                 return
@@ -75,7 +82,7 @@ class _Product:
         f, dtype = self.function, self.dtype
 
         def one_pass(k: Index) -> None:
-            depth = _least(self.depth - k, self.pass_depth)
+            depth = f.least(self.depth - k, self.pass_depth)
             b, b_step, loaded = self.emitter.address(1, [*batch, 0, column, k]), self.b_step, width
             if self.packs:
                 name = _packer(f.module, dtype, self.lanes, width, self.panel, self.b_column, self.b_step)
@@ -83,12 +90,14 @@ class _Product:
                 b, b_step, loaded = self.packed, self.panel, -(-width // self.lanes) * self.lanes
 
             def one_tile(row: Index) -> None:
-                count = _least(stop - row, self.tile_rows) if self.rows % self.tile_rows else self.tile_rows
+                count = f.least(stop - row, self.tile_rows) if self.rows % self.tile_rows else self.tile_rows
                 sums = f.offset(self.sums, dtype, 0 if self.passes == 1 else (row - start) * self.panel)
                 a = self.emitter.address(0, [*batch, row, 0, k])
                 strides = [f.constant(stride) for stride in (self.a_row, self.a_step, b_step)]
                 for rows in {self.tile_rows, self.rows % self.tile_rows} - {0}:
-                    name = _tile(f.module, dtype, self.lanes, rows, loaded, self.panel, self.passes > 1)
+                    name = _tile(
+                        f.module, dtype, self.lanes, rows, loaded, self.panel, self.passes > 1, self.prefetches
+                    )
                     with f.when(f.index(count).eq(rows)):
                         f.call(name, [f"ptr {a}", f"ptr {b}", f"ptr {sums}", *strides, f.index(depth), f.index(k)])
                 with f.when(f.index(k + depth).eq(self.depth)):
@@ -118,10 +127,6 @@ class _Product:
             visit(whole, width - whole)
 
 
-def _least(a: Index, b: int) -> Index:
-    return min(a, b) if isinstance(a, int) else a.intrinsic("smin", b)
-
-
 def _helper(module: Module, name: str, parameters: str, fill: Callable[[Function], None]) -> str:
     """A function that the products of one module share."""
     name = name.replace("-", "_")
@@ -130,7 +135,9 @@ def _helper(module: Module, name: str, parameters: str, fill: Callable[[Function
     return name
 
 
-def _tile(module: Module, dtype: np.dtype, lanes: int, rows: int, width: int, panel: int, continues: bool) -> str:
+def _tile(
+    module: Module, dtype: np.dtype, lanes: int, rows: int, width: int, panel: int, continues: bool, prefetches: bool
+) -> str:
     """sums[:rows, :width] = a[:rows, :depth] @ b[:depth, :width], plus what is there if the sum is under way."""
 
     def fill(f: Function) -> None:
@@ -141,6 +148,8 @@ def _tile(module: Module, dtype: np.dtype, lanes: int, rows: int, width: int, pa
         def step(k: Register, *sums: Register) -> list[Register]:
             b, along = f.offset("%b", dtype, k * b_step), k * a_step
             right = [f.load(f.offset(b, dtype, j), dtype, lanes, min(lanes, width - j)) for j in columns]
+            for j in range(0, width if prefetches else 0, 64 // dtype.itemsize):
+                f.prefetch(f.offset(f.offset(b, dtype, b_step * _STEPS_AHEAD), dtype, j))
             totals, results = iter(sums), []
             for row in a_rows:
                 left = f.load(f.offset(row, dtype, along), dtype).splat(lanes)
@@ -155,7 +164,7 @@ def _tile(module: Module, dtype: np.dtype, lanes: int, rows: int, width: int, pa
             f.store(place, total)
 
     parameters = "ptr %a, ptr %b, ptr %sums, i64 %a_row, i64 %a_step, i64 %b_step, i64 %depth, i64 %done"
-    return _helper(module, f"tile_{dtype}_{lanes}_{rows}_{width}_{panel}_{continues}", parameters, fill)
+    return _helper(module, f"tile_{dtype}_{lanes}_{rows}_{width}_{panel}_{continues}_{prefetches}", parameters, fill)
 
 
 def _packer(module: Module, dtype: np.dtype, lanes: int, width: int, panel: int, column: int, step: int) -> str:
@@ -169,6 +178,8 @@ def _packer(module: Module, dtype: np.dtype, lanes: int, width: int, panel: int,
                 at = None if column == 1 else f.steps(lanes, column)
                 vector = f.load(f.offset("%b", dtype, k * step + j * column), dtype, lanes, min(lanes, width - j), at)
                 f.store(f.offset("%packed", dtype, k * panel + j), vector)
+                if column == 1:
+                    f.prefetch(f.offset("%b", dtype, (k + _STEPS_AHEAD) * step + j))
 
         def transpose(j: Index, count: int, k: Register) -> None:
             first, zero = f.offset("%b", dtype, k + j * column), f.constant(0, dtype).splat(lanes)
@@ -176,7 +187,7 @@ def _packer(module: Module, dtype: np.dtype, lanes: int, width: int, panel: int,
                 f.load(f.offset(first, dtype, i * column), dtype, lanes) if i < count else zero for i in range(lanes)
             ]
             target = f.offset("%packed", dtype, k * panel + j)
-            for i, vector in enumerate(_transposed(block)):
+            for i, vector in enumerate(transposed(block)):
                 f.store(f.offset(target, dtype, i * panel), vector)
 
         done = f.constant(0)
@@ -192,12 +203,3 @@ def _packer(module: Module, dtype: np.dtype, lanes: int, width: int, panel: int,
     return _helper(
         module, f"pack_{dtype}_{lanes}_{width}_{panel}_{column}_{step}", "ptr %b, i64 %depth, ptr %packed", fill
     )
-
-
-def _transposed(rows: list[Register]) -> list[Register]:
-    """Interleaving the two halves of a square block, log2(size) times, transposes it."""
-    size, half = len(rows), len(rows) // 2
-    low = [i // 2 + size * (i % 2) for i in range(size)]
-    for _ in range(size.bit_length() - 1):
-        rows = [rows[i].shuffle(rows[i + half], [j + shift for j in low]) for i in range(half) for shift in (0, half)]
-    return rows

@@ -24,7 +24,8 @@ from .jit import machine_code
 from .runtime import ARRAY_COUNT, BAD_VALUE, COMMANDS, FAILED, HEADER, MAX_CHUNKS, STEP, STOP, STRIDES, runtime
 from .target import Target
 
-_CYCLES_A_CHUNK = 12_000  # less work than this does not repay waking another core
+_CYCLES_WORTH_SHARING = 45_000  # less work than this does not repay moving its data to another core
+_CYCLES_A_CHUNK = 12_000
 _SECONDS_A_STRETCH = 0.05  # a scan returns to Python about this often, to hear Ctrl-C
 
 
@@ -91,10 +92,11 @@ class NativeProgram(Program):
     def _command(self, step: Step) -> tuple[int, list[int], int, int]:
         if isinstance(step, Launch):
             code = self._code[step.kernel]
-            chunks = max(1, min(code.work.units, MAX_CHUNKS, int(code.work.cycles // _CYCLES_A_CHUNK)))
+            units, cycles = code.work
+            chunks = min(units, MAX_CHUNKS, int(cycles // _CYCLES_A_CHUNK)) if cycles > _CYCLES_WORTH_SHARING else 1
             self._threaded |= chunks > 1
             operands = [word for operand in step.operands for word in (self._place(*operand) if operand else (0, 0))]
-            return code.address, operands, code.work.units, chunks
+            return code.address, operands, units, chunks
         if isinstance(step, Loop):
             operands = [*self._place(step.length.buffer, step.length.offset), step.reverse, self._commands(step.body)]
             for buffer, view in step.moving:

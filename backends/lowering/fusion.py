@@ -26,12 +26,28 @@ class _Group:
     root: Statement | None = None
     scatter: Statement | None = None
 
+    @property
+    def statements(self) -> list[Statement]:
+        return [*self.prologue, *([self.root] if self.root else []), *self.body]
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {view.buffer for statement in self.statements for view in statement.operands} - self.writes
+
+    @property
+    def writes(self) -> set[Buffer]:
+        return {statement.target.buffer for statement in self.statements}
+
+    @property
+    def may_fail(self) -> bool:
+        return any(statement.op == "check_range" for statement in self.body)
+
 
 Reader = tuple[_Group, list[Statement] | None]
 """A group that reads a buffer, and the part of it that could take the value in a register instead."""
 
 
-def fuse(statements: list[Statement | Step], kept: set[Buffer]) -> list[Step]:
+def fuse(statements: list[Statement | Step], kept: set[Buffer], share_passes: bool) -> list[Step]:
     readers: dict[Buffer, list[Reader]] = defaultdict(list)
     stored = set(kept)
     groups: list[_Group | Step] = []
@@ -59,12 +75,18 @@ def fuse(statements: list[Statement | Step], kept: set[Buffer]) -> list[Step]:
         else:
             part.append(statement)
         for i, view in enumerate(statement.operands):
-            in_step = view.is_whole() and view.squeezed().shape == view.buffer.view().squeezed().shape
-            readers[view.buffer].append((group, part if in_step and (statement.op, i) != ("gather", 0) else None))
+            readers[view.buffer].append(
+                (group, part if _in_step(view) and (statement.op, i) != ("gather", 0) else None)
+            )
+    groups.reverse()
     return [
         group if isinstance(group, Step) else launch_of(group.prologue[::-1], group.root, group.body[::-1], stored)
-        for group in reversed(groups)
+        for group in (_share_passes(groups) if share_passes else groups)
     ]
+
+
+def _in_step(view: View) -> bool:
+    return view.is_whole() and view.squeezed().shape == view.buffer.view().squeezed().shape
 
 
 def _is_root(statement: Statement) -> bool:
@@ -83,3 +105,55 @@ def _host_for(statement: Statement, uses: list[Reader]) -> Reader | tuple[None, 
     if group.scatter and any(view.buffer is group.scatter.base for view in statement.operands):
         return None, None  # it would stop the scatter from working in place
     return group, part
+
+
+def _share_passes(groups: list[_Group | Step]) -> list[_Group | Step]:
+    """Move an element-wise group into the reduction that last walked the same state, so that one pass serves both.
+
+    At batch size 1 this makes one kernel of a layer's backward product and the update of its weights.
+    """
+    groups = _scalars_first(groups)
+    last_check = max((i for i, group in enumerate(groups) if group.may_fail), default=-1)
+    last_reader: dict[Buffer, int] = {}
+    last_writer: dict[Buffer, int] = {}
+    remaining = []
+    for i, group in enumerate(groups):
+        reads, place = group.reads, i
+        if isinstance(group, _Group) and not group.root and all(statement.defines for statement in group.body):
+            ready = max(last_check, *(last_writer.get(buffer, -1) for buffer in reads), -1)
+            for view in _state_walked(group.body):
+                host = groups[position := last_reader.get(view.buffer, -1)]
+                if position > ready and isinstance(host, _Group) and _can_share(host, group, view):
+                    host.prologue[:0], place = group.body, position
+                    break
+        last_reader.update({buffer: max(place, last_reader.get(buffer, -1)) for buffer in reads})
+        last_writer.update(dict.fromkeys(group.writes, place))
+        remaining += [group] * (place == i)
+    return remaining
+
+
+def _state_walked(part: list[Statement]) -> list[View]:
+    views = [view for statement in part if statement.op != "gather" for view in statement.operands]
+    return [view for view in views if not view.buffer.temporary and view.size > 1 and _in_step(view)]
+
+
+def _can_share(host: _Group, group: _Group, walked: View) -> bool:
+    short = len(host.prologue) + len(group.body) <= MAX_STATEMENTS
+    return short and any(view.buffer is walked.buffer for view in _state_walked(host.prologue))
+
+
+def _scalars_first(groups: list[_Group | Step]) -> list[_Group | Step]:
+    """Numbers that depend on the call's inputs and state alone, such as a rate, go ahead of everything."""
+    early: list[_Group | Step] = []
+    rest: list[_Group | Step] = []
+    late_buffers: set[Buffer] = set()
+    for group in groups:
+        is_scalar = (
+            isinstance(group, _Group) and not group.root and group.body[0].defines and group.body[0].target.size == 1
+        )
+        if is_scalar and not group.may_fail and late_buffers.isdisjoint(group.reads):
+            early.append(group)
+        else:
+            rest.append(group)
+            late_buffers.update(group.writes)
+    return early + rest

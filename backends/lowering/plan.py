@@ -30,26 +30,25 @@ class Plan:
     arena_size: int
 
 
-def lower(graph: Graph) -> Plan:
+def lower(graph: Graph, for_caches: bool = True) -> Plan:
+    """`for_caches` allows the copies and merged passes that pay on a CPU."""
     inputs, outputs = ([Buffer(*x.type, temporary=False) for x in values] for values in (graph.inputs, graph.outputs))
     variables = {w: Buffer(w.shape, w.dtype, temporary=False) for w in graph.variables}
+
+    def steps_of(graph: Graph, inputs: list[View], outputs: list[Buffer], state: list[Buffer]) -> list[Step]:
+        """The graph's outputs go to `outputs`, and those after them replace `state`."""
+        graph = rewrite(graph, EXPANSIONS)
+        translation = Translation(graph, inputs, variables, steps_of, for_caches)
+        updates = {buffer: translation.result(value) for buffer, value in zip(state, graph.outputs[len(outputs) :])}
+        for buffer, value in zip(outputs, graph.outputs):
+            translation.result(value).alias = buffer
+        return schedule(fuse(translation.statements, translation.kept, for_caches), updates)
+
     results = Graph.of_values(graph.inputs, [*graph.outputs, *graph.updates.values()], checks=graph.checks)
-    steps = _steps(results, [x.view() for x in inputs], outputs, [variables[w] for w in graph.updates], variables)
+    steps = steps_of(results, [x.view() for x in inputs], outputs, [variables[w] for w in graph.updates])
     arena = _Arena()
     arena.place(steps)
     return Plan(steps, inputs, outputs, variables, arena.offsets, arena.size)
-
-
-def _steps(
-    graph: Graph, inputs: list[View], outputs: list[Buffer], state: list[Buffer], variables: dict[Variable, Buffer]
-) -> list[Step]:
-    """The graph's outputs go to `outputs`, and those after them replace `state`."""
-    graph = rewrite(graph, EXPANSIONS)
-    translation = Translation(graph, inputs, variables, _steps)
-    updates = {buffer: translation.result(value) for buffer, value in zip(state, graph.outputs[len(outputs) :])}
-    for buffer, value in zip(outputs, graph.outputs):
-        translation.result(value).alias = buffer
-    return schedule(fuse(translation.statements, translation.kept), updates)
 
 
 def all_steps(steps: list[Step]) -> Iterator[Step]:

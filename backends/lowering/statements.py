@@ -18,6 +18,7 @@ from .kernel import HostCall, Loop, Step
 from .views import Buffer, View
 
 REDUCTIONS = ("sum", "max", "min", "cumulative_sum")
+_NEAR_BYTES = 64 * 1024
 
 INDEX = Buffer((), dtypes.uint64, temporary=False)
 """A view of this stands for its own offsets."""
@@ -37,20 +38,25 @@ class Statement:
     base: Buffer | None = None  # for a scatter, what its target was copied from
 
 
-Body = Callable[[Graph, list[View], list[Buffer], list[Buffer], dict[Variable, Buffer]], list[Step]]
-"""Lowers a loop's body: (graph, inputs, outputs, state, variables) -> steps."""
+Body = Callable[[Graph, list[View], list[Buffer], list[Buffer]], list[Step]]
+"""Lowers a loop's body: (graph, inputs, outputs, state) -> steps."""
 
 
 class Translation:
     """Walks a graph once. `statements` may hold finished steps too, which nothing fuses with."""
 
     def __init__(
-        self, graph: Graph, inputs: Sequence[View], variables: dict[Variable, Buffer], lower_body: Body
+        self,
+        graph: Graph,
+        inputs: Sequence[View],
+        variables: dict[Variable, Buffer],
+        lower_body: Body,
+        for_caches: bool,
     ) -> None:
         self.statements: list[Statement | Step] = []
         self.views: dict[Value, View] = dict(zip(graph.inputs, inputs))
         self.kept: set[Buffer] = set()  # results, which must reach memory
-        self._variables, self._lower_body = variables, lower_body
+        self._variables, self._lower_body, self._for_caches = variables, lower_body, for_caches
         self._own: set[Buffer] = set()
         self._node: Node | None = None
         for node in graph.nodes:
@@ -148,6 +154,8 @@ class Translation:
             return _zeros(shape, dtype)
         is_dot = columns == 1 or (rows == 1 and b.strides[-1] != 1)
         if dtype.kind == "f" and inner > 1 and not is_dot:
+            if self._for_caches and _is_strided(a) and min(rows, inner) >= 16 and _spans(a) > _NEAR_BYTES:
+                a = self._define("copy", a.shape, dtype, a)  # each tile would take a cache miss for every column
             return self._define("matmul", shape, dtype, a, b)
         # Too thin to gain from tiles: a sum of products, which fuses into one pass over the operands.
         rank = len(shape)
@@ -170,13 +178,14 @@ class Translation:
         xs = operands[count:moving_count]
         # A transpose that every step reads is worth laying out once.
         fixed = [
-            self._define("copy", x.shape, x.buffer.dtype, x) if _is_strided(x) else x for x in operands[moving_count:]
+            self._define("copy", x.shape, x.buffer.dtype, x) if self._for_caches and _is_strided(x) else x
+            for x in operands[moving_count:]
         ]
         moving = [(Buffer(x.shape[1:], x.buffer.dtype, temporary=False), x) for x in (*xs, *ys)]
         items = [View(buffer, x.shape[1:], x.strides[1:]) for buffer, x in moving[: len(xs)]]
         outputs = [buffer for buffer, _ in moving[len(xs) :]]
         results = Graph.of_values(body.inputs, body.outputs[count:] + body.outputs[:count], checks=body.checks)
-        steps = self._lower_body(results, carries + items + fixed, outputs, [x.buffer for x in carries], {})
+        steps = self._lower_body(results, carries + items + fixed, outputs, [x.buffer for x in carries])
         self.statements.append(
             Loop(
                 steps,
@@ -193,6 +202,11 @@ class Translation:
 
 def _zeros(shape: Shape, dtype: np.dtype) -> View:
     return Buffer((), dtype, temporary=False, data=np.zeros((), dtype)).view().broadcast(shape)
+
+
+def _spans(x: View) -> int:
+    """The bytes from the first to the last element of a row."""
+    return x.shape[-1] * x.strides[-1] * x.buffer.dtype.itemsize
 
 
 def _is_strided(x: View) -> bool:
