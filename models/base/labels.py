@@ -28,8 +28,9 @@ def find_classes(labels: Any) -> np.ndarray:
 def encode_labels(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """The position of each label in `classes`, as int64."""
     _refuse_missing(labels)
-    if "M" in (labels.dtype.kind, classes.dtype.kind):
-        labels = labels.astype(classes.dtype)  # dates in different units are unequal as Python objects
+    if labels.dtype.kind == classes.dtype.kind == "M":  # dates in different units are unequal as Python objects
+        unit = np.result_type(labels, classes)
+        labels, classes = labels.astype(unit), classes.astype(unit)
     positions = {label: i for i, label in enumerate(classes.tolist())}
     try:
         return np.array([positions[label] for label in labels.tolist()], np.int64)

@@ -55,7 +55,7 @@ class Encoder:
         if (native := array.dtype.newbyteorder("=") if array.dtype.kind in "biuf" else None) in _NATIVE:
             self.arrays[path] = np.asarray(array, native, order="C")
             return {"array": path}
-        dtype = array.dtype.kind if array.dtype.kind in "US" else "O"
+        dtype = array.dtype.str if array.dtype.kind in "US" else "O"
         return {"items": {"dtype": dtype, "shape": array.shape, "values": self.encode(array.ravel().tolist(), path)}}
 
 
@@ -71,7 +71,7 @@ class Decoder:
                 return [self.decode(item) for item in stored]
             case {"array": name}:
                 return np.array(self.arrays[name])
-            case {"items": {"dtype": "O" | "U" | "S" as dtype, "shape": shape, "values": values}}:
+            case {"items": {"dtype": dtype, "shape": shape, "values": values}}:
                 return np.fromiter(self.decode(values), object, len(values)).astype(dtype).reshape(shape)
             case {"times": {"dtype": dtype, "ticks": ticks}}:
                 return self.decode(ticks).astype(dtype)

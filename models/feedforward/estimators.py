@@ -91,9 +91,6 @@ class LinearClassifier(Classifier):
     def _architecture(self) -> tuple[list[int], str, str]:
         return [self._outputs()], "identity", self.loss
 
-    def _auto_rate(self) -> float:
-        return 10 * super()._auto_rate()
-
     @property
     def coef_(self) -> np.ndarray:
         """The weights, one row a score, in the units of the columns as they were given."""

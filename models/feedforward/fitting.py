@@ -24,7 +24,7 @@ class FeedForward(Estimator, ABC):
     """The arguments and methods that the three estimators share."""
 
     penalty: str | None = "l2"
-    alpha: float = 1e-4
+    alpha: float | str = "auto"
     l1_ratio: float = 0.15
     optimizer: str = "adam"
     learning_rate: float | str = "auto"
@@ -43,6 +43,7 @@ class FeedForward(Estimator, ABC):
 
     _rules = {
         "penalty": rules.one_of("l2", "l1", "elasticnet", None),
+        "alpha": rules.one_of("auto") | rules.number(0),
         "optimizer": rules.one_of(*OPTIMIZERS),
         "learning_rate": rules.one_of("auto") | rules.POSITIVE,
         "schedule": rules.one_of("cosine", "constant"),
@@ -108,8 +109,9 @@ class FeedForward(Estimator, ABC):
         self._mean_weight.assign((seen * self._mean_weight.item() + weights[rows].sum()) / self.n_samples_seen_)
 
     def _descend(self, batches: Batches, epochs: int, stopping: EarlyStopping | None) -> None:
-        rate = self._auto_rate() if isinstance(self.learning_rate, str) else float(self.learning_rate)
-        alpha, ratio = float(self.alpha), float(self.l1_ratio)
+        # "auto" is a fixed prior on the weights, which counts for less as rows come in.
+        alpha = 3 / max(self.n_samples_seen_, 1000) if self.alpha == "auto" else float(self.alpha)
+        rate, ratio = self._rate(), float(self.l1_ratio)
         l1, l2 = {None: (0, 0), "l1": (1, 0), "l2": (0, 1), "elasticnet": (ratio, 1 - ratio)}[self.penalty]
         dropout = float(getattr(self, "dropout", 0)) or None
         shuffle = self._generator if self.shuffle else None
@@ -121,12 +123,16 @@ class FeedForward(Estimator, ABC):
 
         self._train(run_epoch, epochs=epochs, rows=len(batches), stopping=stopping, cure=self._cure())
 
-    def _auto_rate(self) -> float:
-        return OPTIMIZERS[self.optimizer][1]
+    def _rate(self) -> float:
+        if self.learning_rate != "auto":
+            return float(self.learning_rate)
+        # A step moves a unit's input in proportion to its number of weights, and a linear model has further to go.
+        weights = self._network.weights
+        damping = min(max(max(map(len, weights)) / 100, 1), 10)
+        return OPTIMIZERS[self.optimizer][1] / damping * (10 if len(weights) == 1 else 1)
 
     def _cure(self) -> str:
-        rate = self._auto_rate() if isinstance(self.learning_rate, str) else self.learning_rate
-        return f"{'' if self.scale else 'set scale=True, or '}lower learning_rate from {rate}"
+        return f"{'' if self.scale else 'set scale=True, or '}lower learning_rate from {self._rate():.3g}"
 
     def _warn_if_unstable(self) -> None:
         """Report a loss that blew up without reaching infinity, and never came well below that of guessing."""

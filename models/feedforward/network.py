@@ -26,15 +26,15 @@ ACTIVATIONS: dict[str, Callable[..., gd.Tensor]] = {
 }
 
 OPTIMIZERS: dict[str, tuple[Callable[..., optim.Optimizer], float]] = {
-    "adam": (optim.Adam, 0.003),
+    "adam": (optim.Adam, 0.01),
     "sgd": (optim.SGD, 0.1),
-    "momentum": (functools.partial(optim.SGD, momentum=0.9), 0.01),
-    "nesterov": (functools.partial(optim.SGD, momentum=0.9, nesterov=True), 0.01),
+    "momentum": (functools.partial(optim.SGD, momentum=0.9), 0.03),
+    "nesterov": (functools.partial(optim.SGD, momentum=0.9, nesterov=True), 0.03),
     "adagrad": (optim.Adagrad, 0.05),
     "adadelta": (optim.Adadelta, 1.0),
-    "rmsprop": (optim.RMSprop, 0.002),
+    "rmsprop": (optim.RMSprop, 0.005),
 }
-"""Each optimiser, and the rate that `learning_rate="auto"` gives it."""
+"""Each optimiser, and the rate that `learning_rate="auto"` gives it on a narrow network."""
 
 _CLASS_LOSSES: dict[str, tuple[Callable[..., gd.Tensor], Callable[..., gd.Tensor]]] = {
     "logistic": (nn.binary_cross_entropy_with_logits, nn.cross_entropy),

@@ -1,0 +1,205 @@
+"""What every estimator of graphdl.models must do. A new one is found and checked without being listed here.
+
+Run this file as a script to write the version 1 model file of each estimator that has none.
+"""
+
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+from sklearn.base import BaseEstimator, clone, is_classifier, is_regressor
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import get_tags
+from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, check_estimator
+
+from graphdl import models
+
+KINDS = [x for x in vars(models).values() if isinstance(x, type) and issubclass(x, BaseEstimator)]
+KINDS = [kind for kind in KINDS if kind.__name__ != "Estimator"]
+FIXTURES = Path(__file__).parent / "fixtures"
+
+SMALL = {"hidden_layer_sizes": (6,), "n_components": 4, "n_modules": 2, "epochs": 3, "random_state": 0}
+"""Arguments that make a model quick and its file small, for the estimators that have them."""
+
+ARGUMENTS = {}
+"""By class name: further arguments for a small model."""
+
+CHECK_ARGUMENTS = {}
+"""By class name: arguments for scikit-learn's checks, where they would take too long at the defaults."""
+
+SAMPLES = {}
+"""By class name: a function that gives `X, y` and further arguments of `fit`, where a table will not do."""
+
+# scikit-learn's SGDClassifier, SGDRegressor and Perceptron are exempt from the same two.
+EXEMPT = {"check_sample_weight_equivalence_on_dense_data", "check_sample_weight_equivalence_on_sparse_data"}
+
+
+def each(condition=lambda model: True):
+    kinds = [kind for kind in KINDS if condition(kind())]
+    return pytest.mark.parametrize("kind", kinds, ids=lambda kind: kind.__name__)
+
+
+def takes_tables(model):
+    return get_tags(model).input_tags.two_d_array and type(model).__name__ not in SAMPLES
+
+
+def small(kind):
+    known = kind().get_params()
+    return kind(**{name: value for name, value in SMALL.items() if name in known} | ARGUMENTS.get(kind.__name__, {}))
+
+
+def sample(kind):
+    if kind.__name__ in SAMPLES:
+        return SAMPLES[kind.__name__]()
+    codes = np.arange(30) % 3
+    X = np.random.default_rng(0).poisson(1 + 3 * np.eye(3, 4)[codes]).astype(np.float64)
+    return X, 1.5 * codes if is_regressor(kind()) else np.array(["p", "q", "r"])[codes], {}
+
+
+def fitted(kind):
+    X, y, extra = sample(kind)
+    return small(kind).fit(X, y, **extra), X, y
+
+
+def outputs(model, X):
+    methods = "predict", "predict_proba", "decision_function", "transform"
+    results = {name: getattr(model, name)(X) for name in methods if hasattr(model, name)}
+    assert results
+    return {name: x.toarray() if sparse.issparse(x) else x for name, x in results.items()}
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    if isinstance(expected, dict):
+        for name in expected:
+            assert_close(actual[name], expected[name], tolerance)
+    elif isinstance(expected, list):
+        for pair in zip(actual, expected, strict=True):
+            assert_close(*pair, tolerance)
+    elif isinstance(expected, np.ndarray) and expected.dtype.kind == "f":
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+    else:
+        np.testing.assert_array_equal(actual, expected)
+
+
+def test_every_estimator_is_exported_and_loadable():
+    assert {kind.__name__: kind for kind in KINDS} == models.ESTIMATORS
+
+
+@each(lambda model: get_tags(model).input_tags.two_d_array)
+@pytest.mark.filterwarnings("ignore")
+def test_scikit_learn_checks(kind):
+    model = kind(**CHECK_ARGUMENTS.get(kind.__name__, {}))
+    exempt = dict.fromkeys(EXEMPT, "a weighted row and a repeated row fall into different minibatches")
+    results = check_estimator(model, expected_failed_checks=exempt, on_fail=None)
+    assert len(results) > 30
+    assert not {result["check_name"]: result["exception"] for result in results if result["status"] == "failed"}
+
+
+@each(takes_tables)
+def test_column_names_are_checked(kind):
+    check_dataframe_column_names_consistency(kind.__name__, small(kind))
+
+
+@each()
+def test_copies_give_the_same_results_and_go_on_alike(kind, tmp_path):
+    model, X, y = fitted(kind)
+    model.save(tmp_path / "model")
+    copies = [models.load(tmp_path / "model"), pickle.loads(pickle.dumps(model)), copy.deepcopy(model)]
+    before = outputs(model, X)
+    for twin in copies:
+        assert (twin.get_params(), twin.history_) == (model.get_params(), model.history_)
+        assert_close(outputs(twin, X), before, 0)
+    if hasattr(model, "partial_fit"):
+        after = outputs(model.partial_fit(X, y), X)
+        with pytest.raises(AssertionError):
+            assert_close(after, before, 0)
+        for twin in copies:
+            assert_close(outputs(twin, X), before, 0)
+            assert_close(outputs(twin.partial_fit(X, y), X), after, 0)
+
+
+@each()
+def test_one_seed_gives_one_model(kind):
+    (first, X, _), (second, _, _) = fitted(kind), fitted(kind)
+    assert_close(outputs(first, X), outputs(second, X), 0)
+
+
+@each()
+def test_an_unfitted_model_is_not_saved(kind, tmp_path):
+    with pytest.raises(NotFittedError):
+        kind().save(tmp_path / "model")
+
+
+@each()
+def test_version_1_files_still_open(kind):
+    model = models.load(FIXTURES / f"model-v1-{kind.__name__}.safetensors")
+    assert type(model) is kind
+    assert_close(outputs(model, model.fixture_input_), model.fixture_outputs_)
+
+
+@each()
+def test_threads_predict_alike(kind):
+    model, X, _ = fitted(kind)
+    parts = [X[i % 5 :] for i in range(16)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda part: outputs(model, part), parts))
+    assert_close(results, [outputs(model, part) for part in parts], 0)
+
+
+@each(takes_tables)
+def test_data_as_users_hold_it(kind):
+    model, X, y = fitted(kind)
+    expected = outputs(model, X)
+    mixed = pd.DataFrame(X, columns=list("abcd")).astype({"a": "Int64", "b": np.uint8, "c": object})
+    forms = [X.astype(np.float32), X.astype(np.uint8), X.astype(">i2"), np.asfortranarray(X), X.tolist(), mixed]
+    if get_tags(model).input_tags.sparse:
+        forms += [sparse.csr_matrix(X), sparse.coo_array(X.astype(np.int64))]
+    for form in forms:
+        assert_close(outputs(clone(model).fit(form, pd.Series(y)), form), expected)
+
+
+@each(takes_tables)
+def test_bad_input_is_named_and_loses_nothing(kind):
+    X, y, _ = sample(kind)
+    table = pd.DataFrame(X, columns=["age", "size", "cost", "rank"])
+    model = small(kind).fit(table, y)
+    before = outputs(model, table)
+    faults = [("n/a", "'n/a' in row 7, column 'cost'")]
+    if not get_tags(model).input_tags.allow_nan:
+        faults += [(np.nan, "NaN in row 7, column 'cost'"), (np.inf, "infinity in row 7, column 'cost'")]
+    for value, message in faults:
+        bad = table.astype({"cost": object})
+        bad.loc[7, "cost"] = value
+        for method in {"fit", "partial_fit"} & set(dir(model)):
+            with pytest.raises(ValueError, match=message):
+                getattr(model, method)(bad, y)
+        with pytest.raises(ValueError, match=message):
+            outputs(model, bad)
+    with pytest.raises(ValueError, match="same order"):
+        outputs(model, table[table.columns[::-1]])
+    assert_close(outputs(model, table), before, 0)
+
+
+@each(lambda model: takes_tables(model) and is_classifier(model) and hasattr(model, "partial_fit"))
+def test_a_class_may_be_absent_from_a_batch(kind):
+    X, y, _ = sample(kind)
+    model = small(kind).partial_fit(X[y != "r"], y[y != "r"], classes=["p", "q", "r"])
+    assert model.predict_proba(X).shape == (len(X), 3)
+    probabilities = model.partial_fit(X[y == "r"][:1], ["r"]).predict_proba(X)
+    assert probabilities.shape == (len(X), 3)
+    np.testing.assert_allclose(probabilities.sum(1), 1, rtol=1e-5)
+
+
+if __name__ == "__main__":
+    for kind in KINDS:
+        if not (path := FIXTURES / f"model-v1-{kind.__name__}.safetensors").exists():
+            model, X, _ = fitted(kind)
+            # Public fitted attributes are stored, so the file carries its own question and answer.
+            model.fixture_input_, model.fixture_outputs_ = X[:6], outputs(model, X[:6])
+            model.save(path)
+            print("wrote", path)
