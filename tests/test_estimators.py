@@ -1,10 +1,13 @@
 """What every estimator of graphdl.models must do. A new one is found and checked without being listed here.
 
-Run this file as a script to write the version 1 model file of each estimator that has none.
+A family that needs to can add to the tables below from a file of its own, tests/settings/<family>.py.
+`python tests/test_estimators.py NAME ...` writes the version 1 model file of each named estimator that has none.
 """
 
 import copy
 import pickle
+import runpy
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -26,14 +29,21 @@ FIXTURES = Path(__file__).parent / "fixtures"
 SMALL = {"hidden_layer_sizes": (6,), "n_components": 4, "n_modules": 2, "epochs": 3, "random_state": 0}
 """Arguments that make a model quick and its file small, for the estimators that have them."""
 
-ARGUMENTS = {}
+FAMILIES = [runpy.run_path(str(path)) for path in sorted(Path(__file__).parent.glob("settings/*.py"))]
+
+
+def gathered(table):
+    return {name: value for family in FAMILIES for name, value in family.get(table, {}).items()}
+
+
+ARGUMENTS = gathered("ARGUMENTS")
 """By class name: further arguments for a small model."""
 
-CHECK_ARGUMENTS = {}
+CHECK_ARGUMENTS = gathered("CHECK_ARGUMENTS")
 """By class name: arguments for scikit-learn's checks, where they would take too long at the defaults."""
 
-SAMPLES = {}
-"""By class name: a function that gives `X, y` and further arguments of `fit`, where a table will not do."""
+SAMPLES = gathered("SAMPLES")
+"""By class name: a function that gives `X, y` and a dict of further arguments of `fit`, where a table will not do."""
 
 # scikit-learn's SGDClassifier, SGDRegressor and Perceptron are exempt from the same two.
 EXEMPT = {"check_sample_weight_equivalence_on_dense_data", "check_sample_weight_equivalence_on_sparse_data"}
@@ -196,7 +206,7 @@ def test_a_class_may_be_absent_from_a_batch(kind):
 
 
 if __name__ == "__main__":
-    for kind in KINDS:
+    for kind in map(models.ESTIMATORS.__getitem__, sys.argv[1:]):
         if not (path := FIXTURES / f"model-v1-{kind.__name__}.safetensors").exists():
             model, X, _ = fitted(kind)
             # Public fitted attributes are stored, so the file carries its own question and answer.
