@@ -1,8 +1,14 @@
 """Models built on the engine, as scikit-learn estimators."""
 
+from . import boltzmann, hedge, sequences, stacking, topics
 from .base.estimator import Estimator, load
 from .base.training import DivergenceError
+from .boltzmann import *
 from .feedforward import LinearClassifier, MLPClassifier, MLPRegressor
+from .hedge import *
+from .sequences import *
+from .stacking import *
+from .topics import *
 
 __all__ = [
     "DivergenceError",
@@ -11,6 +17,11 @@ __all__ = [
     "MLPRegressor",
     "load",
 ]
+__all__ += boltzmann.__all__
+__all__ += hedge.__all__
+__all__ += sequences.__all__
+__all__ += stacking.__all__
+__all__ += topics.__all__
 
 ESTIMATORS: dict[str, type[Estimator]] = {
     name: kind for name in __all__ if isinstance(kind := globals()[name], type) and issubclass(kind, Estimator)
