@@ -1,0 +1,5 @@
+"""Restricted Boltzmann machines and deep belief networks."""
+
+from .rbm import RBM
+
+__all__ = ["RBM"]

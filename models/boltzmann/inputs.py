@@ -1,0 +1,108 @@
+"""From the columns that users hold to the values of visible units, and back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+import graphdl as gd
+
+from ..base import Rows, Scaler
+from .units import UNITS, Binary, Gaussian
+
+_ROUNDING = 1e-6
+
+
+def dense(x: Any) -> gd.Tensor:
+    """A batch as a tensor. A reconstruction is dense anyway, so this costs no more than a step does."""
+    if not isinstance(x, gd.SparseMatrix):
+        return gd.asarray(x)
+    return gd.zeros(x.shape, x.dtype).at[x.rows, x.columns].add(x.values)
+
+
+def suitable_units(X: Rows) -> str:
+    """Binary units for values in [0, 1] and for a table of just two values, such as 0 and 255; else Gaussian ones."""
+    return "binary" if _is_unit_range(float(X.min()), float(X.max())) or _has_two_values(X) else "gaussian"
+
+
+class InputScale(Scaler):
+    """(x - mean) * factor, chosen for the type of the visible units. No factor is 0, so densities carry over.
+
+    Only for Gaussian units is `mean` the mean, and only their statistics run on over several calls of `update`.
+    """
+
+    def __init__(self, columns: int, units: str) -> None:
+        super().__init__(columns)
+        self.units = UNITS[units]
+
+    def update(self, X: Rows, rows: np.ndarray | None = None) -> None:
+        if self.units is Gaussian:
+            super().update(X)
+            factor = self.factor.numpy()
+            self._set_widths(np.divide(1, factor, out=np.zeros_like(factor), where=factor > 0))
+        elif not self.count.item():
+            self.count.assign(X.shape[0])
+            low, high = _column(X.min(0)), _column(X.max(0))
+            if self.units.support != (0, 1):
+                self._set_widths(np.maximum(column_means(X), high / 20))  # a rare value must not come out huge
+            elif not _is_unit_range(low.min(), high.max()):
+                if _has_two_values(X):
+                    low[:], high[:] = low.min(), high.max()
+                self.mean.assign(low)
+                self._set_widths(high - low)
+
+    def _set_widths(self, widths: np.ndarray) -> None:
+        """A constant column gets the largest width, so that other values in it will count for little."""
+        self.factor.assign(1 / np.where(widths > 0, widths, widths.max() if widths.max() > 0 else 1))
+
+    def forward(self, x: Any) -> gd.Tensor:
+        return super().forward(dense(x))
+
+    def log_jacobian(self) -> gd.Tensor:
+        """What turns the log density of scaled rows into that of the rows as given. Probabilities need nothing."""
+        return gd.sum(gd.log(self.factor)) * (self.units is not Binary)
+
+    def is_supported(self, x: Any) -> gd.Tensor:
+        """Whether the units can take each row."""
+        v, (low, high) = self(x), self.units.support
+        return gd.all((v >= low - _ROUNDING) & (v <= high + _ROUNDING), 1)
+
+    def complaint(self, X: Rows) -> str | None:
+        """A description of the first column of `X` that leaves the range of the units. NaN is passed over."""
+        if self.units is Gaussian:
+            return None
+        origin, factor = self.mean.numpy(), self.factor.numpy()
+        low, high = (origin + end / factor for end in self.units.support)
+        extremes = (X.nanmin(0), X.nanmax(0)) if sparse.issparse(X) else (np.fmin.reduce(X), np.fmax.reduce(X))
+        for values in map(_column, extremes):
+            if (wrong := np.flatnonzero(np.abs(values - values.clip(low, high)) * factor > _ROUNDING)).size:
+                i = wrong[0]
+                return (
+                    f"column {i} of X holds {values[i]:g}, and the {self.units.name} visible units take values "
+                    f"from {low[i]:g} to {high[i]:g} there"
+                )
+        return None
+
+
+def column_means(X: Rows) -> np.ndarray:
+    return _column(X.astype(np.float64).mean(0) if sparse.issparse(X) else X.mean(0, np.float64))
+
+
+def _column(values: Any) -> np.ndarray:
+    return np.array(values.toarray() if sparse.issparse(values) else values, np.float64).ravel()
+
+
+def _is_unit_range(low: float, high: float) -> bool:
+    return low >= -_ROUNDING and high <= 1 + _ROUNDING
+
+
+def _has_two_values(X: Rows) -> bool:
+    low, high = _column(X.min(0)), _column(X.max(0))
+    if not (low < high).any() or len(np.unique([low, high])) > 2:
+        return False
+    values = X.data if sparse.issparse(X) else X
+    has_zeros = sparse.issparse(X) and X.nnz < X.shape[0] * X.shape[1]
+    ends = low.min(), high.max()
+    return bool(((values == ends[0]) | (values == ends[1])).all()) and (0 in ends or not has_zeros)

@@ -1,0 +1,153 @@
+"""RBM: one restricted Boltzmann machine as an estimator."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils.validation import check_is_fitted
+
+import graphdl as gd
+
+from ..base import check_rows, map_rows, rules
+from .common import Generative, check
+from .inputs import dense
+from .pretraining import Pretraining, center
+
+
+@dataclass(repr=False, eq=False)
+class RBM(Generative):
+    """A restricted Boltzmann machine trained by contrastive divergence. See docs/boltzmann.md for the arguments."""
+
+    n_components: int = 100
+
+    _structure = ("n_components", "visible", "hidden", "scale", "persistent", "n_chains", "learn_variance")
+
+    def _build(self) -> None:
+        super()._build()
+        self._learner = self._divergence(self._stack.top, self._generator)
+        self._step = gd.compile(Pretraining(self._stack, 0, [self._learner]).step)
+
+    def _state(self) -> dict[str, Any]:
+        learner = self._learner
+        return super()._state() | {
+            "steps": learner.momentum.steps,
+            "chains": learner.chains,
+            "updates": learner.updates,
+        }
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Train a new machine for `epochs` passes over the rows. `y` is not used."""
+        return self._fit(X, partial=False)
+
+    def partial_fit(self, X: Any, y: Any = None) -> Self:
+        """One more pass, over these rows, in batches of `batch_size`."""
+        return self._fit(X, partial=True)
+
+    def _fit(self, X: Any, partial: bool) -> Self:
+        with self._fitting(resume=partial) as fresh:
+            X = check_rows(self, X, reset=fresh)
+            if fresh:
+                self._start(X, [self.n_components], [self.hidden])
+                center(self._stack, 0, X)
+            else:
+                self._observe(X)
+            settings, epochs = [self._settings(self._stack.top, self.learning_rate)], 1 if partial else self.epochs
+            self._run_stage(self._step, (X,), settings, epochs, self._generator, done=len(self.history_))
+        return self
+
+    def free_energy(self, X: Any) -> np.ndarray:
+        """F(x) of each row, where log p(x) = -F(x) - log Z. Unlike the likelihood it is always exact and cheap."""
+        X = self._rows(X)
+        return -self._log_weights(self._stack.log_weight, X)
+
+    def score_samples(self, X: Any, return_std: bool = False) -> Any:
+        """log p(x) of each row in nats; with `return_std` also the standard error of log Z, which all rows share."""
+        scores, partition = -self.free_energy(X), self.log_partition()
+        return (scores - partition.value, partition.error) if return_std else scores - partition.value
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """The mean log-likelihood of a row."""
+        return float(self.score_samples(X).mean())
+
+    def sample(self, n_samples: int = 1, *, steps: int = 1000, mean: bool = False, random_state: Any = None) -> Any:
+        """Rows from independent chains of `steps` Gibbs steps. With `mean` the last draw is replaced by its mean."""
+        return self._generate(np.full(check("n_samples", n_samples, rules.integer(1)), -1), steps, mean, random_state)
+
+    def gibbs(self, X: Any, *, steps: int = 1, random_state: Any = None) -> np.ndarray:
+        """Where `steps` Gibbs steps lead from each row."""
+        X, steps = self._rows(X), int(check("steps", steps, rules.integer(1)))
+        machine, scale, generator = self._stack.top, self._stack.scale, self._draws(random_state)
+
+        def step(v: gd.Tensor, _: None) -> tuple[gd.Tensor, None]:
+            return machine.visible.sample(machine.sweep(v, generator), generator), None
+
+        return self._map(lambda x: scale.inverse(gd.scan(step, scale(x), length=steps)[0]), X)
+
+    def impute(self, X: Any, *, steps: int = 200, random_state: Any = None) -> np.ndarray:
+        """`X` as a float64 array, with each NaN replaced by its mean given the rest of its row.
+
+        The mean is over `steps` Gibbs steps with the known values held, after a quarter as many to settle.
+        """
+        generator, steps = self._draws(random_state), int(check("steps", steps, rules.integer(1)))
+        X, machine, scale = check_rows(self, X, reset=False, allow_nan=True), self._stack.top, self._stack.scale
+
+        def fill(x: Any) -> gd.Tensor:
+            x = dense(x)
+            given, missing = scale(x), gd.isnan(x)
+
+            def step(state: tuple[gd.Tensor, gd.Tensor], _: None) -> tuple[Any, None]:
+                a = machine.sweep(state[0], generator)
+                v = gd.where(missing, machine.visible.sample(a, generator), given)
+                return (v, state[1] + machine.visible.mean(a)), None
+
+            nothing = gd.zeros(given.shape, gd.float64)
+            (v, _), _ = gd.scan(step, (gd.where(missing, machine.average, given), nothing), length=steps // 4)
+            (_, total), _ = gd.scan(step, (v, nothing), length=steps)
+            return gd.where(missing, scale.inverse(total / steps), x)
+
+        filled = (X.toarray() if sparse.issparse(X) else X).astype(np.float64)
+        if (rows := np.flatnonzero(np.isnan(filled).any(1))).size:
+            filled[rows] = map_rows(gd.compile(fill), filled, rows=rows)
+        return filled
+
+    @property
+    def n_updates_(self) -> int:
+        """The number of batches that the machine has learned from."""
+        check_is_fitted(self)
+        return int(self._learner.updates.item())
+
+    @property
+    def components_(self) -> np.ndarray:
+        """One row of weights for each hidden unit, whose input is `X @ components_.T + intercept_hidden_`."""
+        return self._raw_layer(0)[0].T
+
+    @property
+    def intercept_hidden_(self) -> np.ndarray:
+        return self._raw_layer(0)[1]
+
+    @property
+    def intercept_visible_(self) -> np.ndarray:
+        """The visible biases of the same energy function, written in the columns as they were given."""
+        check_is_fitted(self)
+        scale, machine = self._stack.scale, self._stack.top
+        with gd.no_grad():
+            bias = machine.visible_bias * scale.factor
+            return (bias + scale.mean / self.visible_variance_ if self.units_[0] == "gaussian" else bias).numpy()
+
+    @property
+    def visible_variance_(self) -> np.ndarray:
+        """The variance of each Gaussian visible unit given the hidden ones, in the units of the data."""
+        return self._variance("visible") / self._stack.scale.factor.numpy() ** 2
+
+    @property
+    def hidden_variance_(self) -> np.ndarray:
+        return self._variance("hidden")
+
+    def _variance(self, side: str) -> np.ndarray:
+        check_is_fitted(self)
+        if (units := self._stack.top.gaussians().get(side)) is None:
+            raise AttributeError(f"only gaussian {side} units have a variance of their own")
+        return units.variance(gd.zeros((), gd.float64)).numpy()
