@@ -14,9 +14,10 @@ from .ops.creation import ones, zeros_like
 from .ops.reductions import sum_to_shape
 from .ops.windows import Pieces, add_cotangents, dense
 from .state import modes, using
-from .tensor import GRAD, STATEFUL, SYMBOLIC, Operand, Record, Tensor, asarray, get_grad, record, set_grad
+from .tape import ALIAS, GRAD, REFUSAL, SPENT, STATEFUL, SYMBOLIC, Record
+from .tensor import Operand, Tensor, asarray, get_grad, record, set_grad
 
-IDENTITY = Op("identity", rules=[lambda g, out, x: g])
+_IDENTITY = Op(ALIAS, rules=[lambda g, out, x: g])
 
 
 def slot(x: Tensor) -> Any:
@@ -49,6 +50,9 @@ def backpropagate(
     records: list[Record], seeds: Iterable[tuple[Tensor, Tensor]], targets: set[Any] | None = None
 ) -> dict[Any, Any]:
     """Carry the cotangents in `seeds` back through `records`. With `targets`, only as far as those slots need."""
+    for entry in records:
+        if entry.op is REFUSAL:
+            raise located(GradientError, entry.attrs["reason"])
     needed = None if targets is None else _downstream(records, targets)
     cotangents: dict[Any, Any] = {}
 
@@ -194,10 +198,12 @@ def value_and_grad(
         sources, structure = tree.flatten(tuple(watched[i] for i in positions))
         with using(recording=True, differentiating=True):
             result = function(*watched, **kwargs)
+            if isinstance(result, tuple | list | dict) != has_aux or (has_aux and len(result) != 2):
+                raise located(TypeError, "grad: the function must return a scalar, or with has_aux=True (scalar, aux)")
             cost = asarray(result[0] if has_aux else result)
         records, boundary = collect([cost], floor)
         # The results stay on the tape only if something outside could ask for their gradient.
-        nested = modes.recording and not boundary.keys() <= set(sources)
+        nested = modes.recording and not boundary.keys() <= set(map(slot, sources))
         symbolic = bool(cost._flags & SYMBOLIC)
         with using(recording=nested):
             grads = tree.unflatten(structure, _gradients_of(records, cost, _seed(cost, None, "grad"), sources))
@@ -226,9 +232,10 @@ def _fresh_source(x: Operand) -> Tensor:
     x = asarray(x)
     if x.dtype.kind != "f":
         raise located(TypeError, f"grad: cannot differentiate for an argument of dtype {x.dtype}; pass floats")
-    if x._flags & GRAD:
-        return record(IDENTITY, [x], {}, [x._value])[0]
-    return Tensor(x._value, x._flags & SYMBOLIC | GRAD)
+    flags = x._flags & (SYMBOLIC | STATEFUL) | GRAD
+    if x._flags & (GRAD | STATEFUL):
+        return Tensor(x._value, flags, Record(_IDENTITY, [x], {}, [x._value]))
+    return Tensor(x._value, flags)
 
 
 def _released(x: Any, sources: list[Tensor], floor: int) -> Any:
@@ -244,20 +251,24 @@ def custom_gradient(rule: Callable[..., Any]) -> Callable[[Callable[..., Tensor]
     The rule returns one cotangent an input (None for none). Keyword arguments go to both as they are.
     """
 
-    def joint_rule(gs: list[Tensor], outs: list[Tensor], inputs: list[Tensor], wanted: Any, **kwargs: Any) -> list:
-        found = rule(gs[0], outs[0], *inputs, **kwargs)
+    def joint_rule(gs: list[Tensor], outs: list[Tensor], operands: list[Tensor], wanted: Any, keywords: dict) -> list:
+        *inputs, _ = operands
+        found = rule(gs[0], outs[0], *inputs, **keywords)
         found = [g if g is None else asarray(g) for g in (found if isinstance(found, tuple | list) else [found])]
         if len(found) != len(inputs):
             raise located(GradientError, f"a custom gradient gave {len(found)} cotangents for {len(inputs)} inputs")
+        for g, x in zip(found, inputs):
+            if g is not None and (
+                g.ndim < x.ndim or any(n not in (1, m) for n, m in zip(x.shape[::-1], g.shape[::-1]))
+            ):
+                raise located(GradientError, f"a custom gradient has shape {g.shape} for an input of shape {x.shape}")
         return found
 
     def decorate(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        op = Op("custom", joint_rule=joint_rule)
-
         @functools.wraps(function)
         def customised(*args: Operand, **kwargs: Any) -> Tensor:
             inputs = [asarray(x) for x in args]
-            frozen = [Tensor(x._value, x._flags & ~GRAD, x._origin, x._position) for x in inputs]
+            frozen = [Tensor(x._value, x._flags & ~(GRAD | SPENT), x._origin, x._position) for x in inputs]
             out = asarray(function(*frozen, **kwargs))
             if out._flags & GRAD:
                 raise located(
@@ -265,17 +276,10 @@ def custom_gradient(rule: Callable[..., Any]) -> Callable[[Callable[..., Tensor]
                     "a function with a custom gradient uses a trainable tensor that is not a positional argument, "
                     "whose gradient would be lost; pass it as one",
                 )
-            return record(op, inputs, kwargs, [out._value])[0] if any(x.requires_grad for x in inputs) else out
+            if not any(x.requires_grad for x in inputs):
+                return out
+            return record(Op(ALIAS, joint_rule=joint_rule), [*inputs, out], {"keywords": kwargs}, [out._value])[0]
 
         return customised
 
     return decorate
-
-
-def refusing(reason: str) -> Op:
-    """An op for the tape that raises when a gradient reaches it."""
-
-    def refuse(*args: Any, **attrs: Any) -> Any:
-        raise located(GradientError, reason)
-
-    return Op("refusal", joint_rule=refuse)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import signal
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,6 +15,7 @@ from .errors import located
 
 if TYPE_CHECKING:
     from .graph import Graph
+    from .profile import Profile
 
 EAGER_BACKEND, COMPILED_BACKEND = "numpy", "llvm"
 
@@ -34,20 +37,38 @@ class Program(ABC):
     def scan(self, inputs: list[np.ndarray], stepped: Sequence[bool], steps: int) -> list[np.ndarray]:
         """Run once for each item of the leading axis of the `stepped` inputs, and stack the outputs."""
         outputs = self.stacked_outputs(steps)
-        done = 0
-        try:
-            while done < steps:
-                results = self.run([x[done, ...] if moves else x for x, moves in zip(inputs, stepped)])
-                done += 1
-                for stack, result in zip(outputs, results):
-                    stack[done - 1] = result
-        except BaseException as error:
-            report_progress(error, done, steps)
-            raise
+
+        def step(i: int) -> None:
+            results = self.run([x[i, ...] if moves else x for x, moves in zip(inputs, stepped)])
+            for stack, result in zip(outputs, results):
+                stack[i] = result
+
+        run_steps(step, steps)
         return outputs
 
     def stacked_outputs(self, steps: int) -> list[np.ndarray]:
         return [np.empty((steps, *value.shape), value.dtype) for value in self.graph.outputs]
+
+
+def run_steps(step: Callable[[int], None], steps: int) -> None:
+    """Call `step(0)`, `step(1)`, ... Ctrl-C waits for the end of a step, so that the count reported is exact."""
+    handler = signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
+    interrupts: list[Any] = []
+    done = 0
+    if callable(handler):
+        signal.signal(signal.SIGINT, lambda *interrupt: interrupts.append(interrupt))
+    try:
+        while done < steps:
+            step(done)
+            done += 1
+            if interrupts and callable(handler):
+                handler(*interrupts.pop())
+    except BaseException as error:
+        report_progress(error, done, steps)
+        raise
+    finally:
+        if callable(handler):
+            signal.signal(signal.SIGINT, handler)
 
 
 def report_progress(error: BaseException, done: int, steps: int) -> None:
@@ -65,6 +86,10 @@ class Backend(ABC):
     @abstractmethod
     def compile(self, graph: Graph) -> Program:
         """Prepare an optimised graph."""
+
+    def profile(self, graph: Graph, inputs: list[np.ndarray], seconds: float) -> Profile:
+        """Time each kernel of an optimised graph, for about `seconds` in all. No Variable changes."""
+        raise located(NotImplementedError, "this backend has no kernels to time; compile with backend='llvm'")
 
 
 @functools.cache

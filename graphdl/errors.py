@@ -1,11 +1,15 @@
 """Errors that point at the user's line."""
 
+import contextlib
 import os
 import sys
+import warnings
 from types import FrameType
 from typing import TypeVar
 
-_ENGINE_FOLDER = os.path.dirname(__file__) + os.sep
+import numpy as np
+
+_NOT_THE_USERS = (os.path.dirname(__file__) + os.sep, os.path.dirname(np.__file__) + os.sep, contextlib.__file__)
 E = TypeVar("E", bound=BaseException)
 
 
@@ -17,12 +21,23 @@ class GradientError(RuntimeError):
     """A gradient was refused because it could not be right."""
 
 
+def _user_frame() -> FrameType:
+    frame = sys._getframe(2)
+    while frame.f_code.co_filename.startswith(_NOT_THE_USERS) and frame.f_back:
+        frame = frame.f_back
+    return frame
+
+
 def user_line() -> str:
     """`file:line` of the innermost caller outside the engine."""
-    frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_ENGINE_FOLDER):
-        frame = frame.f_back
+    frame = _user_frame()
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Issue a warning at the user's line."""
+    frame = _user_frame()
+    warnings.warn_explicit(message, category, frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__"))
 
 
 def located(kind: type[E], message: str, source: str | None = None) -> E:

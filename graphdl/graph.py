@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
@@ -10,9 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from . import dtypes
 from .errors import TraceError, located
-from .node import CONSTANT, INPUT, VARIABLE, Node, Shape, Value, ancestors, constant, leaf, make
+from .lifting import live_placeholders
+from .node import INPUT, VARIABLE, Node, Shape, Value, ancestors, constant, leaf, make
 from .ops.shapes import as_shape
-from .tensor import GRAD, SYMBOLIC, Operand, Tensor, Variable, asarray, conform, live_placeholders, value_of
+from .printing import describe
+from .tape import GRAD, SYMBOLIC
+from .tensor import Operand, Tensor, Variable, asarray, conform, value_of
 
 if TYPE_CHECKING:
     import networkx
@@ -148,28 +150,7 @@ class Graph:
         return f"<Graph: {len(self.inputs)} inputs, {len(self.outputs)} outputs, {len(self.nodes)} nodes>"
 
     def __str__(self) -> str:
-        values = [value for node in self.nodes for value in node.outputs]
-        names = {value: f"%{i}" for i, value in enumerate(values)}
-        state = {w: f"w{i}" for i, w in enumerate(self.variables)}
-
-        def declared(values: Iterable[Value]) -> str:
-            return ", ".join(f"{names[value]}: {value.type}" for value in values)
-
-        lines = [f"graph({declared(self.inputs)}):"]
-        for node in self.nodes:
-            if node.op is VARIABLE:
-                lines.append(f"  {declared(node.outputs)} = {state[node.attrs['variable']]}")
-            elif node.op is CONSTANT:
-                data = node.attrs["value"]
-                lines.append(f"  {declared(node.outputs)} = {data.tolist() if data.size <= 6 else 'constant'}")
-            elif node.op is not INPUT:
-                shown = [f"{k}={v}" for k, v in node.attrs.items() if k not in ("body", "shape", "dtype")]
-                operands = ", ".join([names[value] for value in node.inputs] + shown)
-                lines.append(f"  {declared(node.outputs)} = {node.op}({operands})")
-                if "body" in node.attrs:
-                    lines.append(textwrap.indent(str(node.attrs["body"]), "    "))
-        lines += [f"  {state[w]} <- {names[value]}" for w, value in self.updates.items()]
-        return "\n".join([*lines, f"  return {', '.join(names[value] for value in self.outputs)}".rstrip()])
+        return describe(self)
 
 
 def _with_fresh_draws(

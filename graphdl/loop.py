@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import tree
-from .autodiff import outside_gradient
+from .autodiff import collect, outside_gradient
 from .compile.subgraph import Subgraph
 from .compile.trace import Trace, parameter
 from .errors import GradientError, TraceError, located
@@ -16,7 +16,7 @@ from .ops.creation import zeros, zeros_like
 from .ops.elementwise import check_range
 from .ops.windows import pad, stack
 from .state import modes
-from .tensor import GRAD, SYMBOLIC, Operand, Tensor, asarray, get_grad, read, record, value_of
+from .tensor import GRAD, SYMBOLIC, Operand, Tensor, Variable, asarray, get_grad, read, record, value_of
 
 Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
 """One step on flat lists: (carries, xs) -> (carries, ys)."""
@@ -85,15 +85,27 @@ def _eager(
 ) -> tuple[list[Tensor], list[Tensor]]:
     spare = (capacity or 0) - steps
     if not steps:
-        with Trace().active():  # only to learn the types of the ys
-            _, ys = step([parameter(x) for x in carries], [_item_parameter(x) for x in items])
-        return carries, [zeros((spare, *y.shape), y.dtype) for y in ys]
+        return _no_steps(step, carries, items, spare)
     rows: list[list[Tensor]] = []
     for i in reversed(range(steps)) if reverse else range(steps):
         carries, ys = step(carries, [x[i] for x in items])
         rows += [ys] if ys else []
     stacks = [stack(column[::-1] if reverse else column) for column in zip(*rows)]
     return carries, [pad(y, [(0, spare)] + [(0, 0)] * (y.ndim - 1)) for y in stacks]
+
+
+def _no_steps(step: Step, carries: list[Tensor], items: list[Tensor], spare: int) -> tuple[list[Tensor], list[Tensor]]:
+    """The cell is traced, to learn the types of the ys and what gets a gradient of zero, as it would when compiled."""
+    trace = Trace(compiling=True)
+    with trace.active():
+        new, ys = step([parameter(x) for x in carries], [_item_parameter(x) for x in items])
+    reached = collect(new + ys, trace.floor)[1].items()
+    others = [read(key) if isinstance(key, Variable) else x for key, x in reached]
+    others = [x for x in items + others if x._flags & (GRAD | SYMBOLIC) == GRAD]
+    results = carries + [zeros((spare, *y.shape), y.dtype) for y in ys]
+    if others:
+        results = record(_NO_STEPS, carries + others, {"carries": len(carries)}, [x._value for x in results])
+    return results[: len(carries)], results[len(carries) :]
 
 
 def _item_parameter(x: Tensor) -> Tensor:
@@ -119,7 +131,7 @@ def _traced(
     _refuse_escaping_gradients(trace, carries + items, carried[: len(carries)] + sliced, new[: len(carries)])
 
     fixed = [w for w in trace.initial if w not in trace.assigned]
-    body = Subgraph([*carried, *sliced, *(trace.initial[w] for w in fixed)], new + ys, trace.floor)
+    body = Subgraph([*carried, *sliced, *(trace.initial[w] for w in fixed)], new + ys, trace.floor, trace.compiling)
     operands = [*carries, *map(read, written), *items, *map(read, fixed)]
     differentiable = modes.recording and any(x.requires_grad for x in operands + body.captured)
     history = [x._value for x in carried] if differentiable and capacity is not None else []
@@ -168,7 +180,8 @@ def _closed(
     inside = {value.node for value in parameters}
     nodes = ancestors(roots, floor)
     for node in nodes:
-        if any(value.node in inside for value in node.inputs):
+        # What can fail stays inside, since a loop of no steps must not raise.
+        if node.may_fail or any(value.node in inside for value in node.inputs):
             inside.add(node)
     new: dict[Value, Value] = {value: leaf(INPUT, *value.type) for value in parameters}
     inputs, captured = list(new.values()), []
@@ -246,4 +259,7 @@ def _loop_rule(
 
 
 primitive("scan", _scan_types)
+_NO_STEPS = Op(
+    "no steps", joint_rule=lambda gs, outs, xs, wanted, carries: [*gs[:carries], *map(zeros_like, xs[carries:])]
+)
 _LOOP = Op("loop", joint_rule=_loop_rule)

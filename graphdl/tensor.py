@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -11,35 +13,17 @@ import numpy as np
 from . import dtypes
 from .backend import EAGER_BACKEND, check_device, get_backend
 from .errors import GradientError, TraceError, located
-from .node import OPS, VARIABLE, Node, Op, Shape, Type, Value, broadcast, cast, constant, leaf, make_node, serials
+from .lifting import add_node, history, lift, stand_in
+from .lifting import live_placeholders as live_placeholders
+from .node import OPS, Op, Shape, Type, Value
 from .operators import FUNCTIONS, Operators, public
 from .state import clock, modes
+from .tape import GRAD, NUMBERS, SPENT, STATEFUL, SYMBOLIC, WEAK, Record
 
 Operand = Any
 """A tensor, an array, a nested list or a Python number."""
 
-# A tensor's flags.
-GRAD = 1  # it carries a gradient
-STATEFUL = 2  # it was computed from a Variable
-SYMBOLIC = 4  # it is a Value of a graph, with no data yet
-WEAK = 8  # it stands for a Python float, and so takes on the dtype of a float operand
-
-_NUMBERS = (float, int, bool)
-_HISTORY_LIMIT = 32
 _kernels: dict[str, Callable[..., Any]] = {}
-live_placeholders: set[int] = set()
-
-
-class Record:
-    """An entry of the tape: how some tensors were computed. It holds their values, so that no cycle forms."""
-
-    __slots__ = ("attrs", "depth", "inputs", "lifted", "op", "results", "serial")
-
-    def __init__(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any], results: Sequence[Any]) -> None:
-        self.op, self.inputs, self.attrs, self.results = op, inputs, attrs, results
-        self.serial = next(serials)
-        self.depth = 0
-        self.lifted: list[Value] | None = None
 
 
 class Tensor(Operators):
@@ -108,7 +92,7 @@ class Tensor(Operators):
         return np.array(self._data(".numpy()"), order="C")
 
     def item(self) -> Any:
-        return self._data(".item()").item()
+        return self._only(".item()").item()
 
     def tolist(self) -> Any:
         return self._data(".tolist()").tolist()
@@ -118,25 +102,35 @@ class Tensor(Operators):
             raise _unreadable(use)
         return self._value
 
+    def _only(self, use: str) -> np.ndarray:
+        data = self._data(use)
+        if data.size != 1:
+            raise located(ValueError, f"{use} needs one element, not shape {data.shape}; reduce with any, all or sum")
+        return data
+
     def __bool__(self) -> bool:
-        return bool(self._data("a Python branch (if, while, and, or)"))
+        return bool(self._only("a Python branch (if, while, and, or)"))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._only("round()").item(), digits)
 
     def __int__(self) -> int:
-        return int(self._data("int()"))
+        return int(self._only("int()").item())
 
     def __index__(self) -> int:
         return self._data("use as a Python integer").__index__()
 
     def __float__(self) -> float:
-        data = self._data("float() or a function of `math`")
+        data = self._only("float() or a function of `math`")
         if self._flags & GRAD and modes.differentiating and modes.recording:
             raise located(GradientError, "float() or `math` would drop a gradient; use gd functions, or .item()")
-        return float(data)
+        return float(data.item())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if sys._getframe(1).f_code.co_name == "_matmul_dispatch":
+            return np.array(None)  # only this makes SciPy hand `sparse @ tensor` over to __rmatmul__
         data = self._data("conversion to a NumPy array")
-        # A record with no inputs only refuses gradients, so there is none to drop.
-        if self._flags & GRAD and modes.recording and getattr(self._origin, "inputs", True):
+        if self._flags & (GRAD | SPENT) == GRAD and modes.recording:
             raise located(GradientError, "NumPy would drop this tensor's gradient; use gd functions, or .numpy()")
         return np.array(data, dtype)
 
@@ -151,13 +145,34 @@ class Tensor(Operators):
         return f"{prefix}{text}, dtype={self.dtype}{', requires_grad=True' * self.requires_grad})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _new_tensor, (self.numpy(), self._flags & GRAD)
+        return _new_tensor, (self.numpy(), self._flags & GRAD * (not self._flags & SPENT))
 
     def _arithmetic(self, name: str, *operands: Operand) -> Tensor:
-        result = apply(OPS[name], *operands)
-        if self._flags & WEAK and result.dtype.kind == "f" and all(map(_is_weak, operands)):
-            result._flags |= WEAK
-        return result
+        if not self._flags & WEAK or not all(map(_is_weak, operands)):
+            return apply(OPS[name], *operands)
+        if not name.startswith("bitwise"):  # Python counts with its booleans, where NumPy does logic
+            operands = tuple(asarray(x, dtypes.float64) for x in operands)
+        return _weak(apply(OPS[name], *operands))
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return self._compare("less", other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return self._compare("less_equal", other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return self._compare("greater", other)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return self._compare("greater_equal", other)
+
+    def _compare(self, name: str, other: Operand) -> Tensor:
+        result = FUNCTIONS[name](self, other)
+        return _weak(result) if self._flags & WEAK and _is_weak(other) else result
+
+
+def _in_place(function: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Variable]:
+    return lambda self, other: self.assign(function(self, other))
 
 
 class Variable(Tensor):
@@ -196,18 +211,24 @@ class Variable(Tensor):
     def store(self, array: np.ndarray) -> None:
         """For backends: take on an array of the right type that nobody will write to."""
         with clock.lock:
-            if self._shared or array.size > 1:
-                self._value, self._shared = array, True
-                clock.epoch += 1
-            else:
+            if array.size == 1 and not self._shared:
                 self._value[...] = array  # a new rate at every step must not make compiled calls bind again
+            else:
+                self._value, self._shared = (np.array(array), False) if array.size == 1 else (array, True)
+                clock.epoch += 1
 
-    def buffer(self, writable: bool) -> np.ndarray:
-        """For backends, which hold `clock.lock`: the C-ordered storage, valid until the epoch moves."""
+    def buffer(self, writable: bool, row_length: int | None = None) -> np.ndarray:
+        """For backends, which hold `clock.lock`: the storage, valid until the epoch moves.
+
+        It is in C order, with rows that lie `row_length` elements apart if that is given.
+        """
         old = self._value
-        if self._shared and (writable or old.size == 1 or not old.flags.c_contiguous):
-            self._value, self._shared = aligned_empty(old.shape, old.dtype), False
-            self._value[...] = old
+        fits = old.strides == (row_length * old.itemsize, old.itemsize) if row_length else old.flags.c_contiguous
+        if not fits or (self._shared and (writable or old.size == 1)):
+            new = aligned_empty((len(old), row_length) if row_length else old.shape, old.dtype)
+            new = new[:, : old.shape[1]] if row_length else new
+            new[...] = old
+            self._value, self._shared = new, False
             clock.epoch += 1
         return self._value
 
@@ -220,38 +241,10 @@ class Variable(Tensor):
     def __reduce__(self) -> tuple[Any, ...]:
         return Variable, (self.numpy(), self.trainable), (None, {"sparse": self.sparse})
 
-    def __iadd__(self, other: Operand) -> Self:
-        return self.assign(self + other)
-
-    def __isub__(self, other: Operand) -> Self:
-        return self.assign(self - other)
-
-    def __imul__(self, other: Operand) -> Self:
-        return self.assign(self * other)
-
-    def __itruediv__(self, other: Operand) -> Self:
-        return self.assign(self / other)
-
-    def __ifloordiv__(self, other: Operand) -> Self:
-        return self.assign(self // other)
-
-    def __imod__(self, other: Operand) -> Self:
-        return self.assign(self % other)
-
-    def __ipow__(self, other: Operand) -> Self:
-        return self.assign(self**other)
-
-    def __imatmul__(self, other: Operand) -> Self:  # type: ignore[misc]
-        return self.assign(self @ other)
-
-    def __iand__(self, other: Operand) -> Self:
-        return self.assign(self & other)
-
-    def __ior__(self, other: Operand) -> Self:
-        return self.assign(self | other)
-
-    def __ixor__(self, other: Operand) -> Self:
-        return self.assign(self ^ other)
+    __iadd__, __isub__, __imul__ = _in_place(operator.add), _in_place(operator.sub), _in_place(operator.mul)
+    __itruediv__, __ifloordiv__ = _in_place(operator.truediv), _in_place(operator.floordiv)
+    __imod__, __ipow__, __imatmul__ = _in_place(operator.mod), _in_place(operator.pow), _in_place(operator.matmul)
+    __iand__, __ior__, __ixor__ = _in_place(operator.and_), _in_place(operator.or_), _in_place(operator.xor)
 
 
 def tensor(data: Operand, dtype: Any = None, *, requires_grad: bool = False, device: str | None = None) -> Tensor:
@@ -272,7 +265,7 @@ def asarray(x: Operand, dtype: Any = None) -> Tensor:
     """`x` as a tensor: a Variable's current value, a copy of host data, or the tensor itself."""
     if isinstance(x, Tensor):
         x = read(x)
-        dropped = WEAK if modes.recording else WEAK | GRAD
+        dropped = WEAK if modes.recording else WEAK | GRAD | SPENT
         if x._flags & dropped:
             x = Tensor(x._value, x._flags & ~dropped, x._origin, x._position)
         if dtype is None or x.dtype == dtype:
@@ -301,7 +294,7 @@ def apply(op: Op, *operands: Operand, **attrs: Any) -> Any:
     flags, inputs, values = 0, [], []
     for x in operands:
         if type(x) is not Tensor:
-            if op.signature and type(x) in _NUMBERS:
+            if op.signature and type(x) in NUMBERS:
                 inputs.append(x)
                 values.append(x)
                 continue
@@ -311,7 +304,7 @@ def apply(op: Op, *operands: Operand, **attrs: Any) -> Any:
         values.append(x._value)
 
     if flags & SYMBOLIC:
-        outputs = _add_node(op, inputs, attrs, value_of).outputs
+        outputs = add_node(op, inputs, attrs).outputs
         result: Any = outputs[0] if len(outputs) == 1 else outputs
     else:
         if not _kernels:
@@ -319,12 +312,12 @@ def apply(op: Op, *operands: Operand, **attrs: Any) -> Any:
         try:
             result = modes.quiet.run(_kernels[op.name], *values, **attrs)
         except (ValueError, TypeError, IndexError, OverflowError) as error:
-            _add_node(op, inputs, attrs, _stand_in)  # the shape rule gives the better message, if it has one
+            add_node(op, inputs, attrs, stand_in)  # the shape rule gives the better message, if it has one
             raise located(type(error), str(error) if type(error) is IndexError else f"{op.name}: {error}") from None
 
     if type(result) is list:
         return record(op, inputs, attrs, result)
-    if flags & GRAD and op.rules and modes.recording and result.dtype.kind == "f":
+    if flags & (GRAD | SPENT) == GRAD and op.rules and modes.recording and result.dtype.kind == "f":
         return Tensor(result, flags & ~WEAK, Record(op, inputs, attrs, (result,)))
     if flags & (GRAD | STATEFUL):
         return record(op, inputs, attrs, (result,))[0]
@@ -342,105 +335,33 @@ def record(
     if carries is None:
         carries = [result.dtype.kind == "f" for result in results]
     taped = flags & GRAD and modes.recording and (op.rules or op.joint_rule) and any(carries)
-    entry = None
-    if taped:
+    entry: Any = None
+    gradient = GRAD if taped else 0
+    if taped and flags & (SPENT | STATEFUL) == SPENT and all(x._flags & SPENT for x in tensors if x._flags & GRAD):
+        # No gradient can come of it, so `total += step(x)` need not grow a tape.
+        entry = max((x._origin for x in tensors if x._flags & SPENT), key=lambda origin: origin.serial)  # type: ignore[union-attr]
+        gradient |= SPENT
+    elif taped:
         entry = Record(op, inputs, attrs, results)
     elif flags & STATEFUL and not flags & SYMBOLIC:
-        entry = _history(op, inputs, tensors, attrs, results)
+        entry = history(op, inputs, tensors, attrs, results)
     return [
-        Tensor(result, flags & STATEFUL | GRAD * bool(taped and carry) | SYMBOLIC * (type(result) is Value), entry, i)
+        Tensor(result, flags & STATEFUL | gradient * carry | SYMBOLIC * (type(result) is Value), entry, i)
         for i, (result, carry) in enumerate(zip(results, carries))
     ]
 
 
-def _history(op: Op, inputs: Sequence[Any], tensors: list[Tensor], attrs: dict, results: Sequence) -> Record | None:
-    """A record that serves no gradient, kept so that `0.9 * momentum` can still become part of a `Graph`.
-
-    It holds its operands in memory, so it is kept only when that use is likely, and never in a long chain.
-    """
-    if not live_placeholders and any(x._flags != STATEFUL for x in tensors):
-        return None
-    entry = Record(op, inputs, attrs, results)
-    entry.depth = 1 + max(x._origin.depth if type(x._origin) is Record else 0 for x in tensors)
-    return entry if entry.depth <= _HISTORY_LIMIT else None
-
-
 def value_of(x: Tensor) -> Value:
-    """`x` as a value of a static graph.
-
-    Outside a trace, an eager expression of Variables is replayed, so that the graph reads them at every call.
-    """
-    x = read(x)
-    if x._flags & SYMBOLIC or modes.trace or not x._flags & STATEFUL:
-        return _lifted(x)
-    stack, pending = [x], set()
-    while stack:
-        entry = stack.pop()._origin
-        if type(entry) is Record and entry.lifted is None and entry not in pending and entry.op.infer:
-            pending.add(entry)
-            stack.extend(y for y in entry.inputs if isinstance(y, Tensor) and y._flags & STATEFUL)
-    for entry in sorted(pending, key=lambda entry: entry.serial):
-        entry.lifted = _add_node(entry.op, entry.inputs, entry.attrs, _lifted).outputs
-    return _lifted(x)
+    """`x` as a value of a static graph."""
+    return lift(read(x))
 
 
-def _lifted(x: Tensor) -> Value:
-    if x._flags & SYMBOLIC:
-        return x._value
-    if modes.trace or not x._flags & STATEFUL:
-        return constant(x._value)
-    if isinstance(x._origin, Variable):
-        return leaf(VARIABLE, x.shape, x.dtype, variable=x._origin)
-    if x._origin is None or x._origin.lifted is None:
-        raise located(
-            TraceError,
-            "this tensor was computed from a Variable and no longer knows how, so a Graph would freeze it; "
-            "create the placeholders before it, use gd.compile, or call .detach() if a fixed value is meant",
-        )
-    return x._origin.lifted[x._position]
-
-
-def _stand_in(x: Tensor) -> Value:
-    return leaf(VARIABLE, x.shape, x.dtype)
-
-
-def _add_node(op: Op, inputs: Sequence[Any], attrs: dict[str, Any], convert: Callable[[Tensor], Value]) -> Node:
-    """The node for `op`, with the casts and broadcasts that NumPy leaves implicit."""
-    values = [convert(x) if isinstance(x, Tensor) else x for x in inputs]
-    try:
-        if op.signature:
-            kinds = [_promotion_kind(x) for x in inputs]
-            shape = _broadcast_shape([x.shape for x in inputs if isinstance(x, Tensor)])
-            values = [
-                broadcast(cast(value, dtype) if type(value) is Value else constant(value, dtype), shape)
-                for value, dtype in zip(values, op.signature(*kinds, **attrs))
-            ]
-        node = make_node(op.name, *values, **attrs)
-    except (ValueError, TypeError, OverflowError) as error:
-        raise located(type(error), f"{op.name}: {error}") from None
-    if modes.trace and convert is not _stand_in:
-        modes.trace.note(node)
-    return node
-
-
-def _broadcast_shape(shapes: list[Shape]) -> Shape:
-    try:
-        return shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ValueError(
-            f"shapes {' and '.join(map(str, shapes))} do not broadcast; counted from the last axis, sizes must be "
-            "equal or 1, so reshape an operand or add an axis with x[:, None]"
-        ) from None
-
-
-def _promotion_kind(x: Any) -> Any:
-    if isinstance(x, Tensor):
-        return float if x._flags & WEAK else x.dtype
-    return dtypes.bool_ if type(x) is bool else type(x)
+def _weak(x: Tensor) -> Tensor:
+    return Tensor(x._value, x._flags | WEAK)
 
 
 def _is_weak(x: Any) -> bool:
-    return type(x) in _NUMBERS or (type(x) is Tensor and bool(x._flags & WEAK))
+    return type(x) in NUMBERS or (type(x) is Tensor and bool(x._flags & WEAK))
 
 
 def _holds_tensors(items: Sequence[Any]) -> bool:
@@ -461,7 +382,7 @@ def _unreadable(use: str) -> TraceError:
     return located(
         TraceError,
         f"{use} needs the data of a traced value, which exists only when the graph runs; select with gd.where, "
-        "return the value from the compiled function, or list a float argument in static=",
+        "return the value from the compiled function, or list the argument in static=",
     )
 
 

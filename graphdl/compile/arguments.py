@@ -2,37 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import dataclasses
+import sys
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import dtypes, tree
-from ..errors import GradientError, located
+from ..errors import GradientError, TraceError, located
 from ..node import Type
 from ..ops.sparse import SparseMatrix, is_sparse
-from ..tensor import GRAD, SYMBOLIC, WEAK, Tensor, Variable
+from ..state import modes
+from ..tape import GRAD, SYMBOLIC, WEAK
+from ..tensor import Tensor, Variable
 from .trace import parameter
 
 _ARRAY, _FLOAT, _ALIAS, _SPARSE, _NESTED, _PLAIN = "array", "float", "alias", "sparse", "nested", "plain"
-_HAS_GRAD = 16  # beside a tensor's flags: its .grad is set
+_HAS_GRAD = 256  # beside a tensor's flags: its .grad is set
 
 
-class SymbolicArgument(Exception):
+class SymbolicArgument(TraceError):
     """An argument comes from a placeholder, so the function belongs in that graph."""
 
 
-class _Identity:
-    """Keys an object that cannot be hashed or compared."""
+class _Carried:
+    """Takes an argument to the trace inside a key, whose other parts say when it counts as the same."""
+
+    __slots__ = ("value",)
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
     def __hash__(self) -> int:
-        return id(self.value)
+        return 0
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
+        return True
+
+
+def _fingerprint(x: Any) -> Hashable:
+    """Equal for arguments that no function can tell apart. A user's own __eq__ promises less than that."""
+    kind = type(x)
+    if isinstance(x, float | complex | np.generic | slice):
+        return kind, repr(x)  # repr tells 0.0 from -0.0, and makes NaN equal itself
+    if kind is tuple:
+        return tuple(map(_fingerprint, x))
+    if dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+        return kind, *(_fingerprint(getattr(x, field.name, None)) for field in dataclasses.fields(kind))
+    by_value = isinstance(x, np.dtype) or kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    return kind, x if by_value and isinstance(x, Hashable) else id(x)
 
 
 class Arguments:
@@ -49,20 +68,24 @@ class Arguments:
         """The part of the cache key for `x`, whose arrays are put aside."""
         kind = type(x)
         if kind is np.ndarray:
+            if static:
+                return _PLAIN, (x.shape, x.dtype, x.tobytes()), _Carried(x.copy())
             if x.dtype not in dtypes.SUPPORTED or not x.flags.carray:
                 x = dtypes.to_array(x, copy=None if x.flags.aligned else True)
             self.arrays.append(x)
             return _ARRAY, x.shape, x.dtype, 0
-        if kind is Tensor:
+        if kind is Tensor and not static:
             return self._describe_tensor(x)
         if kind is float and not static:
             self.floats.append(len(self.arrays))
             self.arrays.append(np.array(x))
             return (_FLOAT,)
-        if kind is float or (static and isinstance(x, np.generic)):
-            return _PLAIN, (kind, repr(x)), x if x == x else np.nan  # repr tells 0.0 from -0.0; NaN needs identity
         if kind is int or kind is bool or kind is str or x is None:
             return _PLAIN, kind, x
+        if kind is Variable:
+            return _PLAIN, id(x), _Carried(x)
+        if static and isinstance(x, Tensor | float | np.generic):
+            return _PLAIN, _fingerprint(x), _Carried(x)
         if is_sparse(x):
             x = x if kind is SparseMatrix else SparseMatrix.from_scipy(x)
             return _SPARSE, x.shape, *map(self.describe, (x.values, x.rows, x.columns))
@@ -71,16 +94,12 @@ class Arguments:
         leaves, structure = tree.flatten(x)
         if structure is not tree.LEAF:
             return _NESTED, structure, *[self.describe(item, static) for item in leaves]
-        try:
-            hash(x)
-        except TypeError:
-            return _PLAIN, kind, _Identity(x)
-        return _PLAIN, kind, x
+        return _PLAIN, _fingerprint(x), _Carried(x)
 
     def _describe_tensor(self, x: Tensor) -> tuple[Any, ...]:
         flags = x._flags & (GRAD | SYMBOLIC)
         if flags & SYMBOLIC:
-            raise SymbolicArgument
+            raise located(SymbolicArgument, "this call needs arrays or tensors with data, not placeholders")
         if flags:
             if x in self.tracked:
                 return _ALIAS, self.tracked[x]
@@ -92,7 +111,7 @@ class Arguments:
 
     def one_step(self, part: tuple[Any, ...]) -> tuple[Any, ...]:
         """The description of one item of the leading axis, from that of the whole. Items carry no gradient."""
-        if part[0] is _ALIAS or (part[0] is _ARRAY and part[3]):
+        if part[0] is _ALIAS or (part[0] is _ARRAY and part[3] and modes.recording):
             raise located(GradientError, "step.scan passes no gradient to its arguments; detach them, or use gd.scan")
         if part[0] is _ARRAY:
             return _ARRAY, part[1][1:], part[2], 0
@@ -124,13 +143,17 @@ class StandIns(NamedTuple):
         elif kind is _NESTED:
             return tree.unflatten(details[0], [self.build(item) for item in details[1:]])
         else:
-            self.plain.append(details[1].value if isinstance(details[1], _Identity) else details[1])
+            self.plain.append(details[1].value if isinstance(details[1], _Carried) else details[1])
             return self.plain[-1]
         return self.parameters[-1]
+
+
+def _plain_inside(before: tuple[Any, ...], after: tuple[Any, ...]) -> bool:
+    return before[0] is after[0] is _NESTED and any(plain for _, plain in differences(before[2:], after[2:]))
 
 
 def differences(old: tuple[Any, ...], new: tuple[Any, ...]) -> Iterator[tuple[int, bool]]:
     """The positions at which two lists of descriptions differ, each with whether a plain value is the cause."""
     for position, (before, after) in enumerate(zip(old, new)):
         if before != after:
-            yield position, after[0] is _PLAIN
+            yield position, _PLAIN in (before[0], after[0]) or _plain_inside(before, after)

@@ -6,9 +6,6 @@ import functools
 import inspect
 import itertools
 import sys
-import threading
-import types
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, overload
@@ -16,15 +13,16 @@ from typing import Any, overload
 import numpy as np
 
 from .. import dtypes, tree
-from ..backend import COMPILED_BACKEND, get_backend, report_progress
-from ..errors import located
+from ..backend import COMPILED_BACKEND, get_backend, report_progress, run_steps
+from ..errors import TraceError, located, warn
 from ..graph import Graph
 from ..ops.windows import stack
-from ..state import modes
-from ..tensor import GRAD, Tensor, asarray
+from ..profile import Profile
+from ..state import clock, modes
+from ..tensor import Tensor, asarray
 from .arguments import Arguments, SymbolicArgument, differences
 from .rewrites import optimize
-from .variant import Variant, refused
+from .variant import Outdated, Variant, without_gradient
 
 CACHE_SIZE = 64
 """The most programs that one compiled function keeps."""
@@ -61,10 +59,16 @@ class Compiled:
             key = self._key(call, args, kwargs)
         except SymbolicArgument:
             return self.function(*args, **kwargs)
-        variant = self._variant(key)
-        if variant.program is None:
-            self._build(variant)
-        return variant.run(call)
+        return self._run(key, self._variant(key), call)
+
+    def _run(self, key: tuple[Any, ...], variant: Variant, call: Arguments) -> Any:
+        while True:
+            if variant.program is None:
+                self._build(variant)
+            try:
+                return variant.run(call)
+            except Outdated:
+                variant = self._variant(key)
 
     def scan(self, *args: Any, **kwargs: Any) -> Any:
         """One call for each item of the leading axis of the array arguments, looping natively; the results stacked.
@@ -83,32 +87,40 @@ class Compiled:
             raise located(ValueError, f"scan: needs arrays that share a leading axis, and got shapes {shapes}")
         ((steps,),) = lengths
         key = (*key[:2], *map(call.one_step, key[2:]))
-        variant = self._variant(key)
-        if variant.loops_natively or not steps:
+        try:
+            variant = self._variant(key)
             self._build(variant)
+        except BaseException as error:
+            report_progress(error, 0, steps)
+            raise
+        if variant.loops_natively or not steps:
             return variant.scan(call, stepped, steps)
-        return self._scan_in_python(key, call, stepped, steps)
+        return self._scan_in_python(key, variant, call, stepped, steps)
 
-    def _scan_in_python(self, key: Any, call: Arguments, stepped: list[bool], steps: int) -> Any:
+    def _scan_in_python(self, key: Any, first: Variant, call: Arguments, stepped: list[bool], steps: int) -> Any:
         """For a step that leaves gradients behind or must be traced every time."""
         results: list[Any] = []
-        try:
-            for i in range(steps):
-                item = Arguments()
-                item.arrays = [x[i, ...] if moves else x for x, moves in zip(call.arrays, stepped)]
-                variant = self._variant(key)
-                self._build(variant)
-                results.append(variant.run(item))
-        except BaseException as error:
-            report_progress(error, len(results), steps)
-            raise
+
+        def step(i: int) -> None:
+            item = Arguments()
+            item.arrays = [x[i, ...] if moves else x for x, moves in zip(call.arrays, stepped)]
+            results.append(self._run(key, self._variant(key) if i else first, item))
+
+        run_steps(step, steps)
         columns = zip(*(tree.flatten(result)[0] for result in results))
-        stacked = [stack(column) if isinstance(column[0], Tensor) else column[0] for column in columns]
+        stacked = [stack(x) if isinstance(x[0], Tensor) or len(set(x)) > 1 else x[0] for x in columns]
         return tree.unflatten(tree.flatten(results[0])[1], stacked)
 
     def graph(self, *args: Any, **kwargs: Any) -> Graph:
         """The optimised graph for these arguments. Nothing runs."""
         return self._variant(self._key(Arguments(), args, kwargs)).graph
+
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        """The time of each kernel for these arguments, measured for about a second. No state changes."""
+        call = Arguments()
+        graph = self._variant(self._key(call, args, kwargs)).graph
+        pending = [np.zeros(*value.type) for value in graph.inputs[len(call.arrays) :]]  # in place of leftover .grads
+        return get_backend(self.backend).profile(graph, call.arrays + pending, 1.0)
 
     def _key(self, call: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         if not kwargs and not self._static:
@@ -121,6 +133,8 @@ class Compiled:
         for variant in self._variants.get(key, ()):
             if (reason := variant.guards.failed()) is None:
                 variant.last_use = next(_uses)
+                if failed:  # try it first from now on
+                    self._remember(key, variant)
                 return variant
             failed = failed or reason
         variant = Variant(self.function, key, self.backend)
@@ -137,11 +151,11 @@ class Compiled:
 
     def _remember(self, key: tuple[Any, ...], variant: Variant) -> None:
         # The dict is replaced, never changed, so that other threads can read it without a lock.
-        with _cache_lock:
-            entries = [(key, variant), *((k, v) for k, variants in self._variants.items() for v in variants)]
+        with clock.lock:
+            entries = {v: k for k, variants in self._variants.items() for v in variants} | {variant: key}
             cache: dict[Any, list[Variant]] = {}
-            for k, v in sorted(entries, key=lambda entry: -entry[1].last_use)[:CACHE_SIZE]:
-                cache.setdefault(k, []).append(v)
+            for v in sorted(entries, key=lambda v: -v.last_use)[:CACHE_SIZE]:
+                cache.setdefault(entries[v], []).append(v)
             self._variants = cache
 
     def _count_retrace(self, key: tuple[Any, ...], reason: str | None) -> None:
@@ -157,10 +171,10 @@ class Compiled:
             if self._retraces[reason] == limit:
                 name = getattr(self, "__name__", "a compiled function")
                 advice = "keep changing numbers in a Variable or pass them as floats or arrays, and pad to few shapes"
-                warnings.warn(f"{name} was traced {limit} more times: {reason}; {advice}", RetraceWarning, stacklevel=4)
+                warn(f"{name} was traced {limit} more times: {reason}; {advice}", RetraceWarning)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        return self if instance is None else _BoundCompiled(self, instance)
 
     def __reduce__(self) -> Any:
         name = getattr(self, "__qualname__", "")
@@ -170,7 +184,23 @@ class Compiled:
         return Compiled, (self.function, self.backend, tuple(self._static))
 
 
-_cache_lock = threading.Lock()
+class _BoundCompiled(functools.partial):
+    """A compiled method together with its object."""
+
+    func: Compiled
+
+    def scan(self, *args: Any, **kwargs: Any) -> Any:
+        return self.func.scan(*self.args, *args, **kwargs)
+
+    def graph(self, *args: Any, **kwargs: Any) -> Graph:
+        return self.func.graph(*self.args, *args, **kwargs)
+
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        return self.func.profile(*self.args, *args, **kwargs)
+
+    @property
+    def compilations(self) -> int:
+        return self.func.compilations
 
 
 def _positions_and_names(function: Callable[..., Any], static: Sequence[int | str]) -> frozenset[int | str]:
@@ -209,15 +239,18 @@ def compile(function: Callable[..., Any] | None = None, *, backend: str | None =
 def compile_graph(graph: Graph, backend: str | None) -> Callable[..., tuple[Tensor, ...]]:
     """The function behind `Graph.compile`."""
     program = get_backend(backend or COMPILED_BACKEND).compile(optimize(graph))
-    no_gradient = refused("the results of Graph.compile() have no gradient; use gd.compile, or gd.gradients inside")
+    reason = "the results of Graph.compile() have no gradient; use gd.compile, or gd.gradients inside the graph"
+    floats = [value.dtype.kind == "f" for value in graph.outputs]
+    trainable = any(w.trainable for w in graph.variables)
 
     def run(*feeds: Any) -> tuple[Tensor, ...]:
+        if modes.trace:
+            raise located(TraceError, "a compiled Graph cannot run inside traced code; call it outside")
         if len(feeds) != len(graph.inputs):
             raise located(TypeError, f"the graph takes {len(graph.inputs)} inputs, and got {len(feeds)}")
         arrays = [_fed(x, value.shape, value.dtype, i) for i, (x, value) in enumerate(zip(feeds, graph.inputs))]
-        tracked = modes.recording and any(isinstance(x, Tensor) and x.requires_grad for x in feeds)
-        results = program.run(arrays)
-        return tuple(Tensor(x, GRAD, no_gradient) if tracked and x.dtype.kind == "f" else Tensor(x) for x in results)
+        tracked = modes.recording and (trainable or any(isinstance(x, Tensor) and x.requires_grad for x in feeds))
+        return tuple(without_gradient(program.run(arrays), [tracked and x for x in floats], reason))
 
     return run
 

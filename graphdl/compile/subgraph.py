@@ -28,9 +28,15 @@ class Subgraph:
     """
 
     def __init__(
-        self, parameters: Sequence[Tensor], results: Sequence[Tensor], floor: int, backend: str = COMPILED_BACKEND
+        self,
+        parameters: Sequence[Tensor],
+        results: Sequence[Tensor],
+        floor: int,
+        compiling: bool,
+        backend: str = COMPILED_BACKEND,
     ) -> None:
-        self.parameters, self.results, self.floor, self.backend = list(parameters), list(results), floor, backend
+        self.parameters, self.results, self.floor = list(parameters), list(results), floor
+        self.compiling, self.backend = compiling, backend
         self._records, boundary = collect(results, floor)
         own = {slot(x) for x in parameters}
         self.captured = [x for key, x in boundary.items() if key not in own and not self._is_local(x)]
@@ -43,7 +49,7 @@ class Subgraph:
 
     @cached_property
     def _values(self) -> list[Any]:
-        with Trace().active():
+        with Trace(self.compiling).active():
             return [value_of(x) for x in self.results]
 
     @cached_property
@@ -70,7 +76,7 @@ class Subgraph:
         if key not in self._pullbacks:
             sources = {i: slot(x) for i, x in enumerate(self.parameters + self.captured) if wanted[i]}
             seeds = [(x, parameter(x, GRAD)) for x, has in zip(self.results, given) if has]
-            trace = Trace()
+            trace = Trace(self.compiling)
             with trace.active(), using(recording=True):
                 found = backpropagate(self._records, seeds, set(sources.values()))
                 reached = [i for i, source in sources.items() if source in found]
@@ -78,7 +84,7 @@ class Subgraph:
             if trace.initial or trace.assigned:
                 raise located(GradientError, "a custom gradient in compiled code may use its arguments, not Variables")
             parameters = self.parameters + [seed for _, seed in seeds]
-            self._pullbacks[key] = Subgraph(parameters, results, self.floor, self.backend), reached
+            self._pullbacks[key] = Subgraph(parameters, results, self.floor, self.compiling, self.backend), reached
         return self._pullbacks[key]
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -22,10 +24,12 @@ def parameter(like: Any, flags: int = 0) -> Tensor:
 class Trace:
     """While it is active, nothing real changes: reads, assigns and gradients go through its maps."""
 
-    def __init__(self) -> None:
+    def __init__(self, compiling: bool | None = None) -> None:
         self.floor = next(serials)  # whatever is numbered lower was made outside
         self.parent = modes.trace
-        self.size = 0
+        # Whether it serves gd.compile, as against a loop in a graph that is written on placeholders.
+        self.compiling: bool = bool(self.parent and self.parent.compiling) if compiling is None else compiling
+        self._ops: Iterator[int] = self.parent._ops if self.parent else itertools.count(1)  # loop bodies count too
         self.checks: list[Value] = []
         self.initial: dict[Variable, Tensor] = {}  # each Variable as the call finds it
         self.assigned: dict[Variable, Value] = {}  # and as the call has left it so far
@@ -39,8 +43,7 @@ class Trace:
     def note(self, node: Node) -> None:
         if node.may_fail:
             self.checks.append(Value(node))
-        self.size += 1
-        if self.size > MAX_NODES:
+        if next(self._ops) > MAX_NODES:
             raise located(
                 TraceError,
                 f"the traced graph has grown past {MAX_NODES:,} ops; tracing unrolls Python loops, "

@@ -10,30 +10,31 @@ from typing import Any
 import numpy as np
 
 from .. import tree
-from ..autodiff import outside_gradient, refusing
+from ..autodiff import outside_gradient
 from ..backend import Program
-from ..errors import TraceError, located
+from ..errors import GradientError, TraceError, located
 from ..graph import Graph
+from ..lifting import live_placeholders
 from ..ops.windows import dense
 from ..state import clock
-from ..tensor import GRAD, SYMBOLIC, Record, Tensor, Variable, asarray, read, set_grad, value_of
+from ..tape import GRAD, SPENT, STATEFUL, SYMBOLIC, refusal
+from ..tensor import Tensor, asarray, read, set_grad, value_of
 from .arguments import Arguments, StandIns
-from .guards import Guard, Guards
+from .guards import Guard, first_failure
+from .reach import find_guards
 from .rewrites import optimize
 from .subgraph import Subgraph
 from .trace import Trace
 
-
-def refused(reason: str) -> Record:
-    """The origin of results through which no gradient can pass."""
-    return Record(refusing(reason), (), {}, [np.float64(0)])
-
-
-_AFTER_UPDATE = refused(
+_AFTER_UPDATE = (
     "this result comes from a compiled call that updated weights, so it has no gradient any more; "
     "call backward() inside that function, or .detach() the result"
 )
-_AFTER_SCAN = refused("the results of step.scan have no gradient; gd.scan is the differentiable loop")
+_AFTER_SCAN = "the results of step.scan have no gradient; gd.scan is the differentiable loop"
+
+
+class Outdated(Exception):
+    """Another thread has set or cleared a `.grad` since the variant was chosen."""
 
 
 class Variant:
@@ -42,18 +43,19 @@ class Variant:
     def __init__(self, function: Callable[..., Any], key: tuple[Any, ...], backend: str) -> None:
         self.program: Program | None = None
         self.last_use = 0
-        trace, stand_ins = Trace(), StandIns([], [])
+        trace, stand_ins = Trace(compiling=True), StandIns([], [])
         _, names, *parts = key
         values = [stand_ins.build(part) for part in parts]
         positional = len(values) - len(names)
 
-        self.guards = Guards(function, stand_ins.plain)
+        self.guards = find_guards(function, stand_ins.plain)
         host_random = _host_random_state()
         with trace.active():
             results = self._split_result(function(*values[:positional], **dict(zip(names, values[positional:]))))
+            if path := self.guards.changed_by_tracing():
+                trace.note_unrepeatable(f"it changes `{path}`, which it also reads")
             pending, left = self._find_gradients(trace, stand_ins.parameters)
             outputs = [value_of(x) for x in results + left]
-        self.guards.after_tracing()
         if _host_random_state() != host_random:
             trace.note_unrepeatable("it draws from Python's or NumPy's global generator, not from gd.random")
         self.unrepeatable = trace.unrepeatable
@@ -68,7 +70,7 @@ class Variant:
         self._variables = list(trace.initial)
         self._subgraph = None
         if any(self._carries) and not any(w.trainable for w in trace.assigned):
-            self._subgraph = Subgraph([*parameters, *trace.initial.values()], results, trace.floor, backend)
+            self._subgraph = Subgraph([*parameters, *trace.initial.values()], results, trace.floor, True, backend)
 
     def _split_result(self, result: Any) -> list[Tensor]:
         """The tensors in `result`. Its structure and its plain values are kept."""
@@ -90,19 +92,22 @@ class Variant:
         positions = {x: i for i, x in enumerate(parameters)}
         self._grads_read: list[Tensor | int] = []
         self._grads_written: list[tuple[Tensor | int, bool]] = []
+        self._presence: list[Guard] = []
         pending, left = [], []
         for x, before in trace.initial_grads.items():
             if x._flags & SYMBOLIC and x not in positions:
                 continue
             holder, after = positions.get(x, x), trace.grads[x]
             if x not in positions:
-                self.guards.every_epoch.append(Guard("the presence of a .grad", lambda x=x: x._grad is None))  # type: ignore[misc]
+                self._presence.append(Guard("the presence of a .grad", lambda x=x: x._grad is None))  # type: ignore[misc]
+                self._presence[-1].expected = before is None
             if before is not None:
                 self._grads_read.append(holder)
                 pending.append(before)
             if after is not before or x in positions:
                 self._grads_written.append((holder, after is not None))
                 left += [] if after is None else [dense(after)]
+        self.guards.every_epoch += self._presence
         return pending, left
 
     @property
@@ -126,33 +131,47 @@ class Variant:
 
         def holder_of(holder: Tensor | int) -> Tensor:
             x = tracked[holder] if isinstance(holder, int) else holder
-            if type(x._origin) is Record:
+            if x._origin is not None:
                 raise outside_gradient()
-            return x._origin if isinstance(x._origin, Variable) else x
+            return x
 
         written = [(holder_of(holder), is_set) for holder, is_set in self._grads_written]
-        arrays = call.arrays + [np.asarray(dense(holder_of(x)._grad)._value, order="C") for x in self._grads_read]
-        with clock.lock if self._variables else nullcontext():
+        if len({x for x, _ in written}) < len(written):
+            raise located(GradientError, "backward() reaches one leaf both as an argument and by name; use one of them")
+        with clock.lock if self._variables or self._presence else nullcontext():
+            if not self.unrepeatable and first_failure(self._presence):
+                raise Outdated
+            pending = [np.asarray(dense(holder_of(x)._grad)._value, order="C") for x in self._grads_read]
+            arrays = call.arrays + pending
             saved = [read(w) for w in self._variables] if self._subgraph else []
             outputs = program.run(arrays)
-        results, left = outputs[: len(self._carries)], iter(outputs[len(self._carries) :])
-        for x, is_set in written:
-            set_grad(x, Tensor(next(left)) if is_set else None)
+            results, left = outputs[: len(self._carries)], iter(outputs[len(self._carries) :])
+            for x, is_set in written:
+                set_grad(x, Tensor(next(left)) if is_set else None)
         if not self._subgraph:
             return self._result(results, _AFTER_UPDATE)
         # The backward pass reads the arguments again, by when the caller may have edited an array.
         arguments = [tracked[i] if i in tracked else Tensor(x.copy()) for i, x in enumerate(arrays)]
         return self._nested(self._subgraph.on_tape(arguments + saved, results))
 
-    def _result(self, arrays: Sequence[np.ndarray], origin: Record) -> Any:
+    def _result(self, arrays: Sequence[np.ndarray], reason: str) -> Any:
+        if live_placeholders and self._variables:  # a Graph must not take these for constants
+            results = without_gradient(arrays, self._carries, reason)
+            return self._nested([x if x.requires_grad else Tensor(x._value, STATEFUL) for x in results])
         if self._structure is tree.LEAF and not self._plain:
-            return Tensor(arrays[0], GRAD, origin) if self._carries[0] else Tensor(arrays[0])
-        return self._nested([Tensor(x, GRAD, origin) if g else Tensor(x) for x, g in zip(arrays, self._carries)])
+            return Tensor(arrays[0], GRAD | SPENT, refusal(reason)) if self._carries[0] else Tensor(arrays[0])
+        return self._nested(without_gradient(arrays, self._carries, reason))
 
     def _nested(self, tensors: list[Any]) -> Any:
         for position, value in self._plain.items():
             tensors.insert(position, value)
         return tree.unflatten(self._structure, tensors)
+
+
+def without_gradient(arrays: Sequence[np.ndarray], carries: Sequence[bool], reason: str) -> list[Tensor]:
+    """`arrays` as tensors. Those that would carry a gradient refuse it, for `reason`."""
+    origin = refusal(reason)
+    return [Tensor(x, GRAD | SPENT, origin) if carry else Tensor(x) for x, carry in zip(arrays, carries)]
 
 
 def _host_random_state() -> Any:
