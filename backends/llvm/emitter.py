@@ -15,6 +15,7 @@ import numpy as np
 from graphdl.dtypes import int64
 
 from ..lowering import Instruction, Kernel
+from . import avx512
 from .elementwise import ELEMENTWISE, add, astype, uniform
 from .functions import any_lane
 from .ir import Function, Index, Module, Register
@@ -58,6 +59,7 @@ class Emitter:
     def __init__(self, module: Module, name: str, kernel: Kernel, target: Target) -> None:
         self.kernel, self.target = kernel, target
         self.function = f = Function(module, name, "ptr %table, ptr %operands, i64 %begin, i64 %end")
+        self._elementwise = ELEMENTWISE | (avx512.OVERRIDES if target.vector_bits == 512 else {})
         self.pointers = []
         for i in range(len(kernel.accesses)):
             slot, offset = (f.load(f.offset("%operands", int64, 2 * i + j), int64) for j in range(2))
@@ -148,7 +150,13 @@ class Emitter:
 
     def load(self, access: int, position: Sequence[Index], lanes: Lanes, shift: Register | None = None) -> Register:
         pointer, count, at = self._locate(access, position, lanes, shift)
-        return self.function.load(pointer, self.kernel.accesses[access].dtype, count, min(count, lanes.active), at)
+        dtype, strides = self.kernel.accesses[access]
+        if at is not None and shift is None and 1 < (stride := strides[lanes.axis]) <= 4:
+            # Quicker than a gather: load all that lies between the lanes too, and pick them out.
+            span = (lanes.active - 1) * stride + 1
+            block = self.function.load(pointer, dtype, lanes_for(count * stride, 4 * count), span)
+            return block.shuffle(block, range(0, count * stride, stride))
+        return self.function.load(pointer, dtype, count, min(count, lanes.active), at)
 
     def store(
         self, access: int, x: Register, position: Sequence[Index], lanes: Lanes, shift: Register | None = None
@@ -192,7 +200,7 @@ class Emitter:
             return self._check_range(args[0], attr[0], attr[1], lanes)
         if op == "astype":
             return astype(args[0], dtype)
-        return uniform(args[0], args[1], dtype) if op == "uniform" else ELEMENTWISE[op](*args)
+        return uniform(args[0], args[1], dtype) if op == "uniform" else self._elementwise[op](*args)
 
     def _check_range(self, given: Register, size: int, wrap: bool, lanes: Lanes) -> Register:
         f, wrap, given = self.function, wrap and given.dtype.kind == "i", astype(given, int64)

@@ -177,6 +177,14 @@ class Module:
     def __init__(self) -> None:
         self.functions: dict[str, Function] = {}
         self.declarations: dict[str, str] = {}
+        self._routines: dict[Any, str] = {}
+
+    def routine(self, description: Any) -> str:
+        """The name of the function that `description.define` writes, which it does once."""
+        if description not in self._routines:
+            self._routines[description] = f"routine{len(self._routines)}"
+            description.define(self, self._routines[description])
+        return self._routines[description]
 
     def __str__(self) -> str:
         declared = [text for name, text in self.declarations.items() if name not in self.functions]
@@ -309,6 +317,13 @@ class Function:
         yield
         self.emit(f"br label %{after}")
         self._begin(after)
+
+    def in_vectors(self, size: int, lanes: int, visit: Callable[[Index, int], None]) -> None:
+        """`visit(start, active)` for each whole vector of `size` elements, and then for what is left."""
+        whole = size - size % lanes
+        self.loop(0, whole, lanes, lambda i: visit(i, lanes))
+        if whole < size:
+            visit(whole, size - whole)
 
     def loop(
         self, start: Index, stop: Index, step: int, body: Callable[..., Any], carried: Sequence[Register] = ()

@@ -7,19 +7,15 @@ does not depend on how the units are shared out.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-
-import numpy as np
 
 from .emitter import Emitter, Lanes, Work, cycles_of, lanes_for
-from .ir import Function, Index, Module, Register
-from .transpose import transposed
+from .ir import Index
+from .tiles import Packing, Tile
 
 _DEPTH_BYTES = 4096  # the most of a row of A that one pass takes; longer sums go in blocks
 _BLOCK_BYTES = 512 * 1024  # a block of A's rows should stay in the second-level cache
 _ROWS_WORTH_PACKING = 48
 _FAR_BYTES = 512  # processors do not foresee strides this long, so we prefetch
-_STEPS_AHEAD = 16
 
 
 def emit_matmul(emitter: Emitter) -> Work:
@@ -81,125 +77,44 @@ class _Product:
     def _panel(self, batch: list[Index], start: Index, stop: Index, column: Index, width: int) -> None:
         f, dtype = self.function, self.dtype
 
-        def one_pass(k: Index) -> None:
-            depth = f.least(self.depth - k, self.pass_depth)
+        def one_pass(k: Index, depth: int) -> None:
             b, b_step, loaded = self.emitter.address(1, [*batch, 0, column, k]), self.b_step, width
             if self.packs:
-                name = _packer(f.module, dtype, self.lanes, width, self.panel, self.b_column, self.b_step)
-                f.call(name, [f"ptr {b}", f.index(depth), f"ptr {self.packed}"])
+                packing = Packing(dtype, self.lanes, width, depth, self.b_column, self.b_step, self.panel)
+                f.call(f.module.routine(packing), [f"ptr {b}", f"ptr {self.packed}"])
                 b, b_step, loaded = self.packed, self.panel, -(-width // self.lanes) * self.lanes
+            layout = self.a_row, self.a_step, b_step, self.panel, self.passes > 1, self.prefetches
 
             def one_tile(row: Index) -> None:
                 count = f.least(stop - row, self.tile_rows) if self.rows % self.tile_rows else self.tile_rows
                 sums = f.offset(self.sums, dtype, 0 if self.passes == 1 else (row - start) * self.panel)
-                a = self.emitter.address(0, [*batch, row, 0, k])
-                strides = [f.constant(stride) for stride in (self.a_row, self.a_step, b_step)]
+                arguments = [
+                    f"ptr {self.emitter.address(0, [*batch, row, 0, k])}",
+                    f"ptr {b}",
+                    f"ptr {sums}",
+                    f.index(k),
+                ]
                 for rows in {self.tile_rows, self.rows % self.tile_rows} - {0}:
-                    name = _tile(
-                        f.module, dtype, self.lanes, rows, loaded, self.panel, self.passes > 1, self.prefetches
-                    )
                     with f.when(f.index(count).eq(rows)):
-                        f.call(name, [f"ptr {a}", f"ptr {b}", f"ptr {sums}", *strides, f.index(depth), f.index(k)])
-                with f.when(f.index(k + depth).eq(self.depth)):
-                    f.loop(
-                        0,
-                        count,
-                        1,
-                        lambda i: self._finish_row(
-                            [*batch, row + i], column, width, f.offset(sums, dtype, i * self.panel)
-                        ),
-                    )
+                        f.call(f.module.routine(Tile(dtype, self.lanes, rows, loaded, depth, *layout)), arguments)
+
+                def finish(i: Index) -> None:
+                    self._finish_row([*batch, row + i], column, width, f.offset(sums, dtype, i * self.panel))
+
+                if isinstance(k, int) and k + depth == self.depth:
+                    f.loop(0, count, 1, finish)
 
             f.loop(start, stop, self.tile_rows, one_tile)
 
-        f.loop(0, self.depth, self.pass_depth, one_pass)
+        last = (self.depth - 1) // self.pass_depth * self.pass_depth
+        f.loop(0, last, self.pass_depth, lambda k: one_pass(k, self.pass_depth))
+        one_pass(last, self.depth - last)
 
     def _finish_row(self, position: list[Index], column: Index, width: int, sums: str) -> None:
-        f, whole = self.function, width - width % self.lanes
+        f, body, lanes = self.function, self.emitter.kernel.body, self.lanes
 
-        def visit(j: Index, active: int = self.lanes) -> None:
-            product = f.load(f.offset(sums, self.dtype, j), self.dtype, self.lanes)
-            lanes = Lanes(len(position), self.lanes, active)
-            self.emitter.run(self.emitter.kernel.body, [*position, column + j], lanes, product)
+        def visit(j: Index, active: int) -> None:
+            product = f.load(f.offset(sums, self.dtype, j), self.dtype, lanes)
+            self.emitter.run(body, [*position, column + j], Lanes(len(position), lanes, active), product)
 
-        f.loop(0, whole, self.lanes, visit)
-        if whole < width:
-            visit(whole, width - whole)
-
-
-def _helper(module: Module, name: str, parameters: str, fill: Callable[[Function], None]) -> str:
-    """A function that the products of one module share."""
-    name = name.replace("-", "_")
-    if name not in module.functions:
-        fill(Function(module, name, parameters, "noinline"))
-    return name
-
-
-def _tile(
-    module: Module, dtype: np.dtype, lanes: int, rows: int, width: int, panel: int, continues: bool, prefetches: bool
-) -> str:
-    """sums[:rows, :width] = a[:rows, :depth] @ b[:depth, :width], plus what is there if the sum is under way."""
-
-    def fill(f: Function) -> None:
-        a_row, a_step, b_step = (f.argument(name) for name in ("a_row", "a_step", "b_step"))
-        columns = range(0, width, lanes)
-        a_rows = [f.offset("%a", dtype, a_row * i) for i in range(rows)]
-
-        def step(k: Register, *sums: Register) -> list[Register]:
-            b, along = f.offset("%b", dtype, k * b_step), k * a_step
-            right = [f.load(f.offset(b, dtype, j), dtype, lanes, min(lanes, width - j)) for j in columns]
-            for j in range(0, width if prefetches else 0, 64 // dtype.itemsize):
-                f.prefetch(f.offset(f.offset(b, dtype, b_step * _STEPS_AHEAD), dtype, j))
-            totals, results = iter(sums), []
-            for row in a_rows:
-                left = f.load(f.offset(row, dtype, along), dtype).splat(lanes)
-                results += [left.intrinsic("fmuladd", vector, next(totals)) for vector in right]
-            return results
-
-        sums = f.loop(0, f.argument("depth"), 1, step, [f.constant(0, dtype).splat(lanes)] * (rows * len(columns)))
-        for total, offset in zip(sums, (i * panel + j for i in range(rows) for j in columns)):
-            place = f.offset("%sums", dtype, offset)
-            if continues:
-                total = f.argument("done").eq(0).select(total, total + f.load(place, dtype, lanes))
-            f.store(place, total)
-
-    parameters = "ptr %a, ptr %b, ptr %sums, i64 %a_row, i64 %a_step, i64 %b_step, i64 %depth, i64 %done"
-    return _helper(module, f"tile_{dtype}_{lanes}_{rows}_{width}_{panel}_{continues}_{prefetches}", parameters, fill)
-
-
-def _packer(module: Module, dtype: np.dtype, lanes: int, width: int, panel: int, column: int, step: int) -> str:
-    """Copy b[:depth, :width] to consecutive rows of `panel` elements, padded with zeros to whole vectors."""
-
-    def fill(f: Function) -> None:
-        depth = f.argument("depth")
-
-        def copy_row(k: Register) -> None:
-            for j in range(0, width, lanes):
-                at = None if column == 1 else f.steps(lanes, column)
-                vector = f.load(f.offset("%b", dtype, k * step + j * column), dtype, lanes, min(lanes, width - j), at)
-                f.store(f.offset("%packed", dtype, k * panel + j), vector)
-                if column == 1:
-                    f.prefetch(f.offset("%b", dtype, (k + _STEPS_AHEAD) * step + j))
-
-        def transpose(j: Index, count: int, k: Register) -> None:
-            first, zero = f.offset("%b", dtype, k + j * column), f.constant(0, dtype).splat(lanes)
-            block = [
-                f.load(f.offset(first, dtype, i * column), dtype, lanes) if i < count else zero for i in range(lanes)
-            ]
-            target = f.offset("%packed", dtype, k * panel + j)
-            for i, vector in enumerate(transposed(block)):
-                f.store(f.offset(target, dtype, i * panel), vector)
-
-        done = f.constant(0)
-        if step == 1 and column != 1:
-            done, whole = depth & -lanes, width - width % lanes
-            with f.when(done > 0):
-                f.loop(0, whole, lanes, lambda j: f.loop(0, done, lanes, lambda k: transpose(j, lanes, k)))
-                if whole < width:
-                    f.loop(0, done, lanes, lambda k: transpose(whole, width - whole, k))
-        with f.when(done < depth):
-            f.loop(done, depth, 1, copy_row)
-
-    return _helper(
-        module, f"pack_{dtype}_{lanes}_{width}_{panel}_{column}_{step}", "ptr %b, i64 %depth, ptr %packed", fill
-    )
+        f.in_vectors(width, lanes, visit)

@@ -8,7 +8,7 @@ import time
 import numpy as np
 
 from graphdl.profile import KernelTime, Profile
-from graphdl.tensor import aligned_empty
+from graphdl.tensor import Variable
 
 from ..lowering import HostCall, Launch, Loop, Step, all_steps
 from .program import NativeProgram, Workspace
@@ -37,8 +37,9 @@ class Profiler(NativeProgram):
     def _bind(self, workspace: Workspace) -> None:
         for variable, buffer in self.plan.variables.items():
             if buffer not in workspace.bound:
-                workspace.bound[buffer] = copy = aligned_empty(buffer.shape, buffer.dtype)
-                copy[...] = variable.numpy()
+                copy = workspace.bound[buffer] = Variable(variable.numpy(), trainable=False).buffer(
+                    True, buffer.row_length
+                )
                 workspace.table[self.slots[buffer]] = copy.ctypes.data
 
     def measure(self, inputs: list[np.ndarray], seconds: float) -> Profile:

@@ -165,7 +165,7 @@ class NativeProgram(Program):
 
     def _bind(self, workspace: Workspace) -> None:
         for variable, buffer in self.plan.variables.items():
-            array = variable.buffer(writable=variable in self.graph.updates)
+            array = variable.buffer(variable in self.graph.updates, buffer.row_length)
             if workspace.bound.get(buffer) is not array:
                 workspace.bound[buffer] = array
                 workspace.table[self.slots[buffer]] = array.ctypes.data

@@ -18,8 +18,12 @@ class Target(NamedTuple):
         return self.triple.startswith("x86_64")
 
     def machine(self) -> llvm.TargetMachine:
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
+        if self.triple == llvm.get_process_triple():
+            llvm.initialize_native_target()
+            llvm.initialize_native_asmprinter()
+        else:
+            llvm.initialize_all_targets()
+            llvm.initialize_all_asmprinters()
         # No CPU name: a virtual machine may report a wrong one, while its feature flags are right.
         return llvm.Target.from_triple(self.triple).create_target_machine(features=self.features, opt=2, jit=True)
 

@@ -139,7 +139,8 @@ def _state_walked(part: list[Statement]) -> list[View]:
 
 def _can_share(host: _Group, group: _Group, walked: View) -> bool:
     short = len(host.prologue) + len(group.body) <= MAX_STATEMENTS
-    return short and any(view.buffer is walked.buffer for view in _state_walked(host.prologue))
+    wide = walked.squeezed().shape[-1] >= 8  # a reduction lays its vectors across narrow rows, which is slow to write
+    return short and wide and any(view.buffer is walked.buffer for view in _state_walked(host.prologue))
 
 
 def _scalars_first(groups: list[_Group | Step]) -> list[_Group | Step]:

@@ -15,7 +15,7 @@ from .fusion import fuse
 from .kernel import Loop, Step
 from .schedule import schedule
 from .statements import Translation
-from .views import Buffer, View
+from .views import Buffer, View, padded_row_length
 
 ALIGNMENT = 64
 
@@ -31,17 +31,20 @@ class Plan:
 
 
 def lower(graph: Graph, for_caches: bool = True) -> Plan:
-    """`for_caches` allows the copies and merged passes that pay on a CPU."""
+    """`for_caches` allows the padding, copies and merged passes that pay on a CPU."""
     inputs, outputs = ([Buffer(*x.type, temporary=False) for x in values] for values in (graph.inputs, graph.outputs))
     variables = {w: Buffer(w.shape, w.dtype, temporary=False) for w in graph.variables}
+    for buffer in variables.values() if for_caches else ():
+        buffer.row_length = padded_row_length(buffer.shape, buffer.dtype)
 
     def steps_of(graph: Graph, inputs: list[View], outputs: list[Buffer], state: list[Buffer]) -> list[Step]:
         """The graph's outputs go to `outputs`, and those after them replace `state`."""
         graph = rewrite(graph, EXPANSIONS)
-        translation = Translation(graph, inputs, variables, steps_of, for_caches)
-        updates = {buffer: translation.result(value) for buffer, value in zip(state, graph.outputs[len(outputs) :])}
+        new_state = graph.outputs[len(outputs) :]
+        translation = Translation(graph, inputs, variables, dict(zip(new_state, state)), steps_of, for_caches)
+        updates = {buffer: translation.result(value, buffer) for buffer, value in zip(state, new_state)}
         for buffer, value in zip(outputs, graph.outputs):
-            translation.result(value).alias = buffer
+            translation.result(value, buffer).alias = buffer
         return schedule(fuse(translation.statements, translation.kept, for_caches), updates)
 
     results = Graph.of_values(graph.inputs, [*graph.outputs, *graph.updates.values()], checks=graph.checks)

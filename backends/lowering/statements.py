@@ -15,7 +15,7 @@ from graphdl.node import CONSTANT, VARIABLE, Node, Shape, Value
 from graphdl.tensor import Variable
 
 from .kernel import HostCall, Loop, Step
-from .views import Buffer, View
+from .views import Buffer, View, padded_row_length
 
 REDUCTIONS = ("sum", "max", "min", "cumulative_sum")
 _NEAR_BYTES = 64 * 1024
@@ -50,6 +50,7 @@ class Translation:
         graph: Graph,
         inputs: Sequence[View],
         variables: dict[Variable, Buffer],
+        destinations: dict[Value, Buffer],
         lower_body: Body,
         for_caches: bool,
     ) -> None:
@@ -59,23 +60,30 @@ class Translation:
         self._variables, self._lower_body, self._for_caches = variables, lower_body, for_caches
         self._own: set[Buffer] = set()
         self._node: Node | None = None
+        # A value that will replace a Variable is made in that Variable's layout.
+        self._layouts = {value.node: buffer for value, buffer in destinations.items() if buffer.row_length}
         for node in graph.nodes:
             if Value(node) not in self.views:
                 self._node = node
                 self.views.update(zip(node.outputs, self._translate(node, [self.views[x] for x in node.inputs])))
 
-    def result(self, value: Value) -> Buffer:
-        """A buffer that holds `value` and no other result."""
+    def result(self, value: Value, like: Buffer) -> Buffer:
+        """A buffer in the layout of `like` that holds `value` and no other result."""
         view, self._node = self.views[value], value.node
-        if not (view.buffer in self._own and view.is_whole()) or view.buffer in self.kept:
-            view = self._define("copy", view.shape, value.dtype, view)
+        usable = view.buffer in self._own and view.is_whole() and view.buffer.row_length == like.row_length
+        if not usable or view.buffer in self.kept:
+            view = self._copy(view, like.row_length)
         self.kept.add(view.buffer)
         return view.buffer
 
     def _new(self, shape: Shape, dtype: np.dtype) -> View:
-        buffer = Buffer(shape, dtype)
+        like = self._layouts.get(self._node) if self._node and self._node.op.name != "scan" else None
+        buffer = Buffer(shape, dtype, row_length=like.row_length if like and like.shape == shape else None)
         self._own.add(buffer)
         return buffer.view()
+
+    def _copy(self, view: View, row_length: int | None = None) -> View:
+        return self._write("copy", Buffer(view.shape, view.buffer.dtype, row_length=row_length).view(), view)
 
     def _write(self, op: str, target: View, *operands: View, **fields: Any) -> View:
         if target.size:
@@ -113,7 +121,7 @@ class Translation:
         return results
 
     def _reshape(self, shape: Shape, dtype: np.dtype, x: View) -> View:
-        return x.reshaped(shape) or self._reshape(shape, dtype, self._define("copy", x.shape, dtype, x))
+        return x.reshaped(shape) or self._reshape(shape, dtype, self._copy(x))
 
     def _permute_dims(self, shape: Shape, dtype: np.dtype, x: View, axes: tuple[int, ...]) -> View:
         return x.permuted(axes)
@@ -155,7 +163,7 @@ class Translation:
         is_dot = columns == 1 or (rows == 1 and b.strides[-1] != 1)
         if dtype.kind == "f" and inner > 1 and not is_dot:
             if self._for_caches and _is_strided(a) and min(rows, inner) >= 16 and _spans(a) > _NEAR_BYTES:
-                a = self._define("copy", a.shape, dtype, a)  # each tile would take a cache miss for every column
+                a = self._copy(a)  # each tile would take a cache miss for every column
             return self._define("matmul", shape, dtype, a, b)
         # Too thin to gain from tiles: a sum of products, which fuses into one pass over the operands.
         rank = len(shape)
@@ -178,7 +186,7 @@ class Translation:
         xs = operands[count:moving_count]
         # A transpose that every step reads is worth laying out once.
         fixed = [
-            self._define("copy", x.shape, x.buffer.dtype, x) if self._for_caches and _is_strided(x) else x
+            self._copy(x, padded_row_length(x.shape, x.buffer.dtype)) if self._for_caches and _is_strided(x) else x
             for x in operands[moving_count:]
         ]
         moving = [(Buffer(x.shape[1:], x.buffer.dtype, temporary=False), x) for x in (*xs, *ys)]

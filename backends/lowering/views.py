@@ -20,17 +20,26 @@ class Buffer:
     temporary: bool = True  # else the caller, a Variable, a constant or an enclosing loop provides it
     data: np.ndarray | None = None  # for a constant
     alias: Buffer | None = None  # the buffer whose memory it lives in
+    row_length: int | None = None  # for a matrix with padded rows, the elements from one row to the next
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return (self.shape[0] * self.row_length if self.row_length else math.prod(self.shape)) * self.dtype.itemsize
 
     @property
     def storage(self) -> Buffer:
         return self.alias.storage if self.alias else self
 
     def view(self) -> View:
-        return View(self, self.shape, contiguous_strides(self.shape))
+        return View(self, self.shape, (self.row_length, 1) if self.row_length else contiguous_strides(self.shape))
+
+
+def padded_row_length(shape: Shape, dtype: np.dtype) -> int | None:
+    """Rows that start on a cache line load twice as fast. That counts for a matrix that stays in the cache."""
+    if len(shape) != 2 or dtype.kind != "f" or shape[0] < 8 or math.prod(shape) * dtype.itemsize > 512 * 1024:
+        return None
+    length = shape[1] + -shape[1] % (64 // dtype.itemsize)
+    return length if shape[1] < length <= 1.35 * shape[1] and length > 16 else None
 
 
 def contiguous_strides(shape: Shape) -> tuple[int, ...]:
@@ -56,6 +65,8 @@ class View(NamedTuple):
     def is_whole(self) -> bool:
         """Whether it visits all of its buffer, in order."""
         view = self.squeezed()
+        if self.buffer.row_length:
+            return view == self.buffer.view()
         return (
             not self.offset
             and self.size == math.prod(self.buffer.shape)

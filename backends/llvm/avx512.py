@@ -1,0 +1,34 @@
+"""Primitives that AVX-512 can do faster another way."""
+
+import math
+from collections.abc import Callable
+
+from graphdl.dtypes import float32
+
+from .ir import Register
+
+
+def _estimate(x: Register) -> Register:
+    if x.lanes == 16:
+        return x.function.call("llvm.x86.avx512.rsqrt14.ps.512", [x, x, "i16 -1"], float32, 16)
+    low, high = (_estimate(x.shuffle(x, range(start, start + x.lanes // 2))) for start in (0, x.lanes // 2))
+    return low.shuffle(high, range(x.lanes))
+
+
+def sqrt(x: Register) -> Register:
+    """The divider takes 19 cycles for a vector of roots, and Adam waits on it for a quotient as well.
+
+    Refining the estimate of 1 / sqrt(x) leaves the divider free, and rounds as the instruction does
+    (below 1e-30, to within one unit in the last place).
+    """
+    if x.dtype != float32 or x.lanes % 16:
+        return x.intrinsic("sqrt")
+    inverse = _estimate(x)
+    root, half = x * inverse, inverse * 0.5
+    error = (-root).intrinsic("fma", half, 0.5)
+    root, half = root.intrinsic("fma", error, root), half.intrinsic("fma", error, half)
+    root = (-root).intrinsic("fma", root, x).intrinsic("fma", half, root)
+    return (x.eq(0) | x.eq(math.inf)).select(x, root)
+
+
+OVERRIDES: dict[str, Callable[..., Register]] = {"sqrt": sqrt}
