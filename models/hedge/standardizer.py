@@ -1,0 +1,51 @@
+"""Standardizer: running z-scores that survive gaps, outliers and changes of level."""
+
+from __future__ import annotations
+
+import numpy as np
+
+import graphdl as gd
+from graphdl import nn
+
+Updates = dict[gd.Variable, gd.Tensor]
+
+_LARGEST = 1e150  # its square is still finite
+_OUTLIER = 10.0
+_GENERATION = 5000.0
+
+
+class Standardizer(nn.Module):
+    """Scales one event, in which NaN marks a missing feature.
+
+    Each feature has two sets of moments: row 0 is in use, and row 1 has started later and will replace it. So a wild
+    value or an old level is forgotten altogether, which no rate of decay achieves.
+    """
+
+    def __init__(self, features: int, clip: float) -> None:
+        self.clip = clip
+        self.count, self.mean, self.variance = (gd.Variable(np.zeros((2, features)), trainable=False) for _ in range(3))
+        self.presence = gd.Variable(np.zeros(features), trainable=False)
+
+    def forward(self, x: gd.Tensor, events: gd.Tensor) -> tuple[gd.Tensor, Updates]:
+        """`x` scaled by the statistics of itself and the `events` before it, and the updates that would keep those."""
+        present = ~gd.isnan(x)
+        x = gd.clip(x, -_LARGEST, _LARGEST)
+        reach = gd.where(self.variance[0] > 0, _OUTLIER * gd.sqrt(self.variance[0]), np.inf)
+        tamed = gd.clip(x, self.mean[0] - reach, self.mean[0] + reach)
+        count = self.count + present
+        deviation, share = gd.where(present, tamed - self.mean, 0), present / gd.maximum(count, 1)
+        mean = self.mean + share * deviation
+        variance = (1 - share) * (self.variance + share * deviation * deviation)
+        presence = self.presence + (present - self.presence) / gd.minimum(events + 1, _GENERATION)
+
+        z = gd.where(variance[0] > 0, (x - mean[0]) / gd.sqrt(variance[0]), 0)
+        # A word or category that is only ever named with the value 1 has no z-score: its presence is the signal.
+        z = gd.where(present, gd.clip(z + (1 - presence), -self.clip, self.clip), 0)
+        # One learning rate suits narrow and wide events only if their lengths are alike.
+        z = z * (self.clip / gd.maximum(gd.sqrt(gd.sum(z * z)), self.clip))
+
+        ripe = count[1] >= gd.clip(0.75 * count[0], 8, _GENERATION)
+        in_use = np.array([[True], [False]])
+        moments = zip((self.count, self.mean, self.variance), (count, mean, variance))
+        updates = {old: gd.where(ripe, gd.where(in_use, new[1], 0), new) for old, new in moments}
+        return z, updates | {self.presence: presence}
