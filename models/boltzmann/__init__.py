@@ -1,5 +1,7 @@
-"""Restricted Boltzmann machines and deep belief networks."""
+"""Restricted Boltzmann machines and deep belief networks. Plots are in `graphdl.models.boltzmann.plots`."""
 
+from .dbn import DBN
 from .rbm import RBM
+from .supervised import DBNClassifier, DBNRegressor
 
-__all__ = ["RBM"]
+__all__ = ["DBN", "RBM", "DBNClassifier", "DBNRegressor"]

@@ -16,17 +16,17 @@ from sklearn.utils.validation import check_array, check_is_fitted
 import graphdl as gd
 from graphdl.random import Generator
 
-from ..base import Batches, Estimator, Rows, check_rows, host_generator, make_generator, map_rows, rules
+from ..base import Batches, Estimator, Rows, check_rows, make_generator, map_rows, rules
 from . import likelihood
 from .inputs import InputScale, suitable_units
 from .learning import ContrastiveDivergence, Head, Settings, default_rate
 from .machine import Machine
-from .pretraining import Pretraining
+from .pretraining import Data
 from .stack import Stack
 from .units import UNITS, Labelled
 
 RATE = rules.one_of("auto") | rules.POSITIVE
-_WARM_UP_EPOCHS, _WARM_UP_MOMENTUM = 5, 0.5
+WARM_UP_EPOCHS, _WARM_UP_MOMENTUM = 5, 0.5
 
 
 def check(name: str, value: Any, rule: rules.Rule) -> Any:
@@ -121,7 +121,7 @@ class Boltzmann(Estimator):
     def _run_stage(
         self,
         step: gd.Compiled,
-        data: tuple[Rows, ...],
+        data: Data,
         settings: Sequence[Settings],
         epochs: int,
         shuffle: Generator,
@@ -129,13 +129,11 @@ class Boltzmann(Estimator):
         rate_name: str = "learning_rate",
         done: int = 0,
     ) -> None:
-        """Run a step like that of `Pretraining` on X, y and known. `done` epochs count towards the warm-up."""
-        X, rows = data[0], data[0].shape[0]
-        y, known = (*data[1:], np.ones(rows, np.float32))[:2] if len(data) > 1 else np.zeros((2, rows), np.float32)
-        batches = Batches(X, y, known, batch_size=self.batch_size)
+        """Run a step like that of `Pretraining`. `done` earlier epochs count towards the warm-up of the momentum."""
+        batches, rows = Batches(*data, batch_size=self.batch_size), len(data.y)
 
         def run_epoch(epoch: int) -> Iterator[tuple[int, float]]:
-            pace, most = self._pace(epoch, epochs), _WARM_UP_MOMENTUM if done + epoch < _WARM_UP_EPOCHS else 1.0
+            pace, most = self._pace(epoch, epochs), _WARM_UP_MOMENTUM if done + epoch < WARM_UP_EPOCHS else 1.0
             now = tuple(
                 s._replace(rate=pace * s.rate, supervised_rate=pace * s.supervised_rate, momentum=min(s.momentum, most))
                 for s in settings
@@ -144,12 +142,6 @@ class Boltzmann(Estimator):
 
         cure = f"{'' if self.scale else 'set scale=True, or '}lower {rate_name} from {settings[0].rate:.3g}"
         self._train(run_epoch, epochs=epochs, rows=rows, stage=stage, cure=cure)
-
-    def _pretrain(self, layers: Pretraining, *arguments: Any, **options: Any) -> None:
-        self._run_stage(gd.compile(layers.step), *arguments, **options)
-
-    def _seed(self) -> int:
-        return int(host_generator(self._generator).integers(2**63))
 
     def _rows(self, X: Any) -> Rows:
         check_is_fitted(self)

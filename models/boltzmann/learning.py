@@ -56,7 +56,7 @@ class Momentum(nn.Module):
 
 
 def statistics(machine: Machine, v: gd.Tensor, share: gd.Tensor) -> Moves:
-    """The gradient of -sum(share * free energy). That of the likelihood is this for the data, less that for the model."""
+    """The gradient of -sum(share * free energy). The likelihood's is this for the data, less this for the model."""
     a, share = machine.up(v), share[:, None]
     h = machine.hidden.mean(a)
     found = {
@@ -108,9 +108,7 @@ class Learner(nn.Module):
         """One update, and the loss of each row. `target` is y, and 1 or 0 for whether each row's y is known."""
         machine, head = self.machine, self.head
         directions, losses = self.directions(v, share, settings)
-        if directions:
-            directions[machine.weights] = directions[machine.weights] - settings.decay * machine.weights
-        moves = {w: settings.rate * direction for w, direction in directions.items()}
+        moves = self.moves(directions, settings)
         if head is not None and target is not None:
             errors = target[1] * head.losses(head(machine.hidden.mean(machine.up(v))), target[0])
             losses = errors if losses is None else losses
@@ -119,17 +117,21 @@ class Learner(nn.Module):
                 # The head's scores move in proportion to its width.
                 damping = max(1, machine.hidden.size / 32) if w is head.weights else 1
                 moves[w] = moves.get(w, 0) + settings.supervised_rate / damping * direction
-        self.update(moves, settings.momentum)
-        with gd.no_grad():
-            machine.average.assign(machine.average + _AVERAGING * gd.sum(share[:, None] * (v - machine.average), 0))
+        self.update(moves, settings.momentum, v, share)
         assert losses is not None
         return losses.detach()
 
-    def update(self, moves: Moves, momentum: float) -> None:
+    def moves(self, directions: Moves, settings: Settings) -> Moves:
+        weights = self.machine.weights
+        return {w: settings.rate * (g - settings.decay * w if w is weights else g) for w, g in directions.items()}
+
+    def update(self, moves: Moves, momentum: float, v: gd.Tensor, share: gd.Tensor) -> None:
+        machine = self.machine
         self.momentum.apply_moves(moves, momentum)
-        for units in self.machine.gaussians().values():
+        for units in machine.gaussians().values():
             units.d.assign(gd.maximum(units.d, _LEAST_D))
-        self.machine.constrain()
+        machine.constrain()
+        machine.average.assign(machine.average + _AVERAGING * gd.sum(share[:, None] * (v - machine.average), 0))
         self.updates.assign(self.updates + 1)
 
 

@@ -50,6 +50,29 @@ class Machine(nn.Module):
         pair.generative = gd.Variable(self.generative.detach())
         return pair
 
+    def copy_upward(self, source: Machine) -> None:
+        """Take on the way from the visible to the hidden units of `source`. Its labels count with their mean."""
+        n = self.visible.size
+        with gd.no_grad():
+            self.weights.assign(source.weights[:n])
+            self.hidden_bias.assign(source.hidden_bias + source.average[n:] @ source.weights[n:])
+            for side, units in self.gaussians().items():
+                units.d.assign(source.gaussians()[side].d)
+
+    def mirror(self, below: Machine) -> None:
+        """Become `below` upside down, which leaves the distribution of the layer between the two as it was.
+
+        Extra hidden units and label units keep a tenth of their weights: with none, the extra ones would stay alike.
+        """
+        n, m = below.hidden.size, below.visible.size
+        with gd.no_grad():
+            self.weights.assign((self.weights / 10).at[:n, :m].set(below.weights.T))
+            _assign_first(self.visible_bias, below.hidden_bias)
+            _assign_first(self.hidden_bias, below.visible_bias)
+            for side, units in self.gaussians().items():
+                _assign_first(units.d, below.gaussians()["hidden" if side == "visible" else "visible"].d)
+        self.constrain()
+
     def randomize(self, generator: Generator) -> None:
         bounded = self.visible.plain.support == self.hidden.support == (0, 1)
         spread = 0.1 if bounded else min(0.1, 0.3 / math.sqrt(max(self.weights.shape)))

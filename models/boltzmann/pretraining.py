@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,19 @@ from .units import Labelled
 _ROWS_FOR_MEAN = 1024
 
 
+class Data(NamedTuple):
+    """Rows, their targets, and 1 or 0 for whether each target is known."""
+
+    X: Rows
+    y: np.ndarray
+    known: np.ndarray
+
+    @classmethod
+    def of(cls, X: Rows, y: np.ndarray | None = None) -> Data:
+        rows = X.shape[0]
+        return cls(X, np.zeros(rows, np.int64) if y is None else y, np.full(rows, y is not None, np.float32))
+
+
 class Pretraining(nn.Module):
     """Learners for the layers of `stack` from number `first` on. The layers below only pass the data up."""
 
@@ -28,7 +41,7 @@ class Pretraining(nn.Module):
     def step(
         self, x: Any, y: gd.Tensor, known: gd.Tensor, share: gd.Tensor, most_share: float, settings: Sequence[Settings]
     ) -> gd.Tensor:
-        """One update of each layer from the bottom up, and their summed loss. `known` is 0 for a row without a `y`."""
+        """One update of each layer from the bottom up, and their summed loss."""
         v, loss, depth = self.stack.scale(x), gd.zeros((), gd.float32), 0
         for layer, (learner, setting) in enumerate(zip(self.learners, settings), self.first):
             with gd.no_grad():
@@ -43,19 +56,15 @@ class Pretraining(nn.Module):
         return loss
 
 
-def center(stack: Stack, layer: int, X: Rows, y: np.ndarray | None = None) -> None:
+def center(stack: Stack, layer: int, data: Data) -> None:
     """Start the visible biases of a layer from the mean of what it will see."""
+    X, y, _ = data
     machine, rows = stack.machines[layer], np.arange(0, X.shape[0], -(-X.shape[0] // _ROWS_FOR_MEAN))
     with gd.no_grad():
         if layer:
-            mean = gd.mean(map_rows(gd.compile(stack_means(stack, layer)), X, rows=rows), 0)
+            mean = gd.mean(map_rows(gd.compile(lambda x: stack.means(x, layer)), X, rows=rows), 0)
         else:
             mean = stack.scale(column_means(X))
         if isinstance(machine.visible, Labelled):
-            assert y is not None
             mean = gd.concat([mean, (np.bincount(y, minlength=machine.visible.classes) / len(y)).astype(np.float32)])
         machine.center_on(mean, len(rows) if layer else X.shape[0])
-
-
-def stack_means(stack: Stack, depth: int) -> Any:
-    return lambda x: stack.means(x, depth)

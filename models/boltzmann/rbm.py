@@ -14,7 +14,7 @@ import graphdl as gd
 from ..base import check_rows, map_rows, rules
 from .common import Generative, check
 from .inputs import dense
-from .pretraining import Pretraining, center
+from .pretraining import Data, Pretraining, center
 
 
 @dataclass(repr=False, eq=False)
@@ -51,11 +51,11 @@ class RBM(Generative):
             X = check_rows(self, X, reset=fresh)
             if fresh:
                 self._start(X, [self.n_components], [self.hidden])
-                center(self._stack, 0, X)
+                center(self._stack, 0, Data.of(X))
             else:
                 self._observe(X)
             settings, epochs = [self._settings(self._stack.top, self.learning_rate)], 1 if partial else self.epochs
-            self._run_stage(self._step, (X,), settings, epochs, self._generator, done=len(self.history_))
+            self._run_stage(self._step, Data.of(X), settings, epochs, self._generator, done=len(self.history_))
         return self
 
     def free_energy(self, X: Any) -> np.ndarray:

@@ -9,7 +9,7 @@ import graphdl as gd
 from graphdl import nn
 from graphdl.random import Generator
 
-from .inputs import InputScale
+from .inputs import InputScale, dense
 from .machine import Machine
 from .units import Labelled
 
@@ -46,9 +46,9 @@ class Stack(nn.Module):
     def encode(self, x: Any) -> gd.Tensor:
         return self.means(x, len(self.machines))
 
-    def bottom_input(self, g: gd.Tensor, generator: Generator | None = None, depth: int | None = None) -> gd.Tensor:
-        """The input of the visible units, from the values `g` of layer `depth`; by means unless a generator is given."""
-        for machine in reversed(self.machines[1:depth]):
+    def bottom_input(self, g: gd.Tensor, generator: Generator | None = None) -> gd.Tensor:
+        """The input of the visible units, from the top layer's values `g`; by means unless a generator is given."""
+        for machine in reversed(self.machines[1:]):
             a, units = machine.down(g)[:, : machine.visible.plain.size], machine.visible.plain
             g = units.mean(a) if generator is None else units.sample(a, generator)
         return self.machines[0].down(g)[:, : self.machines[0].visible.plain.size]
@@ -58,6 +58,9 @@ class Stack(nn.Module):
 
     def reconstruct(self, x: Any) -> gd.Tensor:
         return self.decode(self.encode(x))
+
+    def squared_errors(self, x: Any) -> gd.Tensor:
+        return gd.sum(gd.square(dense(x) - self.reconstruct(x)), 1)
 
     def label_log_probabilities(self, x: Any) -> gd.Tensor:
         return gd.log_softmax(self.top.label_scores(self.means(x, len(self.machines) - 1)).astype(gd.float64), 1)
@@ -78,7 +81,7 @@ class Stack(nn.Module):
         return self.scale.inverse(lowest.mean(a) if mean else lowest.sample(a, generator))
 
     def log_weight(self, x: Any, generator: Generator | None = None) -> gd.Tensor:
-        """log p(x, g) - log q(g | x) + log Z in float64, for one draw g of the layers below the top machine's hidden one.
+        """log p(x, g) - log q(g | x) + log Z in float64, for one draw g of all hidden layers but the top one.
 
         Its expectation, less log Z, is a lower bound on log p(x); for one machine it is log p(x) itself.
         """

@@ -1,0 +1,249 @@
+"""DBN: a deep belief network as a model of the rows, and with label units of their classes too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+
+import graphdl as gd
+from graphdl.random import Generator
+
+from ..base import Batches, check_labels, check_rows, encode_labels, find_classes, rules
+from .common import RATE, WARM_UP_EPOCHS, Generative, check
+from .finetuning import Autoencoder, WakeSleep
+from .layered import Layered
+from .learning import Learner, Settings, default_rate
+from .machine import Machine
+from .pretraining import Data, center
+from .stack import Stack
+from .units import UNITS, Labelled
+
+
+def _has_labels(model: DBN) -> bool:
+    if not (hasattr(model, "classes_") if model.__sklearn_is_fitted__() else model.label_units):
+        raise AttributeError("this DBN has no label units; fit it with label_units=True, or pass y to add_layer")
+    return True
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class DBN(Layered, Generative):
+    """A stack of restricted Boltzmann machines. See docs/boltzmann.md for the arguments."""
+
+    label_units: bool = False
+    fine_tuning: str | None = None
+    fine_tune_epochs: int = 50
+
+    _rules = {
+        "label_units": rules.FLAG,
+        "fine_tuning": rules.one_of(None, "wake_sleep", "autoencoder"),
+        "fine_tune_epochs": rules.integer(1),
+    }
+
+    def _build(self) -> None:
+        self._adopt(self._new_stack(len(getattr(self, "classes_", ()))))
+        self._untie(self.n_untied_)
+
+    def _untie(self, count: int) -> None:
+        """Give the lowest `count` machines downward weights of their own."""
+        self.n_untied_: int = count
+        machines = self._stack.machines
+        self._adopt(Stack(self._stack.scale, [*(machine.untied() for machine in machines[:count]), *machines[count:]]))
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Train each layer for `epochs` passes, then fine-tune if asked to. `y` is used only with `label_units`."""
+        with self._fitting():
+            if self.label_units and self.fine_tuning == "autoencoder":
+                raise ValueError("an autoencoder has no use for labels; set label_units=False")
+            X = check_rows(self, X, reset=True)
+            data = Data.of(X, self._codes(y, X.shape[0], new=True) if self.label_units else None)
+            self.n_untied_ = 0
+            self._start_layers(X)
+            self._contrast(data, range(len(self._stack.machines)), self.epochs, self.learning_rate)
+            if self.fine_tuning == "wake_sleep":
+                self._wake_sleep(data, self.fine_tune_epochs)
+            elif self.fine_tuning == "autoencoder":
+                self._autoencode(data, self.fine_tune_epochs)
+        return self
+
+    def _codes(self, y: Any, rows: int, new: bool) -> np.ndarray:
+        y = check_labels(self, y, rows)
+        if new:
+            self.classes_ = find_classes(y)
+        return self._positions(y)
+
+    def _positions(self, labels: np.ndarray) -> np.ndarray:
+        try:
+            return encode_labels(labels, self.classes_)
+        except ValueError as error:  # its advice is about partial_fit
+            raise ValueError(str(error).split("; name every class")[0]) from None
+
+    def _contrast(self, data: Data, layers: range, epochs: int, rate: float | str, centered: bool = False) -> None:
+        def learner_for(layer: int, generator: Generator) -> tuple[Learner, Settings]:
+            machine = self._stack.machines[layer]
+            return self._divergence(machine, generator), self._settings(machine, rate)
+
+        self._train_layers(data, layers, learner_for, epochs, centered=centered)
+
+    def _require_belief_network(self, action: str) -> None:
+        check_is_fitted(self)
+        if self.n_untied_ == len(self._stack.machines):
+            raise ValueError(
+                f"an autoencoder has no associative memory, so it cannot {action}; fine-tune a copy instead"
+            )
+
+    def _more_rows(self, X: Any) -> Any:
+        X = self._rows(X)
+        self._require_support(X)
+        return X
+
+    def add_layer(
+        self,
+        X: Any,
+        n_components: int,
+        *,
+        y: Any = None,
+        hidden: str | None = None,
+        init: str = "auto",
+        epochs: int | None = None,
+        learning_rate: float | str | None = None,
+    ) -> Self:
+        """Train one more layer on top, with label units if `y` is given. The layers below stay as they are.
+
+        `init="transpose"` starts from the present top machine upside down, which keeps p(x); "auto" does so if it fits.
+        """
+        self._require_belief_network("take another layer")
+        size = int(check("n_components", n_components, rules.integer(1)))
+        check("hidden", hidden, rules.one_of(None, *UNITS))
+        check("init", init, rules.one_of("auto", "transpose", "random"))
+        epochs = check("epochs", self.epochs if epochs is None else epochs, rules.integer(0))
+        rate = check("learning_rate", self.learning_rate if learning_rate is None else learning_rate, RATE)
+        if hasattr(self, "classes_"):
+            raise ValueError("label units belong to the top layer, so nothing can go above them; add them last")
+        hidden = hidden or self.units_[-2 if init == "transpose" else -1]
+        fits = hidden == self.units_[-2] and size >= self.layer_sizes_[-2]
+        if init == "transpose" and not fits:
+            raise ValueError(f"init='transpose' needs at least {self.layer_sizes_[-2]} {self.units_[-2]} units")
+        with self._fitting(resume=True):
+            X, below, depth = self._more_rows(X), self._stack.top, len(self._stack.machines)
+            data = Data.of(X, None if y is None else self._codes(y, X.shape[0], new=True))
+            visible = type(below.hidden)(below.hidden.size)
+            machine = Machine(visible if y is None else Labelled(visible, len(self.classes_)), UNITS[hidden](size))
+            self.layer_sizes_, self.units_ = (*self.layer_sizes_, size), (*self.units_, hidden)
+            self._adopt(Stack(self._stack.scale, [*self._stack.machines, machine]))
+            machine.randomize(self._generator)
+            center(self._stack, depth, data)
+            if fits and init != "random":
+                machine.mirror(below)
+            self._contrast(data, range(depth, depth + 1), epochs, rate, centered=True)
+        return self
+
+    def wake_sleep(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        epochs: int | None = None,
+        learning_rate: float | str = "auto",
+        gibbs_steps: int = 3,
+    ) -> Self:
+        """Fine-tune by the up-down algorithm, with `gibbs_steps` in the associative memory. Label units need `y`."""
+        self._require_belief_network("run wake-sleep")
+        epochs = check("epochs", self.fine_tune_epochs if epochs is None else epochs, rules.integer(1))
+        check("learning_rate", learning_rate, RATE)
+        check("gibbs_steps", gibbs_steps, rules.integer(1))
+        if y is not None and not hasattr(self, "classes_"):
+            raise ValueError("this DBN has no label units for y; fit it with label_units=True, or pass y to add_layer")
+        with self._fitting(resume=True):
+            X = self._more_rows(X)
+            data = Data.of(X, self._codes(y, X.shape[0], new=False) if hasattr(self, "classes_") else None)
+            self._wake_sleep(data, epochs, learning_rate, gibbs_steps)
+        return self
+
+    def _wake_sleep(self, data: Data, epochs: int, rate: float | str = "auto", gibbs_steps: int = 3) -> None:
+        self._untie(len(self._stack.machines) - 1)
+        chain = {"gibbs_steps": int(gibbs_steps), "sample_visible": True}
+        settings = [
+            self._settings(machine, default_rate(machine) / 10 if rate == "auto" else rate)._replace(**chain)
+            for machine in self._stack.machines
+        ]
+        step = gd.compile(WakeSleep(self._stack, self._generator).step)
+        self._run_stage(step, data, settings, epochs, self._generator, "wake-sleep", done=WARM_UP_EPOCHS)
+
+    def fine_tune_autoencoder(self, X: Any, *, epochs: int | None = None, learning_rate: float | str = "auto") -> Self:
+        """Untie the layers, and train `reconstruct` with Adam. The model then no longer defines p(x)."""
+        check_is_fitted(self)
+        epochs = check("epochs", self.fine_tune_epochs if epochs is None else epochs, rules.integer(1))
+        check("learning_rate", learning_rate, RATE)
+        if hasattr(self, "classes_"):
+            raise ValueError("an autoencoder has no use for labels; fit a DBN without label units")
+        with self._fitting(resume=True):
+            self._autoencode(Data.of(self._more_rows(X)), epochs, learning_rate)
+        return self
+
+    def _autoencode(self, data: Data, epochs: int, rate: float | str = "auto") -> None:
+        self._untie(len(self._stack.machines))
+        rate = min(0.01, max(0.001, 1 / max(self.layer_sizes_))) if rate == "auto" else float(rate)
+        learner, batches = Autoencoder(self._stack), Batches(data.X, batch_size=self.batch_size)
+        step = gd.compile(learner.step)
+
+        def run_epoch(epoch: int) -> Iterator[tuple[int, float]]:
+            learner.optimizer.lr = rate * self._pace(epoch, epochs)
+            return batches.run(step, shuffle=self._generator)
+
+        self._train(run_epoch, epochs=epochs, rows=len(batches), stage="autoencoder")
+
+    def sample(
+        self, n_samples: int = 1, *, y: Any = None, steps: int = 1000, mean: bool = False, random_state: Any = None
+    ) -> np.ndarray:
+        """Rows from independent chains of `steps` Gibbs steps in the top machine, each followed by a pass down.
+
+        With `y`, a label or a list of them, there are `n_samples` rows for each in turn. With `mean` the last draw is
+        replaced by its mean.
+        """
+        self._require_belief_network("generate")
+        if y is not None and not hasattr(self, "classes_"):
+            raise ValueError("this DBN has no label units, so it cannot generate by class; fit with label_units=True")
+        labels = np.array([-1]) if y is None else self._positions(np.ravel(y))
+        if not len(labels):
+            raise ValueError("y names no class to generate")
+        return self._generate(labels.repeat(check("n_samples", n_samples, rules.integer(1))), steps, mean, random_state)
+
+    def lower_bound(self, X: Any, *, draws: int = 10, random_state: Any = 0) -> np.ndarray:
+        """The variational lower bound on log p(x) of each row in nats, estimated from `draws` upward passes."""
+        self._require_belief_network("give a likelihood")
+        X, stack, generator = self._rows(X), self._stack, self._draws(random_state)
+        draws = int(check("draws", draws, rules.integer(1)))
+
+        def mean_weight(x: Any) -> gd.Tensor:
+            return gd.mean(gd.scan(lambda _, __: (None, stack.log_weight(x, generator)), None, length=draws)[1], 0)
+
+        return self._log_weights(mean_weight, X) - self.log_partition().value
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """The mean of `lower_bound`; for an autoencoder, minus the squared error of a row. `y` is not used."""
+        check_is_fitted(self)
+        if self.n_untied_ < len(self._stack.machines):
+            return float(self.lower_bound(X).mean())
+        X, stack = self._rows(X), self._stack
+        return -float(self._map(stack.squared_errors, X).mean())
+
+    @available_if(_has_labels)
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        X = self._rows(X)
+        return self._map(self._stack.label_log_probabilities, X)
+
+    @available_if(_has_labels)
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The exact probability of each of `classes_` under the top machine, given the means of the layer below."""
+        return gd.exp(self.predict_log_proba(X)).numpy()
+
+    @available_if(_has_labels)
+    def predict(self, X: Any) -> np.ndarray:
+        """The label of the lowest free energy."""
+        best = self.predict_log_proba(X).argmax(1)
+        return self.classes_[best]
