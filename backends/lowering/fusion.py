@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from .kernel import Step
 from .launches import launch_of
 from .statements import REDUCTIONS, Statement
-from .views import Buffer
+from .views import Buffer, View
 
 MAX_STATEMENTS = 64
 """Bounds a kernel, since the time to compile one grows faster than its length."""
