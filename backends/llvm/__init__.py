@@ -4,8 +4,11 @@ import numpy as np
 
 from graphdl.backend import Backend, Program
 from graphdl.graph import Graph
+from graphdl.node import Node
 from graphdl.profile import Profile
 
+from ..lowering import Launch, all_steps, lower
+from .jit import generate
 from .profiler import Profiler
 from .program import NativeProgram
 from .target import Target, host_target
@@ -17,6 +20,14 @@ class LLVMBackend(Backend):
 
     def compile(self, graph: Graph) -> Program:
         return NativeProgram(graph, self.target)
+
+    def kernels_of(self, graph: Graph) -> tuple[Graph, list[list[Node]]]:
+        plan = lower(graph)
+        return plan.graph, [step.nodes for step in plan.steps if isinstance(step, Launch)]
+
+    def code(self, graph: Graph) -> str:
+        launches = [step for step in all_steps(lower(graph).steps) if isinstance(step, Launch)]
+        return str(generate(dict.fromkeys(step.kernel for step in launches), self.target)[0])
 
     def profile(self, graph: Graph, inputs: list[np.ndarray], seconds: float) -> Profile:
         return Profiler(graph, self.target).measure(inputs, seconds)

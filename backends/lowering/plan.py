@@ -22,6 +22,7 @@ ALIGNMENT = 64
 
 @dataclass
 class Plan:
+    graph: Graph  # after the expansions, so it holds the nodes that the steps name
     steps: list[Step]
     inputs: list[Buffer]
     outputs: list[Buffer]
@@ -32,6 +33,7 @@ class Plan:
 
 def lower(graph: Graph, for_caches: bool = True) -> Plan:
     """`for_caches` allows the padding, copies and merged passes that pay on a CPU."""
+    graph = rewrite(graph, EXPANSIONS)
     inputs, outputs = ([Buffer(*x.type, temporary=False) for x in values] for values in (graph.inputs, graph.outputs))
     variables = {w: Buffer(w.shape, w.dtype, temporary=False) for w in graph.variables}
     for buffer in variables.values() if for_caches else ():
@@ -39,7 +41,6 @@ def lower(graph: Graph, for_caches: bool = True) -> Plan:
 
     def steps_of(graph: Graph, inputs: list[View], outputs: list[Buffer], state: list[Buffer]) -> list[Step]:
         """The graph's outputs go to `outputs`, and those after them replace `state`."""
-        graph = rewrite(graph, EXPANSIONS)
         new_state = graph.outputs[len(outputs) :]
         translation = Translation(graph, inputs, variables, dict(zip(new_state, state)), steps_of, for_caches)
         updates = {buffer: translation.result(value, buffer) for buffer, value in zip(state, new_state)}
@@ -51,7 +52,7 @@ def lower(graph: Graph, for_caches: bool = True) -> Plan:
     steps = steps_of(results, [x.view() for x in inputs], outputs, [variables[w] for w in graph.updates])
     arena = _Arena()
     arena.place(steps)
-    return Plan(steps, inputs, outputs, variables, arena.offsets, arena.size)
+    return Plan(graph, steps, inputs, outputs, variables, arena.offsets, arena.size)
 
 
 def all_steps(steps: list[Step]) -> Iterator[Step]:

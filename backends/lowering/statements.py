@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from graphdl import dtypes
+from graphdl.compile.rewrites import rewrite
 from graphdl.graph import Graph
 from graphdl.node import CONSTANT, VARIABLE, Node, Shape, Value
 from graphdl.tensor import Variable
 
+from .expansions import EXPANSIONS
 from .kernel import HostCall, Loop, Step
 from .views import Buffer, View, padded_row_length
 
@@ -193,7 +195,9 @@ class Translation:
         items = [View(buffer, x.shape[1:], x.strides[1:]) for buffer, x in moving[: len(xs)]]
         outputs = [buffer for buffer, _ in moving[len(xs) :]]
         results = Graph.of_values(body.inputs, body.outputs[count:] + body.outputs[:count], checks=body.checks)
-        steps = self._lower_body(results, carries + items + fixed, outputs, [x.buffer for x in carries])
+        steps = self._lower_body(
+            rewrite(results, EXPANSIONS), carries + items + fixed, outputs, [x.buffer for x in carries]
+        )
         self.statements.append(
             Loop(
                 steps,

@@ -1,0 +1,113 @@
+"""`gd.export_onnx`: a function or module as an ONNX file.
+
+Shapes are static, so to leave the batch size free we trace at three sizes and find each number that grows with it.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..compile.function import compile
+from ..errors import located
+from ..graph import Graph
+from ..nn.module import Module
+from ..node import CONSTANT, INPUT, VARIABLE, Node, Value
+from ..state import no_grad
+from ..tensor import Operand, asarray
+from .operators import CONVERTERS, Writer
+
+_BATCH_SIZES = (1031, 1033, 1049)  # primes, to coincide with no layer's size; too large for constants to be folded
+_OPSET, _IR_VERSION = 18, 9
+
+
+class ExportError(ValueError):
+    """A function does something that an ONNX file cannot hold."""
+
+
+def export_onnx(
+    function: Callable[..., Any],
+    example: Operand | tuple[Operand, ...],
+    path: str | os.PathLike[str],
+    *,
+    free_batch: bool = True,
+) -> None:
+    """Write `function`, with the current values of its Variables, for inputs like `example` (an array, or a tuple).
+
+    With `free_batch`, the leading axis of every input may have any size. A Module is exported in evaluation mode.
+    The inputs are called input0, input1, ... and the outputs output0, output1, ...
+    """
+    import onnx
+
+    examples = [asarray(x) for x in (example if isinstance(example, tuple) else (example,))]
+    if free_batch and not all(x.ndim for x in examples):
+        raise located(ExportError, "export_onnx: a scalar input has no batch axis; pass free_batch=False")
+    modules = [(module, module.training) for module in (function.modules() if isinstance(function, Module) else ())]
+    traced = compile(function, backend="numpy")
+    try:
+        for module, _ in modules:
+            module.training = False
+        with no_grad():
+            graphs = [
+                traced.graph(*(np.zeros((size, *x.shape[1:]) if size else x.shape, x.dtype) for x in examples))
+                for size in (_BATCH_SIZES if free_batch else (None,))
+            ]
+    finally:
+        for module, training in modules:
+            module.training = training
+    model = _model(graphs)
+    onnx.checker.check_model(model, full_check=True)
+    onnx.save_model(model, path, format="protobuf")
+
+
+def _model(graphs: list[Graph]) -> Any:
+    from onnx import helper
+
+    first = graphs[0]
+    for node in first.nodes:
+        if node.inputs and node.op.name not in CONVERTERS:
+            raise located(ExportError, f"export_onnx: the op `{node.op}` cannot be exported", node.source)
+    if first.updates:
+        raise located(ExportError, "export_onnx: the function assigns to a Variable; export one that only predicts")
+    if len({tuple(node.op for node in graph.nodes) for graph in graphs}) > 1:
+        raise located(ExportError, "export_onnx: the ops depend on the batch size; pass free_batch=False")
+
+    writer = Writer(_BATCH_SIZES[: len(graphs)])
+    names = {value: f"input{i}" for i, value in enumerate(first.inputs)}
+    for versions in zip(*(graph.nodes for graph in graphs)):
+        node = versions[0]
+        try:
+            if node.op is not INPUT:
+                names[Value(node)] = _convert(writer, versions, [names[value] for value in node.inputs])
+        except ValueError as error:
+            raise located(ExportError, f"export_onnx: `{node.op}` {error}", node.source) from None
+    for i, value in enumerate(first.outputs):
+        writer.op("Identity", names[value], output=f"output{i}")
+
+    def declared(prefix: str, values: Sequence[Sequence[Value]]) -> list[Any]:
+        infos = []
+        for i, versions in enumerate(zip(*values)):
+            axes = zip(*(value.shape for value in versions))
+            shape = [sizes[0] if len(set(sizes)) == 1 else "batch" if sizes == _BATCH_SIZES else None for sizes in axes]
+            infos.append(
+                helper.make_tensor_value_info(f"{prefix}{i}", helper.np_dtype_to_tensor_dtype(versions[0].dtype), shape)
+            )
+        return infos
+
+    inputs, outputs = declared("input", [g.inputs for g in graphs]), declared("output", [g.outputs for g in graphs])
+    graph = helper.make_graph(writer.nodes, "graphdl", inputs, outputs, writer.initializers)
+    return helper.make_model(
+        graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION, producer_name="graphdl"
+    )
+
+
+def _convert(writer: Writer, versions: Sequence[Node], operands: list[str]) -> str:
+    node = versions[0]
+    if node.op is VARIABLE:
+        return writer.constant(node.attrs["variable"].numpy())
+    if node.op is CONSTANT:
+        return writer.growing([version.attrs["value"] for version in versions])
+    return CONVERTERS[node.op.name](writer, versions, *operands)

@@ -1,0 +1,107 @@
+import numpy as np
+import onnxruntime
+import pytest
+
+import graphdl as gd
+from graphdl import nn
+from graphdl.export import ExportError, export_onnx
+from graphdl.export.operators import CONVERTERS
+
+rng = np.random.default_rng(0)
+W = gd.Variable(rng.normal(size=(6, 4)).astype("f4"))
+
+FUNCTIONS = {
+    "arithmetic": lambda x: (x * 2 + 1 - x / 3) ** 3 - abs(-x) * gd.sign(x) + gd.floor(x),
+    "exponentials": lambda x: [f(x) for f in (gd.exp, gd.tanh, gd.sigmoid, gd.erf, gd.sin, gd.cos, gd.softplus)],
+    "near zero": lambda x: (gd.expm1(x * 1e-6) * 1e6, gd.log1p(x * 1e-6) * 1e6, gd.log(gd.sqrt(abs(x)))),
+    "selection": lambda x: (gd.maximum(x, 0.1), gd.minimum(x, x[:, :1]), gd.clip(x, -1, 1), nn.relu(x)),
+    "logic": lambda x: (
+        (x > 0) & (x <= 1) | ~(x == 2) ^ (x < 1),
+        gd.where(x > 0, x > 1, x < -1),
+        gd.any(x > 1, axis=1),
+    ),
+    "reductions": lambda x: (
+        x.sum(1),
+        x.mean(0),
+        x.max(),
+        x.min(1),
+        x.argmax(1),
+        x.argmin(0),
+        x.std(1),
+        (x > 0).sum(1),
+    ),
+    "softmax": lambda x: (gd.softmax(x @ W, -1), gd.log_softmax(x, 1), gd.cumulative_sum(x, 1)),
+    "shapes": lambda x: (x.T, x.reshape(-1), x.reshape(-1, 2, 3)[:, ::-1, 1:], x[::-1], x[:, None] * x[..., None]),
+    "joins": lambda x: (
+        gd.concat([x, x], 1),
+        gd.concat([x, -x]),
+        gd.stack([x, x], -1),
+        gd.pad(x, 1),
+        gd.pad(x, [(0, 0), (1, 2)], constant_values=2),
+    ),
+    "gathers": lambda x: (W[x.argmax(1)], x[:, [0, -1, 0]], gd.take_along_axis(x, x.argmax(1, keepdims=True), 1)),
+    "gradient": gd.grad(lambda x: gd.sum(gd.tanh(x @ W) ** 2) + gd.sum(x[:, :2])),
+}
+
+
+def run(path, *inputs):
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return session.run(None, {f"input{i}": x for i, x in enumerate(inputs)})
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_runtime_agrees_at_any_batch_size(name, tmp_path):
+    export_onnx(FUNCTIONS[name], np.zeros((3, 6), "f4"), tmp_path / "f.onnx")
+    for rows in (1, 5, 40):
+        x = rng.normal(size=(rows, 6)).astype("f4")
+        expected = FUNCTIONS[name](gd.tensor(x))
+        expected = expected if isinstance(expected, tuple | list) else [expected]
+        for got, wanted in zip(run(tmp_path / "f.onnx", x), expected, strict=True):
+            np.testing.assert_allclose(got, wanted.numpy(), rtol=1e-4, atol=1e-5, strict=True)
+
+
+def test_the_cases_reach_every_converter():
+    graphs = [gd.compile(f).graph(np.zeros((1031, 6), "f4")) for f in FUNCTIONS.values()]
+    assert set(CONVERTERS) <= {node.op.name for graph in graphs for node in graph.nodes}
+
+
+def test_a_module_is_exported_in_evaluation_mode_and_left_as_it_was(tmp_path):
+    net = nn.Sequential(nn.Linear(6, 8), nn.GELU(), nn.Dropout(0.5), nn.Linear(8, 3))
+    x = rng.normal(size=(9, 6)).astype("f4")
+    export_onnx(net, x, tmp_path / "net.onnx")
+    assert net.training and net[2].training
+    np.testing.assert_allclose(run(tmp_path / "net.onnx", x)[0], net.eval()(x).numpy(), atol=1e-6)
+
+
+def test_a_bad_index_is_refused_by_the_runtime_too(tmp_path):
+    table = nn.Embedding(5, 3)
+    export_onnx(table, np.array([0]), tmp_path / "table.onnx")
+    np.testing.assert_array_equal(run(tmp_path / "table.onnx", np.array([4, 0]))[0], table.weight.numpy()[[4, 0]])
+    for bad in (5, -1):
+        with pytest.raises(Exception, match="out of data bounds"):
+            run(tmp_path / "table.onnx", np.array([bad]))
+
+
+def test_a_fixed_batch_allows_what_a_free_one_cannot(tmp_path):
+    def f(x, y):
+        return x * np.sqrt(len(x)).item() + y[0]
+
+    x, y = np.ones((4, 2), "f4"), np.ones((3, 2), "f4")
+    with pytest.raises(ExportError, match="free_batch=False"):
+        export_onnx(f, (x, y), tmp_path / "f.onnx")
+    export_onnx(f, (x, y), tmp_path / "f.onnx", free_batch=False)
+    np.testing.assert_array_equal(run(tmp_path / "f.onnx", x, y)[0], np.full((4, 2), 3))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: gd.sort(x), r"`argsort`(.|\n)*test_onnx.py"),
+        (lambda x: nn.dropout(x), "`uniform`"),
+        (lambda x: W.assign(W + x.sum()) + 0, "assigns to a Variable"),
+    ],
+)
+def test_what_cannot_be_exported_is_refused_by_name(function, message, tmp_path):
+    with pytest.raises(ExportError, match=message):
+        export_onnx(function, np.zeros((2, 6), "f4"), tmp_path / "f.onnx")
+    assert not (tmp_path / "f.onnx").exists()
