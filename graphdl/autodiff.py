@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from . import tree
 from .errors import GradientError, located
-from .node import Op, serials
+from .node import Op, Value, serials
 from .operators import FUNCTIONS
 from .ops.creation import ones, zeros_like
 from .ops.reductions import sum_to_shape
@@ -43,7 +44,7 @@ def collect(outputs: Iterable[Tensor], floor: int) -> tuple[list[Record], dict[A
         elif origin not in records:
             records.add(origin)
             stack.extend(origin.inputs)
-    return sorted(records, key=lambda entry: entry.serial), boundary
+    return sorted(records, key=operator.attrgetter("serial")), boundary
 
 
 def backpropagate(
@@ -73,33 +74,34 @@ def backpropagate(
         if output._flags & GRAD:
             send(output, seed)
     for entry in reversed(records):
-        op, inputs = entry.op, entry.inputs
-        wanted = [type(x) is Tensor and x._flags & GRAD and (needed is None or slot(x) in needed) for x in inputs]
+        op, inputs, attrs = entry.op, entry.inputs, entry.attrs
+        flags, wanted = GRAD, []
+        for x in inputs:
+            own = x._flags if type(x) is Tensor else 0
+            flags |= own
+            wanted.append(own & GRAD and (needed is None or slot(x) in needed))
         if not any(wanted):
             continue
-        flags = GRAD
-        for x in inputs:
-            flags |= x._flags & STATEFUL if type(x) is Tensor else 0
+        flags &= GRAD | STATEFUL | SYMBOLIC
         if op.joint_rule:
             gs = [take((entry, i) if i else entry) for i in range(len(entry.results))]
             if any(g is not None for g in gs):
                 outs = [_result(entry, i, flags) for i in range(len(gs))]
-                for x, want, g in zip(inputs, wanted, op.joint_rule(gs, outs, inputs, wanted, **entry.attrs)):
+                for x, want, g in zip(inputs, wanted, op.joint_rule(gs, outs, inputs, wanted, **attrs)):
                     if want and g is not None:
                         send(x, g)
         elif (g := take(entry)) is not None:
-            out = _result(entry, 0, flags)
+            arguments = g, Tensor(entry.results[0], flags, entry), *inputs
             for x, want, rule in zip(inputs, wanted, op.rules):
                 if want and rule:
-                    send(x, rule(g, out, *inputs, **entry.attrs))
+                    send(x, rule(*arguments, **attrs) if attrs else rule(*arguments))
     return cotangents
 
 
 def _result(entry: Record, position: int, flags: int) -> Tensor:
     value = entry.results[position]
-    if value.dtype.kind != "f":
-        flags &= ~GRAD
-    return Tensor(value, flags | SYMBOLIC * isinstance(value, tuple), entry, position)
+    flags &= STATEFUL | GRAD * (value.dtype.kind == "f")
+    return Tensor(value, flags | SYMBOLIC * (type(value) is Value), entry, position)
 
 
 def _downstream(records: list[Record], targets: set[Any]) -> set[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -98,14 +99,31 @@ def _no_steps(step: Step, carries: list[Tensor], items: list[Tensor], spare: int
     """The cell is traced, to learn the types of the ys and what gets a gradient of zero, as it would when compiled."""
     trace = Trace(compiling=True)
     with trace.active():
-        new, ys = step([parameter(x) for x in carries], [_item_parameter(x) for x in items])
-    reached = collect(new + ys, trace.floor)[1].items()
-    others = [read(key) if isinstance(key, Variable) else x for key, x in reached]
-    others = [x for x in items + others if x._flags & (GRAD | SYMBOLIC) == GRAD]
+        carried, sliced = [_carry_parameter(x) for x in carries], [_item_parameter(x) for x in items]
+        new, ys = step(list(carried), list(sliced))
+    reached = [collect([x], trace.floor)[1] for x in new + ys]
+    sources: dict[Any, Tensor] = dict(zip(carried + sliced, carries + items))
+    for key, x in itertools.chain(*(found.items() for found in reached)):
+        if isinstance(key, Variable) or not x._flags & SYMBOLIC:
+            sources.setdefault(key, read(key) if isinstance(key, Variable) else x)
     results = carries + [zeros((spare, *y.shape), y.dtype) for y in ys]
-    if others:
-        results = record(_NO_STEPS, carries + others, {"carries": len(carries)}, [x._value for x in results])
+    if any(x.requires_grad for x in sources.values()):
+        attrs = {"reached": [{i for i, key in enumerate(sources) if key in found} for found in reached]}
+        results = record(_NO_STEPS, list(sources.values()), {**attrs, "carries": len(new)}, [x._value for x in results])
     return results[: len(carries)], results[len(carries) :]
+
+
+def _no_steps_rule(gs: list, outs: list, inputs: list, wanted: Any, reached: list[set[int]], carries: int) -> list:
+    fed = {i for g, found in zip(gs, reached) if g is not None for i in found}
+    for _ in range(carries):
+        fed = fed.union(*(reached[i] for i in fed if i < carries))
+    passed = {i: g for i, g in enumerate(gs[:carries]) if g is not None}
+    return [passed[i] if i in passed else zeros_like(x) if i in fed else None for i, x in enumerate(inputs)]
+
+
+def _carry_parameter(x: Tensor) -> Tensor:
+    # Any float carry may come to depend on something trainable after the first step.
+    return parameter(x, GRAD * (x.dtype.kind == "f" and modes.recording))
 
 
 def _item_parameter(x: Tensor) -> Tensor:
@@ -117,8 +135,7 @@ def _traced(
 ) -> tuple[list[Tensor], list[Tensor]]:
     trace = Trace()
     with trace.active():
-        # Any float carry may come to depend on something trainable after the first step.
-        carried = [parameter(x, GRAD * (x.dtype.kind == "f" and modes.recording)) for x in carries]
+        carried = [_carry_parameter(x) for x in carries]
         sliced = [_item_parameter(x) for x in items]
         new, ys = step(list(carried), list(sliced))
         # Variables that the body assigns, the random counter among them, are carried too.
@@ -259,7 +276,5 @@ def _loop_rule(
 
 
 primitive("scan", _scan_types)
-_NO_STEPS = Op(
-    "no steps", joint_rule=lambda gs, outs, xs, wanted, carries: [*gs[:carries], *map(zeros_like, xs[carries:])]
-)
+_NO_STEPS = Op("no steps", joint_rule=_no_steps_rule)
 _LOOP = Op("loop", joint_rule=_loop_rule)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -23,7 +22,17 @@ from .tape import GRAD, NUMBERS, SPENT, STATEFUL, SYMBOLIC, WEAK, Record
 Operand = Any
 """A tensor, an array, a nested list or a Python number."""
 
-_kernels: dict[str, Callable[..., Any]] = {}
+_TRACKED, _KEPT, _LIVE = GRAD | STATEFUL, STATEFUL | SYMBOLIC, GRAD | SPENT
+
+
+class _Kernels(dict[str, Callable[..., Any]]):
+    """The eager backend's kernels, found at their first use."""
+
+    def __missing__(self, name: str) -> Callable[..., Any]:
+        return self.setdefault(name, get_backend(EAGER_BACKEND).kernels[name])
+
+
+_kernels = _Kernels()
 
 
 class Tensor(Operators):
@@ -127,8 +136,6 @@ class Tensor(Operators):
         return float(data.item())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if sys._getframe(1).f_code.co_name == "_matmul_dispatch":
-            return np.array(None)  # only this makes SciPy hand `sparse @ tensor` over to __rmatmul__
         data = self._data("conversion to a NumPy array")
         if self._flags & (GRAD | SPENT) == GRAD and modes.recording:
             raise located(GradientError, "NumPy would drop this tensor's gradient; use gd functions, or .numpy()")
@@ -148,7 +155,9 @@ class Tensor(Operators):
         return _new_tensor, (self.numpy(), self._flags & GRAD * (not self._flags & SPENT))
 
     def _arithmetic(self, name: str, *operands: Operand) -> Tensor:
-        if not self._flags & WEAK or not all(map(_is_weak, operands)):
+        if not self._flags & WEAK and len(operands) == 2:
+            return apply(OPS[name], operands[0], operands[1])  # a call without * costs half as much
+        if not all(map(_is_weak, operands)):
             return apply(OPS[name], *operands)
         if not name.startswith("bitwise"):  # Python counts with its booleans, where NumPy does logic
             operands = tuple(asarray(x, dtypes.float64) for x in operands)
@@ -263,6 +272,8 @@ def tensor(data: Operand, dtype: Any = None, *, requires_grad: bool = False, dev
 @public
 def asarray(x: Operand, dtype: Any = None) -> Tensor:
     """`x` as a tensor: a Variable's current value, a copy of host data, or the tensor itself."""
+    if type(x) is Tensor and dtype is None and not x._flags & (WEAK if modes.recording else WEAK | GRAD):
+        return x
     if isinstance(x, Tensor):
         x = read(x)
         dropped = WEAK if modes.recording else WEAK | GRAD | SPENT
@@ -291,37 +302,38 @@ def read(x: Tensor) -> Tensor:
 
 def apply(op: Op, *operands: Operand, **attrs: Any) -> Any:
     """Run `op`, or add it to the graph if an operand is symbolic, and put it on the tape if it needs to be there."""
-    flags, inputs, values = 0, [], []
+    flags, values = 0, []
+    inputs: Any = operands
     for x in operands:
         if type(x) is not Tensor:
             if op.signature and type(x) in NUMBERS:
-                inputs.append(x)
                 values.append(x)
                 continue
-            x = read(x) if isinstance(x, Variable) else asarray(x)
+            x = read(x) if type(x) is Variable else asarray(x)
+            inputs = [*inputs] if inputs is operands else inputs
+            inputs[len(values)] = x
         flags |= x._flags
-        inputs.append(x)
         values.append(x._value)
 
     if flags & SYMBOLIC:
         outputs = add_node(op, inputs, attrs).outputs
         result: Any = outputs[0] if len(outputs) == 1 else outputs
     else:
-        if not _kernels:
-            _kernels.update(get_backend(EAGER_BACKEND).kernels)
         try:
-            result = modes.quiet.run(_kernels[op.name], *values, **attrs)
+            kernel = _kernels[op.name]
+            result = modes.quiet.run(kernel, *values, **attrs) if attrs else modes.quiet.run(kernel, *values)
         except (ValueError, TypeError, IndexError, OverflowError) as error:
             add_node(op, inputs, attrs, stand_in)  # the shape rule gives the better message, if it has one
             raise located(type(error), str(error) if type(error) is IndexError else f"{op.name}: {error}") from None
 
     if type(result) is list:
         return record(op, inputs, attrs, result)
-    if flags & (GRAD | SPENT) == GRAD and op.rules and modes.recording and result.dtype.kind == "f":
+    # The rest is `record`, with its common cases written out.
+    if not flags & _TRACKED or not (modes.recording or live_placeholders):
+        return Tensor(result, flags & _KEPT)
+    if flags & _LIVE == GRAD and op.rules and modes.recording and result.dtype.kind == "f":
         return Tensor(result, flags & ~WEAK, Record(op, inputs, attrs, (result,)))
-    if flags & (GRAD | STATEFUL):
-        return record(op, inputs, attrs, (result,))[0]
-    return Tensor(result, flags & SYMBOLIC)
+    return record(op, inputs, attrs, (result,))[0]
 
 
 def record(

@@ -41,7 +41,7 @@ class _Carried:
         return True
 
 
-def _fingerprint(x: Any) -> Hashable:
+def _fingerprint(x: Any) -> tuple[Any, ...]:
     """Equal for arguments that no function can tell apart. A user's own __eq__ promises less than that."""
     kind = type(x)
     if isinstance(x, float | complex | np.generic | slice):

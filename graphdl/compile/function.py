@@ -59,7 +59,10 @@ class Compiled:
             key = self._key(call, args, kwargs)
         except SymbolicArgument:
             return self.function(*args, **kwargs)
-        return self._run(key, self._variant(key), call)
+        variant = self._variant(key)
+        if variant.program is not None and variant.runs_directly:
+            return variant.result(variant.program.run(call.arrays))
+        return self._run(key, variant, call)
 
     def _run(self, key: tuple[Any, ...], variant: Variant, call: Arguments) -> Any:
         while True:
@@ -124,7 +127,10 @@ class Compiled:
 
     def _key(self, call: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         if not kwargs and not self._static:
-            return modes.recording, (), *map(call.describe, args)
+            key: list[Any] = [modes.recording, ()]
+            for x in args:  # faster than map, which leaves the interpreter
+                key.append(call.describe(x))
+            return tuple(key)
         named = [*enumerate(args), *kwargs.items()]
         return modes.recording, tuple(kwargs), *[call.describe(x, name in self._static) for name, x in named]
 

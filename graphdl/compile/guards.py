@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import datetime
+import functools
 import operator
 from collections.abc import Callable, Collection
 from typing import Any
@@ -13,7 +15,7 @@ from ..state import clock
 from ..tape import SYMBOLIC
 from ..tensor import Tensor
 
-ATOMS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, range, slice)
+ATOMS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, range, slice, datetime.date)
 """The types whose objects count as the same when they print the same."""
 
 
@@ -79,14 +81,19 @@ class Guards:
 
     def __init__(self) -> None:
         self.every_call: list[Guard] = []
+        self.contents: list[Guard] = []  # also for every call: those that keep a copy, so that identity is no help
         self.every_epoch: list[Guard] = []  # these cannot fail unless the clock has moved
         self.while_tracing: list[Guard] = []  # on generators, whose state matters only if the function draws
         self._epoch = -1
 
+    @functools.cached_property
+    def _identities(self) -> tuple[list[Callable[[], Any]], list[Any]]:
+        return [guard.fetch for guard in self.every_call], [guard.expected for guard in self.every_call]
+
     def changed_by_tracing(self) -> str | None:
         """The path of something that the function has changed, so that its Python must run again."""
         generators, self.while_tracing = self.while_tracing, []
-        return first_failure(generators + self.every_call + self.every_epoch)
+        return first_failure(generators + self.every_call + self.contents + self.every_epoch)
 
     def failed(self) -> str | None:
         """The path of a guard that no longer holds, if there is one."""
@@ -95,4 +102,7 @@ class Guards:
             if path := first_failure(self.every_epoch):
                 return path
             self._epoch = epoch
-        return first_failure(self.every_call)
+        fetches, expected = self._identities
+        if not all(map(operator.is_, map(operator.call, fetches), expected)):
+            return first_failure(self.every_call + self.contents)
+        return first_failure(self.contents) if self.contents else None

@@ -19,6 +19,7 @@ import sys
 import sysconfig
 import threading
 import types
+import weakref
 from collections import ChainMap, UserDict, deque
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -34,6 +35,7 @@ from .guards import ATOMS, Guard, Guards, same_content, same_items
 
 _MISSING = object()
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+_DICT_VIEWS: Any = type({}.keys()) | type({}.values()) | type({}.items())
 _READS_EVERY_ATTRIBUTE = {"vars", "__dict__", "asdict", "astuple"}
 # Python calls these methods without the code naming them. Those left out read every attribute, for no arithmetic.
 _SPECIAL_METHOD = re.compile(r"__(?!(init|new|repr|str|eq|hash|[gs]etstate|reduce|reduce_ex|setattr|delattr)__)\w+__")
@@ -85,7 +87,7 @@ class _Search:
     def _visit(self, x: Any, path: str) -> None:
         if isinstance(x, str):
             self._strings.add(x)
-        if isinstance(x, (*ATOMS, Tensor)) or x is _MISSING or id(x) in self._seen:
+        if isinstance(x, (*ATOMS, Tensor, types.CodeType)) or x is _MISSING or id(x) in self._seen:
             return
         self._seen[id(x)] = x
         if isinstance(x, types.FunctionType):
@@ -96,6 +98,10 @@ class _Search:
             self._queue += [(x.__self__, "self"), (getattr(x, "__func__", None), path)]
         elif isinstance(x, property | functools.partial | staticmethod | classmethod | functools.cached_property):
             self._queue += [(getattr(x, name, None), path) for name in ("fget", "func", "args", "keywords", "__func__")]
+        elif isinstance(x, weakref.ref):
+            self._watch(path, x)
+        elif isinstance(x, operator.attrgetter | operator.methodcaller):
+            self.names.update(re.findall(r"\w+", repr(x)))
         elif isinstance(x, np.random.Generator | np.random.RandomState | random.Random):
             with suppress(NotImplementedError):  # SystemRandom has no state
                 self.guards.while_tracing.append(Guard(path, lambda: pickle.dumps(x), operator.eq))
@@ -108,16 +114,18 @@ class _Search:
     def _visit_array(self, x: Any, path: str) -> None:
         # What cannot become an array cannot become a tensor.
         with suppress(TypeError, ValueError, RuntimeError):
-            self.guards.every_call.append(Guard(path, functools.partial(np.asarray, x), same_content, np.array))
+            self.guards.contents.append(Guard(path, functools.partial(np.asarray, x), same_content, np.array))
+        if isinstance(x, np.ndarray) and x.dtype == object:
+            self._queue += [(item, path) for item in x.flat]
         if hasattr(type(x), "columns"):
-            self.guards.every_call.append(Guard(path, lambda: tuple(x.columns)))
+            self.guards.contents.append(Guard(path, lambda: tuple(x.columns)))
 
     def _visit_contents(self, x: Any, path: str) -> None:
-        guards = self.guards.every_call
+        guards = self.guards.contents
         if isinstance(x, dict | types.MappingProxyType | UserDict | ChainMap):
             guards += [Guard(path, view, same_items, tuple) for view in (x.keys, x.values)]
             self._queue += [(part, f"{path}[{key!r}]") for key, item in x.items() for part in (key, item)]
-        elif isinstance(x, list | tuple | deque | set | frozenset):
+        elif isinstance(x, list | tuple | deque | set | frozenset | _DICT_VIEWS):
             if not isinstance(x, tuple | frozenset):
                 guards.append(Guard(path, lambda: x, same_items, tuple))
             self._queue += [(item, f"{path}[{i}]") for i, item in enumerate(x) if not isinstance(item, int | float)]
@@ -151,7 +159,10 @@ class _Search:
         if isinstance(x, Watched):
             self.guards.every_epoch.append(Guard(path, own.keys, operator.eq, frozenset))
         elif _has_namespace(x):
-            self.guards.every_call.append(Guard(path, own.__len__, functools.partial(_may_grow, owner, self.names)))
+            # Python makes each larger integer anew, so that identity would never hold.
+            guards = self.guards.every_call if len(own) <= 256 else self.guards.contents
+            guards = self.guards.every_epoch if _is_our_code(x) else guards
+            guards.append(Guard(path, own.__len__, functools.partial(_may_grow, owner, self.names)))
 
     def _attributes_to_follow(self, x: Any, wanted: set[str]) -> set[str]:
         own = _namespace(x)
@@ -167,7 +178,9 @@ class _Search:
         if name == "__dict__" or name == "__class__":
             return
         if name in own:
-            self._watch(path, functools.partial(own.get, name, _MISSING), tally, by_epoch=isinstance(x, Watched))
+            self._watch(
+                path, functools.partial(own.get, name, _MISSING), tally, isinstance(x, Watched) or _is_our_code(x)
+            )
         elif not isinstance(x, type) and isinstance(getattr(type(x), name, None), types.MemberDescriptorType):
             self._watch(path, functools.partial(getattr, x, name, _MISSING), tally)
         else:
@@ -183,10 +196,12 @@ class _Search:
         found, space = names_in(function.__code__), function.__globals__
         self.names |= found.used
         self.tallied |= found.tallied
+        # A notebook's autoreload swaps the code of a function in place.
+        self._watch(function.__name__, functools.partial(getattr, function, "__code__"), "", _is_our_code(function))
         for name in sorted(found.globals):
             if (id(space), name) not in self._watched_globals:
                 self._watched_globals.add((id(space), name))
-                self._watch(name, functools.partial(space.get, name, _MISSING), name)
+                self._watch(name, functools.partial(space.get, name, _MISSING), name, _is_our_code(function))
         for name, cell in cells.items():
             self._watch(name, functools.partial(_contents, cell), name)
         for name in sorted(found.imported):
@@ -249,6 +264,11 @@ def _package(x: Any) -> str:
 
 def _is_engines(x: Any) -> bool:
     return _package(x) == "graphdl" and not _module_name(x).startswith("graphdl.models")
+
+
+def _is_our_code(x: Any) -> bool:
+    """Whether `x` is a function, class or module of graphdl.models, which nobody edits while it runs."""
+    return isinstance(x, types.FunctionType | type | types.ModuleType) and _package(x) == "graphdl"
 
 
 def _contents(cell: types.CellType) -> Any:

@@ -12,7 +12,7 @@ from ..node import INPUT, VARIABLE, Node, Value, leaf, serials
 from ..state import modes, using
 from ..tensor import GRAD, STATEFUL, SYMBOLIC, Tensor, Variable
 
-MAX_NODES = 100_000
+MAX_NODES = 50_000
 """The most ops that one trace may hold."""
 
 

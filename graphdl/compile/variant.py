@@ -71,6 +71,7 @@ class Variant:
         self._subgraph = None
         if any(self._carries) and not any(w.trainable for w in trace.assigned):
             self._subgraph = Subgraph([*parameters, *trace.initial.values()], results, trace.floor, True, backend)
+        self.runs_directly = not (self._subgraph or self._grads_read or self._grads_written)
 
     def _split_result(self, result: Any) -> list[Tensor]:
         """The tensors in `result`. Its structure and its plain values are kept."""
@@ -116,15 +117,15 @@ class Variant:
 
     def run(self, call: Arguments) -> Any:
         assert self.program is not None
-        if self._subgraph or self._grads_read or self._grads_written:
-            return self._run_on_tape(self.program, call)
-        return self._result(self.program.run(call.arrays), _AFTER_UPDATE)
+        if self.runs_directly:
+            return self.result(self.program.run(call.arrays))
+        return self._run_on_tape(self.program, call)
 
     def scan(self, call: Arguments, stepped: Sequence[bool], steps: int) -> Any:
         assert self.program is not None
         if not steps:
-            return self._result(self.program.stacked_outputs(0)[: len(self._carries)], _AFTER_SCAN)
-        return self._result(self.program.scan(call.arrays, stepped, steps), _AFTER_SCAN)
+            return self.result(self.program.stacked_outputs(0)[: len(self._carries)], _AFTER_SCAN)
+        return self.result(self.program.scan(call.arrays, stepped, steps), _AFTER_SCAN)
 
     def _run_on_tape(self, program: Program, call: Arguments) -> Any:
         tracked = {position: x for x, position in call.tracked.items()}
@@ -149,12 +150,12 @@ class Variant:
             for x, is_set in written:
                 set_grad(x, Tensor(next(left)) if is_set else None)
         if not self._subgraph:
-            return self._result(results, _AFTER_UPDATE)
+            return self.result(results)
         # The backward pass reads the arguments again, by when the caller may have edited an array.
         arguments = [tracked[i] if i in tracked else Tensor(x.copy()) for i, x in enumerate(arrays)]
         return self._nested(self._subgraph.on_tape(arguments + saved, results))
 
-    def _result(self, arrays: Sequence[np.ndarray], reason: str) -> Any:
+    def result(self, arrays: Sequence[np.ndarray], reason: str = _AFTER_UPDATE) -> Any:
         if live_placeholders and self._variables:  # a Graph must not take these for constants
             results = without_gradient(arrays, self._carries, reason)
             return self._nested([x if x.requires_grad else Tensor(x._value, STATEFUL) for x in results])
