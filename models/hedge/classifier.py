@@ -87,7 +87,7 @@ class HedgeClassifier(ClassifierMixin, OneAtATime):
         with self._fitting(resume=True) as fresh:
             stream = self._read_stream(X, y, sample_weight, classes, fresh)
             order, rows = stream.labels.sorted, len(stream.codes)
-            results = np.zeros((rows, len(order))) if proba else np.empty(rows, np.int64)
+            results: np.ndarray = np.zeros((rows, len(order))) if proba else np.empty(rows, np.int64)
             for chunk, shares in self._learn(stream, np.arange(rows), self._settle()):
                 guessed = ~shares.any(1)
                 if proba:

@@ -124,7 +124,7 @@ def plain(labels: np.ndarray) -> list[Any]:
 
 def as_labels(y: Any) -> np.ndarray:
     """One label as an array of one."""
-    if np.ndim(y) or isinstance(y, dict | set | np.ndarray):
+    if isinstance(y, list | tuple | dict | set | np.ndarray) or np.ndim(y):
         raise ValueError(f"the label must be one string or integer, not {y!r:.50}")
     return np.array([y])
 

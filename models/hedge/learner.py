@@ -107,8 +107,11 @@ class StreamLearner(Estimator):
         return self._settings
 
     def _build(self) -> None:
-        features, classes = self.capacity_
-        self._network = HedgeNetwork(
+        self._use(self._new_network(*self.capacity_), self.capacity_)
+        self._index()
+
+    def _new_network(self, features: int, classes: int) -> HedgeNetwork:
+        return HedgeNetwork(
             [features, *self._hidden_sizes()],
             classes,
             self._generator,
@@ -117,8 +120,10 @@ class StreamLearner(Estimator):
             clip=float(self.clip) if self.scale else None,
             init=self.init,
         )
-        self._step, self._predict = gd.compile(self._network.step), gd.compile(self._network.predict)
-        self._index()
+
+    def _use(self, network: HedgeNetwork, capacity: tuple[int, int]) -> None:
+        step, predict = gd.compile(network.step), gd.compile(network.predict)
+        self._network, self._step, self._predict, self.capacity_ = network, step, predict, capacity
 
     def _index(self) -> None:
         self._features = Features(self.features_, self.capacity_[0], self.positional_)
@@ -148,7 +153,7 @@ class StreamLearner(Estimator):
         if names:
             self.features_ = [*self.features_, *names]
             self.n_features_in_, self.positional_ = len(self.features_), False
-            vars(self).pop("feature_names_in_", None)
+            self.__dict__.pop("feature_names_in_", None)
             self._make_room(len(self.features_), 0)
             self._index()
 
@@ -165,9 +170,9 @@ class StreamLearner(Estimator):
         """Move to a larger network if need be. That takes new programs, so it at least doubles."""
         features, classes = (room if n <= room else _room_for(n) for n, room in zip(needed, self.capacity_))
         if (features, classes) != self.capacity_:
-            smaller, self.capacity_ = self._network, (features, classes)
-            self._build()
-            self._network.take_over(smaller)
+            larger = self._new_network(features, classes)
+            larger.take_over(self._network)  # before the swap, so that Ctrl-C loses nothing
+            self._use(larger, (features, classes))
 
     def _refuse(self, row: Sequence[Any], place: str = "this event", weight: float = 1.0) -> NoReturn:
         """Say why the network could not take in `row`."""

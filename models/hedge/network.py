@@ -18,7 +18,9 @@ LIMIT = 1e9
 """Inputs, scores and rates must stay below this, which keeps every update far from overflow."""
 
 _RULED_OUT = -1e30
-_WEIGHT_MEMORY = 10_000
+_WEIGHT_MEMORY = 10_000  # events
+_HEAVIEST = 10  # the most that an event's weight may multiply the rate by
+_RAREST = 1000  # the most that balancing may multiply an event's weight by
 
 
 def _minmax(losses: gd.Tensor) -> gd.Tensor:
@@ -163,10 +165,12 @@ class HedgeNetwork(nn.Module):
 
     def _relative_weight(self, weight: gd.Tensor, is_label: gd.Tensor, balanced: gd.Tensor, updates: Updates) -> Any:
         """`weight` over the recent root mean square of weights, so that weighting adds no noise to the descent."""
-        counts = updates[self.class_counts] = self.class_counts + weight * is_label
-        weight = gd.where(balanced > 0, weight * gd.sum(counts) / gd.sum(counts * is_label), weight)
-        memory = gd.minimum(self.events + 1, _WEIGHT_MEMORY)
-        power = updates[self.weight_power] = self.weight_power + (weight * weight - self.weight_power) / memory
+        counts = updates[self.class_counts] = (1 - 1 / _WEIGHT_MEMORY) * self.class_counts + weight * is_label
+        rarity = gd.minimum(gd.sum(counts) / gd.sum(counts * is_label), _RAREST)
+        weight = gd.where(balanced > 0, weight * rarity, weight)
+        power = self.weight_power + (weight * weight - self.weight_power) / gd.minimum(self.events + 1, _WEIGHT_MEMORY)
+        # Slowing all events down keeps their ratios, which cutting the heavy ones off would not.
+        power = updates[self.weight_power] = gd.maximum(power, weight * weight / _HEAVIEST**2)
         return gd.where(gd.isfinite(power), weight / gd.sqrt(power), np.nan)
 
 

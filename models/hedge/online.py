@@ -10,10 +10,10 @@ from typing import Any, Self
 
 import numpy as np
 
+import graphdl as gd
+
 from .events import as_labels, as_row, in_fixed_order, is_named
 from .learner import StreamLearner
-
-_UNUSABLE = (IndexError, TypeError, ValueError, OverflowError)
 
 
 class OneAtATime(StreamLearner):
@@ -50,10 +50,17 @@ class OneAtATime(StreamLearner):
         if not 0 <= weight < math.inf:
             raise ValueError(f"an event's weight must be finite and not negative, but w is {w!r} and the label {y!r}")
         event = (*row, self._labels.places[y], weight, *self._settings)  # type: ignore[misc]
+        self._call(self._step, event, weight)
+
+    def _call(self, function: gd.Compiled, values: Sequence[Any], weight: float = 1.0) -> gd.Tensor:
         try:
-            self._step(np.fromiter(event, np.float64, len(event)))
-        except _UNUSABLE:
-            self._refuse(row, weight=weight)
+            array = np.fromiter(values, np.float64, len(values))
+        except (TypeError, ValueError, OverflowError):
+            self._refuse(values)
+        try:
+            return function(array)
+        except IndexError:
+            self._refuse(values, weight=weight)
 
     def predict_proba_one(self, x: Any) -> dict[Any, float]:
         """The probability of each label so far; empty before any learning. Unknown features are ignored."""
@@ -68,11 +75,7 @@ class OneAtATime(StreamLearner):
     def _shares(self, x: Any) -> list[float]:
         if not (self._settings or self.__sklearn_is_fitted__()):
             return []
-        row, _ = self._features.read(x)
-        try:
-            return self._predict(np.fromiter(row, np.float64, len(row))).tolist()
-        except _UNUSABLE:
-            self._refuse(row)
+        return self._call(self._predict, self._features.read(x)[0]).tolist()
 
     # What river's pipelines, ensembles and evaluators ask of a classifier.
     _supervised = _multiclass = True
