@@ -9,6 +9,7 @@ import pytest
 from scipy import sparse
 from sklearn.datasets import load_digits, load_iris, make_moons
 
+import graphdl as gd
 from graphdl.models import DivergenceError, HedgeClassifier, load
 from graphdl.models.hedge import plot_alpha
 
@@ -156,6 +157,14 @@ def test_growing_keeps_what_was_learned(trained):
         model.learn_one(x | {"d": 1}, label, w=0)
     assert model.capacity_ == (4, 16)
     assert model.predict_proba_one(x) == pytest.approx(trained.predict_proba_one(x) | {7: 0, 8: 0}, abs=1e-6)
+
+
+def test_all_rows_at_once_equal_one_at_a_time(trained):
+    model, X = copy.deepcopy(trained), stream(6)[0]
+    model.learn_one({"d": 1, "e": 2}, -1)
+    table = pd.DataFrame(X, columns=list("abc")).assign(d=3.0, e=np.nan)
+    at_once = model._dense_output(gd.tensor(table.to_numpy())).numpy()
+    np.testing.assert_allclose(at_once, model.predict_proba(table), atol=1e-6)
 
 
 def test_a_model_of_named_features_matches_tables_by_name(trained):

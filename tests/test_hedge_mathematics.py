@@ -173,8 +173,8 @@ def standardized(X, clip=4.0):
     standardizer = Standardizer(X.shape[1], clip)
 
     def step(x, events):
-        z, updates = standardizer(x, events)
-        for variable, value in updates.items():
+        z = standardizer(x, events)
+        for variable, value in standardizer.updates(x, events).items():
             variable.assign(value)
         return z
 

@@ -108,6 +108,13 @@ class HedgeClassifier(ClassifierMixin, OneAtATime):
         best = self._table_shares(X).argmax(1)
         return self.labels_[best]
 
+    def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
+        """`predict_proba` in engine ops, for rows in the order of `features_`."""
+        x = gd.astype(x, gd.float64)
+        if spare := self.capacity_[0] - x.shape[1]:
+            x = gd.concat([x, gd.full((x.shape[0], spare), np.nan, dtype=gd.float64)], axis=1)
+        return gd.take(self._network.mixture(self._network(x)), self._labels.sorted, axis=1)
+
     def _table_shares(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         table = self._read_table(X, learning=False)

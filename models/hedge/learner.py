@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NoReturn
@@ -177,7 +176,7 @@ class StreamLearner(Estimator):
     def _refuse(self, row: Sequence[Any], place: str = "this event", weight: float = 1.0) -> NoReturn:
         """Say why the network could not take in `row`."""
         try:
-            refuse_unusable(zip(self.features_, row), math.inf if self._network.standardizer else LIMIT)
+            refuse_unusable(zip(self.features_, row), self._network.input_limit)
         except ValueError as error:
             raise ValueError(f"cannot use {place}: {error}") from None
         if weight and not 1e-150 < weight < 1e150:

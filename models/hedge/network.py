@@ -82,6 +82,7 @@ class HedgeNetwork(nn.Module):
     ) -> None:
         self.input_head, self.loss_scaling = input_head, loss_scaling
         self.standardizer = None if clip is None else Standardizer(sizes[0], clip)
+        self.input_limit = LIMIT if clip is None else math.inf
 
         def layer(depth: int, outputs: int, gain: float, threshold: float = 0.0) -> Layer:
             shape = sizes[depth], outputs
@@ -102,20 +103,23 @@ class HedgeNetwork(nn.Module):
         self.class_counts = gd.Variable(np.zeros(classes), trainable=False)
         self.weight_power = gd.Variable(0.0, trainable=False)
 
-    def forward(self, x: gd.Tensor) -> tuple[gd.Tensor, Updates]:
-        """The scores of every head, as (heads, classes), and the updates that would add `x` to the statistics."""
-        z, updates = self.standardizer(x, self.events) if self.standardizer else (gd.where(gd.isnan(x), 0, x), {})
+    def forward(self, x: gd.Tensor) -> gd.Tensor:
+        """The scores of every head, as (..., heads, classes)."""
+        z = self.standardizer(x, self.events) if self.standardizer else gd.where(gd.isnan(x), 0, x)
         hidden = [gd.astype(z, self.heads[0].weight.dtype)]
         for layer in self.layers:
             hidden.append(nn.relu(layer(hidden[-1])))
-        scores = gd.stack([head(h) for head, h in zip(self.heads, hidden[-len(self.heads) :])])
-        _require(gd.all(~gd.isinf(x) & (gd.abs(z) < LIMIT)) & gd.all(gd.abs(scores) < LIMIT))
-        return scores, updates
+        return gd.stack([head(h) for head, h in zip(self.heads, hidden[-len(self.heads) :])], axis=-2)
+
+    def mixture(self, scores: gd.Tensor) -> gd.Tensor:
+        """The probability of each class; all 0 until a class is known."""
+        mixed = gd.sum(gd.exp(self.log_alpha)[:, None] * gd.exp(_log_probabilities(scores, self.known)), -2)
+        return self.known * mixed / gd.sum(mixed, -1, keepdims=True)
 
     def predict(self, x: gd.Tensor) -> gd.Tensor:
-        """The probability of each class; all 0 until a class is known."""
+        """The mixture for one event. One that is out of bounds raises IndexError."""
         with gd.no_grad():
-            return self._mixture(self(x)[0])
+            return self.mixture(self._checked_scores(x))
 
     def step(self, event: gd.Tensor) -> gd.Tensor:
         """Predict, then learn. `event` holds the features, the class, the event's weight and the `Settings`.
@@ -126,8 +130,9 @@ class HedgeNetwork(nn.Module):
         features = event.shape[0] - 2 - len(Settings._fields)
         label, weight, *numbers = (event[i] for i in range(features, event.shape[0]))
         settings, counted = Settings(*numbers), weight > 0
-        scores, updates = self(event[:features])
-        prediction = self._mixture(scores.detach())
+        scores = self._checked_scores(event[:features])
+        prediction = self.mixture(scores.detach())
+        updates = self.standardizer.updates(event[:features], self.events) if self.standardizer else {}
 
         is_label = gd.arange(len(self.known)) == label
         updates[self.known] = self.known | is_label
@@ -159,9 +164,10 @@ class HedgeNetwork(nn.Module):
             state[name][tuple(map(slice, value.shape))] = value.numpy()
         self.load_state_dict(state)
 
-    def _mixture(self, scores: gd.Tensor) -> gd.Tensor:
-        mixed = gd.sum(gd.exp(self.log_alpha)[:, None] * gd.exp(_log_probabilities(scores, self.known)), 0)
-        return self.known * mixed / gd.sum(mixed)
+    def _checked_scores(self, x: gd.Tensor) -> gd.Tensor:
+        scores = self(x)
+        _require(~gd.any(gd.abs(x) >= self.input_limit) & gd.all(gd.abs(scores) < LIMIT))
+        return scores
 
     def _relative_weight(self, weight: gd.Tensor, is_label: gd.Tensor, balanced: gd.Tensor, updates: Updates) -> Any:
         """`weight` over the recent root mean square of weights, so that weighting adds no noise to the descent."""
@@ -175,7 +181,7 @@ class HedgeNetwork(nn.Module):
 
 
 def _log_probabilities(scores: gd.Tensor, known: gd.Tensor) -> gd.Tensor:
-    return gd.log_softmax(gd.where(known, scores, _RULED_OUT), 1)
+    return gd.log_softmax(gd.where(known, scores, _RULED_OUT), -1)
 
 
 def _require(condition: gd.Tensor) -> None:

@@ -26,26 +26,30 @@ class Standardizer(nn.Module):
         self.count, self.mean, self.variance = (gd.Variable(np.zeros((2, features)), trainable=False) for _ in range(3))
         self.presence = gd.Variable(np.zeros(features), trainable=False)
 
-    def forward(self, x: gd.Tensor, events: gd.Tensor) -> tuple[gd.Tensor, Updates]:
-        """`x` scaled by the statistics of itself and the `events` before it, and the updates that would keep those."""
-        present = ~gd.isnan(x)
-        x = gd.clip(x, -_LARGEST, _LARGEST)
-        reach = gd.where(self.variance[0] > 0, _OUTLIER * gd.sqrt(self.variance[0]), np.inf)
-        tamed = gd.clip(x, self.mean[0] - reach, self.mean[0] + reach)
-        count = self.count + present
-        deviation, share = gd.where(present, tamed - self.mean, 0), present / gd.maximum(count, 1)
-        mean = self.mean + share * deviation
-        variance = (1 - share) * (self.variance + share * deviation * deviation)
-        presence = self.presence + (present - self.presence) / gd.minimum(events + 1, _GENERATION)
-
-        z = gd.where(variance[0] > 0, (x - mean[0]) / gd.sqrt(variance[0]), 0)
+    def forward(self, x: gd.Tensor, events: gd.Tensor) -> gd.Tensor:
+        """`x` scaled by the statistics of itself and the `events` before it. Several rows do not see each other."""
+        _, mean, variance, presence = self._including(x[..., None, :], events)
+        mean, variance, presence = mean[..., 0, :], variance[..., 0, :], presence[..., 0, :]
+        z = gd.where(variance > 0, (gd.clip(x, -_LARGEST, _LARGEST) - mean) / gd.sqrt(variance), 0)
         # A word or category that is only ever named with the value 1 has no z-score: its presence is the signal.
-        z = gd.where(present, gd.clip(z + (1 - presence), -self.clip, self.clip), 0)
+        z = gd.where(gd.isnan(x), 0, gd.clip(z + (1 - presence), -self.clip, self.clip))
         # One learning rate suits narrow and wide events only if their lengths are alike.
-        z = z * (self.clip / gd.maximum(gd.sqrt(gd.sum(z * z)), self.clip))
+        return z * (self.clip / gd.maximum(gd.sqrt(gd.sum(z * z, -1, keepdims=True)), self.clip))
 
-        ripe = count[1] >= gd.clip(0.75 * count[0], 8, _GENERATION)
-        in_use = np.array([[True], [False]])
+    def updates(self, x: gd.Tensor, events: gd.Tensor) -> Updates:
+        """The new values that add one event to the statistics."""
+        count, mean, variance, presence = self._including(x[..., None, :], events)
+        ripe, in_use = count[1] >= gd.clip(0.75 * count[0], 8, _GENERATION), np.array([[True], [False]])
         moments = zip((self.count, self.mean, self.variance), (count, mean, variance))
         updates = {old: gd.where(ripe, gd.where(in_use, new[1], 0), new) for old, new in moments}
-        return z, updates | {self.presence: presence}
+        return updates | {self.presence: presence[0]}
+
+    def _including(self, x: gd.Tensor, events: gd.Tensor) -> tuple[gd.Tensor, ...]:
+        present = ~gd.isnan(x)
+        reach = gd.where(self.variance[0] > 0, _OUTLIER * gd.sqrt(self.variance[0]), np.inf)
+        tamed = gd.clip(gd.clip(x, -_LARGEST, _LARGEST), self.mean[0] - reach, self.mean[0] + reach)
+        count = self.count + present
+        deviation, share = gd.where(present, tamed - self.mean, 0), present / gd.maximum(count, 1)
+        variance = (1 - share) * (self.variance + share * deviation * deviation)
+        presence = self.presence + (present - self.presence) / gd.minimum(events + 1, _GENERATION)
+        return count, self.mean + share * deviation, variance, presence
