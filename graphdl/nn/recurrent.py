@@ -1,0 +1,342 @@
+"""Recurrent cells, the layers that run them along padded batches, and a binary Tree-LSTM cell.
+
+Gate orders, biases and names are PyTorch's. Weights are stored (in, out), so they are the transposes of PyTorch's.
+"""
+
+from __future__ import annotations
+
+from numbers import Integral
+from typing import Any, ClassVar, NamedTuple
+
+from .. import random
+from ..backend import check_device
+from ..errors import located
+from ..loop import scan
+from ..ops.creation import arange, zeros
+from ..ops.elementwise import check_range, sigmoid, tanh, where
+from ..ops.shapes import moveaxis
+from ..ops.windows import concat, split, stack
+from ..tensor import Operand, Tensor, Variable, asarray
+from .activations import relu
+from .layers import _drop_probability, dropout
+from .module import Module
+
+State = tuple[Tensor, ...]
+"""(h,), or for an LSTM (h, c)."""
+
+_NONLINEARITIES = {"tanh": tanh, "relu": relu}
+
+
+class _Gated(Module):
+    """Sizes, initial weights and checks of shapes."""
+
+    _state_names: ClassVar[tuple[str, ...]] = ("h",)
+
+    def __init__(self, input_size: int, hidden_size: int, device: str | None) -> None:
+        check_device(device)
+        self.input_size, self.hidden_size = self._size("input_size", input_size), self._size("hidden_size", hidden_size)
+
+    def _size(self, name: str, value: Any) -> int:
+        if not isinstance(value, Integral) or value < 1:
+            raise self._error(f"{name} must be a positive integer, not {value!r}")
+        return int(value)
+
+    def _error(self, message: str) -> Exception:
+        return located(ValueError, f"{type(self).__name__}: {message}")
+
+    def _drawn(self, shape: tuple[int, ...], dtype: Any, generator: random.Generator | None) -> Variable:
+        bound = self.hidden_size**-0.5
+        return Variable((generator or random.default_generator).uniform(shape, -bound, bound, dtype=dtype))
+
+    def _input(self, input: Operand, dtype: Any) -> Tensor:
+        x = asarray(input, dtype)
+        if x.shape[-1:] != (self.input_size,):
+            raise self._error(f"the last axis of an input of shape {x.shape} must hold the {self.input_size} features")
+        return x
+
+    def _state(self, hx: Any, shape: tuple[int, ...], dtype: Any) -> State:
+        if hx is None:
+            return (zeros(shape, dtype),) * len(self._state_names)
+        if len(self._state_names) == 2 and not (isinstance(hx, tuple | list) and len(hx) == 2):
+            raise self._error("a state must be a pair (h, c)")
+        state = tuple(asarray(x, dtype) for x in (hx if len(self._state_names) == 2 else [hx]))
+        for name, x in zip(self._state_names, state):
+            if x.shape != shape:
+                raise self._error(f"the state {name} must have shape {shape}, not {x.shape}")
+        return state
+
+
+class _Recurrence(_Gated):
+    """The arithmetic that a cell shares with its layer. A `suffix` picks one set of weights, such as "_l0"."""
+
+    _gates: ClassVar[int]
+
+    def _add_weights(self, suffix: str, inputs: int, bias: bool, *source: Any) -> None:
+        width = self._gates * self.hidden_size
+        for name, rows in ("weight_ih", inputs), ("weight_hh", self.hidden_size):
+            setattr(self, name + suffix, self._drawn((rows, width), *source))
+        for name in "bias_ih", "bias_hh":
+            setattr(self, name + suffix, self._drawn((width,), *source) if bias else None)
+
+    def _affine(self, x: Tensor, kind: str, suffix: str) -> Tensor:
+        y, bias = x @ getattr(self, f"weight_{kind}{suffix}"), getattr(self, f"bias_{kind}{suffix}")
+        return y if bias is None else y + bias
+
+    def _project(self, x: Tensor, suffix: str) -> Tensor:
+        """All that does not depend on the state, which a layer computes for every step at once."""
+        y, bias = self._affine(x, "ih", suffix), getattr(self, "bias_hh" + suffix)
+        return y if bias is None else y + bias
+
+    def _advance(self, projected: Tensor, state: State, suffix: str) -> State:
+        raise NotImplementedError
+
+
+class _Elman(_Recurrence):
+    _gates = 1
+    nonlinearity: str
+
+    def _choose(self, nonlinearity: str) -> None:
+        if nonlinearity not in _NONLINEARITIES:
+            raise self._error(f"nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
+        self.nonlinearity = nonlinearity
+
+    def _advance(self, projected: Tensor, state: State, suffix: str) -> State:
+        return (_NONLINEARITIES[self.nonlinearity](projected + state[0] @ getattr(self, "weight_hh" + suffix)),)
+
+
+class _LongShortTerm(_Recurrence):
+    _gates, _state_names = 4, ("h", "c")
+
+    def _advance(self, projected: Tensor, state: State, suffix: str) -> State:
+        h, c = state
+        i, f, g, o = split(projected + h @ getattr(self, "weight_hh" + suffix), 4, -1)
+        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        return sigmoid(o) * tanh(c), c
+
+
+class _ResetUpdate(_Recurrence):
+    _gates = 3
+
+    def _project(self, x: Tensor, suffix: str) -> Tensor:
+        return self._affine(x, "ih", suffix)  # the second bias stands behind the reset gate
+
+    def _advance(self, projected: Tensor, state: State, suffix: str) -> State:
+        (h,) = state
+        (xr, xz, xn), (hr, hz, hn) = split(projected, 3, -1), split(self._affine(h, "hh", suffix), 3, -1)
+        n = tanh(xn + sigmoid(xr + hr) * hn)
+        return (n + sigmoid(xz + hz) * (h - n),)
+
+
+class _Cell(_Recurrence):
+    weight_ih: Variable
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: str | None = None,
+        dtype: Any = "float32",
+        *,
+        generator: random.Generator | None = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, device)
+        self._add_weights("", self.input_size, bias, dtype, generator)
+
+    def forward(self, input: Operand, hx: Any = None) -> Any:
+        """The state after one input, or after one for each row. It starts from zeros if `hx` is None."""
+        x = self._input(input, self.weight_ih.dtype)
+        state = self._advance(self._project(x, ""), self._state(hx, (*x.shape[:-1], self.hidden_size), x.dtype), "")
+        return state if len(state) == 2 else state[0]
+
+
+class RNNCell(_Elman, _Cell):
+    """h = tanh(x @ weight_ih + bias_ih + h @ weight_hh + bias_hh), or the same with relu."""
+
+    def __init__(
+        self, input_size: int, hidden_size: int, bias: bool = True, nonlinearity: str = "tanh", *args: Any, **more: Any
+    ) -> None:
+        self._choose(nonlinearity)
+        super().__init__(input_size, hidden_size, bias, *args, **more)
+
+
+class LSTMCell(_LongShortTerm, _Cell):
+    """With gates i, f, g, o: c = sigmoid(f) * c + sigmoid(i) * tanh(g) and h = sigmoid(o) * tanh(c)."""
+
+
+class GRUCell(_ResetUpdate, _Cell):
+    """With gates r, z, n: h = (1 - z) * n + z * h. The reset gate r acts after the product with h and its bias."""
+
+
+class _Layout(NamedTuple):
+    """Where a batch holds no input, as masks that broadcast against it; and how many steps hold any."""
+
+    ended: Tensor | None
+    gaps: Tensor | None
+    longest: Tensor | None
+
+
+def _zeroed(x: Tensor, mask: Tensor | None) -> Tensor:
+    return x if mask is None else where(mask, 0, x)
+
+
+class _Layer(_Recurrence):
+    weight_ih_l0: Variable
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        device: str | None = None,
+        dtype: Any = "float32",
+        generator: random.Generator | None = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, device)
+        self.num_layers, self.dropout = self._size("num_layers", num_layers), _drop_probability(dropout)
+        self.batch_first, self.bidirectional, self.generator = bool(batch_first), bool(bidirectional), generator
+        for layer in range(self.num_layers):
+            suffixes = self._suffixes(layer)
+            inputs = len(suffixes) * self.hidden_size if layer else self.input_size
+            for suffix in suffixes:
+                self._add_weights(suffix, inputs, bias, dtype, generator)
+
+    def _suffixes(self, layer: int) -> list[str]:
+        return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
+
+    def forward(
+        self, input: Operand, hx: Any = None, lengths: Operand | None = None, *, gaps: Operand | None = None
+    ) -> tuple[Tensor, Any]:
+        """The last layer's output at every step, and the final state of every layer and direction.
+
+        `input` is (steps, batch, features), with `batch_first` (batch, steps, features), or one (steps, features).
+        With `lengths`, each sequence ends at its own: what follows is ignored, and its outputs there are zero.
+        Where the boolean `gaps` is true, output and state become zero, so sentences can lie end to end in a sequence.
+        """
+        x = self._input(input, self.weight_ih_l0.dtype)
+        if x.ndim not in (2, 3):
+            raise self._error(f"an input is a sequence with 2 axes or a batch with 3, not of shape {x.shape}")
+        if gaps is not None and ((gaps := asarray(gaps)).shape != x.shape[:-1] or gaps.dtype.kind != "b"):
+            raise self._error(f"gaps must be booleans of shape {x.shape[:-1]}, not {gaps.dtype} of {gaps.shape}")
+
+        def turned(x: Tensor) -> Tensor:
+            return moveaxis(x, 0, 1) if self.batch_first and x.ndim == 3 else x
+
+        x = turned(x)
+        layout = self._layout(x, lengths, None if gaps is None else turned(asarray(gaps)[..., None]))
+        x = _zeroed(_zeroed(x, layout.ended), layout.gaps)  # NaN there would reach the gradient of the weights
+        first = self._state(hx, (self.num_layers * (1 + self.bidirectional), *x.shape[1:-1], self.hidden_size), x.dtype)
+        last: list[State] = []
+        for layer in range(self.num_layers):
+            if layer:
+                x = dropout(x, self.dropout, self.training, self.generator)
+            outputs = []
+            for suffix in self._suffixes(layer):
+                state, output = self._run(x, tuple(part[len(last)] for part in first), layout, suffix)
+                last.append(state)
+                outputs.append(output)
+            x = concat(outputs, -1)
+        final = tuple(stack(parts) for parts in zip(*last))
+        return turned(x), final if len(final) == 2 else final[0]
+
+    def _layout(self, x: Tensor, lengths: Operand | None, gaps: Tensor | None) -> _Layout:
+        if lengths is None:
+            return _Layout(None, gaps, None)
+        if (lengths := asarray(lengths)).shape != x.shape[1:-1]:
+            raise self._error(f"lengths must have shape {x.shape[1:-1]}, one for each sequence, not {lengths.shape}")
+        lengths = check_range(lengths, len(x) + 1, what="sequence length")
+        ended = arange(len(x)).reshape((len(x), *(1,) * (x.ndim - 1))) >= lengths[..., None]
+        return _Layout(ended, gaps, lengths.max() if lengths.size else None)
+
+    def _run(self, x: Tensor, state: State, layout: _Layout, suffix: str) -> tuple[State, Tensor]:
+        def step(old: State, item: tuple[Any, ...]) -> tuple[State, Tensor]:
+            projected, ended, gap = item
+            new = tuple(_zeroed(part, gap) for part in self._advance(projected, old, suffix))
+            kept = new if ended is None else tuple(where(ended, *pair) for pair in zip(old, new))
+            return kept, _zeroed(new[0], ended)
+
+        items = self._project(x, suffix), layout.ended, layout.gaps
+        return scan(step, state, items, layout.longest, reverse=suffix.endswith("_reverse"))
+
+
+class RNN(_Elman, _Layer):
+    """`RNNCell` along a sequence: `output, h = rnn(x, h, lengths)`. The further arguments are those of `LSTM`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        *args: Any,
+        **options: Any,
+    ) -> None:
+        self._choose(nonlinearity)
+        super().__init__(input_size, hidden_size, num_layers, *args, **options)
+
+
+class LSTM(_LongShortTerm, _Layer):
+    """`LSTMCell` along a sequence: `output, (h, c) = lstm(x, (h, c), lengths)`. `dropout` acts between layers."""
+
+
+class GRU(_ResetUpdate, _Layer):
+    """`GRUCell` along a sequence: `output, h = gru(x, h, lengths)`. `dropout` acts between layers."""
+
+
+class TreeLSTMCell(_Gated):
+    """A binary Tree-LSTM. `cell.leaf(x)` is the state (h, c) of a word, and `cell(left, right)` that of a phrase.
+
+    The gates i, o and u see the word, or both children. Each child has a forget gate that sees that child alone.
+    """
+
+    _state_names = ("h", "c")
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        device: str | None = None,
+        dtype: Any = "float32",
+        *,
+        generator: random.Generator | None = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, device)
+        size = self.hidden_size
+        self.weight_leaf = self._drawn((self.input_size, 3 * size), dtype, generator)
+        self.weight_children = self._drawn((2 * size, 3 * size), dtype, generator)
+        self.weight_forget_left = self._drawn((size, size), dtype, generator)
+        self.weight_forget_right = self._drawn((size, size), dtype, generator)
+        self.bias = self._drawn((3 * size,), dtype, generator)
+        self.bias_forget = self._drawn((size,), dtype, generator)
+
+    def leaf(self, input: Operand) -> State:
+        i, o, u = split(self._input(input, self.bias.dtype) @ self.weight_leaf + self.bias, 3, -1)
+        c = sigmoid(i) * tanh(u)
+        return sigmoid(o) * tanh(c), c
+
+    def forward(self, left: Any, right: Any) -> State:
+        if not all(isinstance(child, tuple | list) and len(child) == 2 for child in (left, right)):
+            raise self._error("each child must be a state (h, c); cell.leaf(x) gives that of a word")
+        shape = (*asarray(left[0]).shape[:-1], self.hidden_size)
+        left, right = (self._state(child, shape, self.bias.dtype) for child in (left, right))
+        return self.combine(left, right, *self.branch_weights())
+
+    def branch_weights(self) -> tuple[Variable, ...]:
+        """What `combine` takes after the two states."""
+        return self.weight_children, self.bias, self.weight_forget_left, self.weight_forget_right, self.bias_forget
+
+    @staticmethod
+    def combine(left: State, right: State, *weights: Tensor) -> State:
+        """`forward` as a pure function, for a caller that takes the gradient itself."""
+        (h_left, c_left), (h_right, c_right) = left, right
+        children, bias, forget_left, forget_right, bias_forget = weights
+        i, o, u = split(concat([h_left, h_right], -1) @ children + bias, 3, -1)
+        kept_left = sigmoid(h_left @ forget_left + bias_forget) * c_left
+        kept_right = sigmoid(h_right @ forget_right + bias_forget) * c_right
+        c = sigmoid(i) * tanh(u) + kept_left + kept_right
+        return sigmoid(o) * tanh(c), c
