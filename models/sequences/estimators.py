@@ -1,0 +1,255 @@
+"""TextClassifier, SequenceTagger and TreeClassifier. Their arguments are described in docs/sequences.md."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from itertools import chain, pairwise
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+from sklearn.utils.validation import check_is_fitted
+
+import graphdl as gd
+from graphdl import nn
+
+from ..base import check_labels, check_weights, encode_labels, find_classes, rules
+from .corpus import Corpus
+from .fitting import RowClassifier, WordModel
+from .forest import Forest
+from .networks import LAYERS, Sizes, TaggerNetwork, TextNetwork, TreeNetwork
+from .trees import Tree, as_tree
+from .words import (
+    AFFIXES_A_WORD,
+    affixes,
+    find_bigrams,
+    is_sequence,
+    look_up,
+    look_up_bigrams,
+    make_vocabulary,
+    read_rows,
+    read_text,
+    read_tokens,
+)
+
+
+@dataclass(repr=False, eq=False)
+class TextClassifier(ClassifierMixin, RowClassifier):
+    """Gives a class to a string or a list of tokens, from a bag of word vectors or a bidirectional encoder."""
+
+    encoder: str = "bag"
+    hidden_layer_sizes: tuple[int, ...] | int = (64,)
+    _: KW_ONLY
+    bigrams: bool = True
+
+    _rules = {"encoder": rules.one_of("bag", *LAYERS), "bigrams": rules.FLAG}
+    _structure = ("encoder", "hidden_layer_sizes", "embedding_dim", "lowercase", "bigrams")
+
+    def _make_network(self) -> nn.Module:
+        layers = [] if self.encoder == "bag" else _listed(self.hidden_layer_sizes)
+        sizes = Sizes(len(self.vocabulary_), len(self.bigrams_), self.embedding_dim, layers, len(self.classes_))
+        return TextNetwork(self.encoder, sizes, self._generator)
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Learn the vocabulary of the texts `X`, and a new model of their labels."""
+        with self._fitting():
+            texts = _read_texts(X)
+            y = check_labels(self, y, len(texts))
+            self._learn_words(chain(*texts))
+            classes, ids, lengths = find_classes(y), self._word_ids(chain(*texts)), _lengths(texts)
+            has_bigrams = self.bigrams and self.encoder == "bag"
+            self.bigrams_ = find_bigrams(ids, lengths) if has_bigrams else np.zeros((0, 2), np.int64)
+            self._fit(self._corpus(ids, lengths), classes, encode_labels(y, classes), sample_weight)
+        return self
+
+    def _corpus(self, ids: np.ndarray, lengths: np.ndarray) -> Corpus:
+        pairs = [look_up_bigrams(ids, lengths, self.bigrams_)] if len(self.bigrams_) else []
+        return Corpus(np.column_stack([ids, *pairs]), lengths, by_token=False)
+
+    def _row_scores(self, X: Any) -> np.ndarray:
+        texts = _read_texts(X)
+        return self._scores(self._corpus(self._word_ids(chain(*texts)), _lengths(texts)))
+
+
+@dataclass(repr=False, eq=False)
+class SequenceTagger(WordModel):
+    """Gives a tag to each token of a sentence, with a bidirectional LSTM over the vectors of words and affixes."""
+
+    hidden_layer_sizes: tuple[int, ...] | int = (100,)
+    _: KW_ONLY
+    encoder: str = "lstm"
+    affixes: bool = True
+
+    _rules = {"encoder": rules.one_of(*LAYERS), "affixes": rules.FLAG}
+    _structure = ("encoder", "hidden_layer_sizes", "embedding_dim", "lowercase", "affixes")
+
+    def _make_network(self) -> nn.Module:
+        layers = _listed(self.hidden_layer_sizes)
+        sizes = Sizes(len(self.vocabulary_), len(self.affixes_), self.embedding_dim, layers, len(self.classes_))
+        return TaggerNetwork(self.encoder, sizes, self._generator)
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Learn from lists of tokens and, for each, a list of as many tags. `sample_weight` is by sentence."""
+        with self._fitting():
+            sentences = _read_sentences(X)
+            tags = _read_tags(y, sentences)
+            self._learn_words(chain(*sentences))
+            # An affix of a single word says nothing that the word does not.
+            found = chain.from_iterable(map(affixes, set(chain(*sentences)))) if self.affixes else ()
+            self.affixes_ = make_vocabulary(found, min_count=2)
+            classes = np.array(find_classes(tags).tolist())
+            self._fit(self._corpus(sentences), classes, encode_labels(tags, classes), sample_weight)
+        return self
+
+    def _corpus(self, sentences: list[list[str]]) -> Corpus:
+        distinct: dict[str, int] = {}
+        tokens = np.array([distinct.setdefault(token, len(distinct)) for token in chain(*sentences)], np.int64)
+        ids = self._word_ids(distinct)[:, None]
+        if self.affixes_:
+            ends = look_up(chain.from_iterable(map(affixes, distinct)), self.affixes_)
+            ids = np.hstack([ids, ends.reshape(len(ids), AFFIXES_A_WORD)])
+        return Corpus(ids[tokens], _lengths(sentences), by_token=True)
+
+    def _token_scores(self, sentences: list[list[str]]) -> np.ndarray:
+        check_is_fitted(self)
+        return self._scores(self._corpus(sentences))
+
+    def predict(self, X: Any) -> list[list[Any]]:
+        """For each sentence, the most probable tag of each token."""
+        sentences = _read_sentences(X)
+        best = self._token_scores(sentences).argmax(1)
+        return _by_sentence(self.classes_[best].tolist(), sentences)
+
+    def predict_proba(self, X: Any) -> list[np.ndarray]:
+        """For each sentence, a row for each token of the probabilities of `classes_`."""
+        sentences = _read_sentences(X)
+        return _by_sentence(gd.softmax(self._token_scores(sentences), 1).numpy(), sentences)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of all tokens that get the right tag."""
+        sentences = _read_sentences(X)
+        tags, best = _read_tags(y, sentences), self._token_scores(sentences).argmax(1)
+        if not len(tags):
+            raise ValueError("X has no tokens to score")
+        if (given := isinstance(tags[0], str)) != isinstance(known := self.classes_.tolist()[0], str):
+            raise ValueError(
+                f"y has tags such as {tags[0]!r}, {'' if given else 'not '}strings, unlike {known!r} in fit"
+            )
+        weights = np.repeat(check_weights(sample_weight, len(sentences)), _lengths(sentences))
+        return float(np.average(self.classes_[best] == tags, weights=weights))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = True
+        return tags
+
+
+@dataclass(repr=False, eq=False)
+class TreeClassifier(ClassifierMixin, RowClassifier):
+    """Gives a class to a tree of words, with a binary Tree-LSTM that learns from every labelled phrase."""
+
+    n_components: int = 64
+
+    _structure = ("n_components", "embedding_dim", "lowercase")
+
+    def _make_network(self) -> nn.Module:
+        sizes = len(self.vocabulary_), self.embedding_dim, self.n_components, len(self.classes_)
+        return TreeNetwork(*sizes, self._generator)
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Learn the labels in the trees `X`, or the label `y` of each tree.
+
+        If `y` only repeats the labels of the roots, the phrases that carry one of its classes are learned too.
+        """
+        with self._fitting():
+            trees = _read_trees(X)
+            self._learn_words(word for tree in trees for word in tree.words())
+            forest = Forest(trees, self._word_ids)
+            self._fit(forest, *self._node_targets(forest, y), sample_weight)
+        return self
+
+    def _node_targets(self, forest: Forest, y: Any) -> tuple[np.ndarray, np.ndarray]:
+        codes = np.full(len(forest.labels), -1)
+        if y is None:
+            labelled = [i for i, label in enumerate(forest.labels) if label is not None]
+            if not labelled:
+                raise ValueError("the trees carry no labels; pass y, with one for each tree")
+            labels = check_labels(self, [forest.labels[i] for i in labelled], len(labelled))
+            classes = find_classes(labels)
+            codes[labelled] = encode_labels(labels, classes)
+            return classes, codes
+        y = check_labels(self, y, len(forest.roots))
+        classes = find_classes(y)
+        codes[forest.roots] = encode_labels(y, classes)
+        # A label read from brackets is 3, where y may say "3" or 3.0.
+        known = {label: code for code, label in enumerate(classes.tolist())}
+        own = np.array([-1 if x is None else known.get(x, known.get(str(x), -1)) for x in forest.labels])
+        return classes, own if (own == codes)[forest.roots].all() else codes
+
+    def _row_scores(self, X: Any) -> np.ndarray:
+        forest = Forest(_read_trees(X), self._word_ids)
+        return self._scores(forest)[forest.roots]
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The share of trees that get the label `y`, or without it the label of their root."""
+        if y is None:
+            check_is_fitted(self)
+            forest = Forest(X := _read_trees(X), self._word_ids)
+            y = [forest.labels[root] for root in forest.roots]
+            if None in y:
+                raise ValueError(f"row {y.index(None)} of X has no label at its root; pass y")
+        return super().score(X, y, sample_weight)
+
+
+def _listed(sizes: Any) -> list[int]:
+    return np.atleast_1d(sizes).astype(int).tolist()
+
+
+def _lengths(sentences: list[list[str]]) -> np.ndarray:
+    return np.array([len(sentence) for sentence in sentences], np.int64)
+
+
+def _column(X: Any) -> Any:
+    return X[:, 0] if isinstance(X, np.ndarray) and X.shape[1:] == (1,) else X
+
+
+def _read_trees(X: Any) -> list[Tree]:
+    def read(row: Any) -> Tree:
+        # A row of a one-column table must not pass for a tree of one long word.
+        is_cell = type(row) in (list, tuple) and len(row) == 1 and isinstance(row[0], str) and " " in row[0]
+        return as_tree(row[0] if is_cell else row)
+
+    return read_rows(_column(X), "X", "trees", read)
+
+
+def _read_texts(X: Any) -> list[list[str]]:
+    return read_rows(_column(X), "X", "texts", read_text)
+
+
+def _read_sentences(X: Any) -> list[list[str]]:
+    return read_rows(X, "X", "sentences", read_tokens)
+
+
+def _read_tags(y: Any, sentences: list[list[str]]) -> np.ndarray:
+    """All the tags, end to end, as objects."""
+
+    def read(row: Any) -> list[Any]:
+        if not is_sequence(row):
+            raise ValueError(f"expected a list of tags, not {row!r:.40}")
+        tags = [tag.item() if isinstance(tag, np.generic) else tag for tag in row]
+        for tag in tags:
+            if not (isinstance(tag, str | int) or (isinstance(tag, float) and tag.is_integer())):
+                raise ValueError(f"a tag must be a string or an integer, not {tag!r:.40}")
+        return tags
+
+    rows = read_rows(y, "y", "lists of tags", read)
+    if len(rows) != len(sentences):
+        raise ValueError(f"inconsistent numbers of samples: X has {len(sentences)} rows, but y has {len(rows)}")
+    for i, (tokens, tags) in enumerate(zip(sentences, rows)):
+        if len(tokens) != len(tags):
+            raise ValueError(f"row {i} has {len(tokens)} tokens but {len(tags)} tags; it begins {tokens[:5]}")
+    return np.array(list(chain(*rows)), object)
+
+
+def _by_sentence(values: Any, sentences: list[list[str]]) -> list[Any]:
+    return [values[start:stop] for start, stop in pairwise([0, *np.cumsum(_lengths(sentences)).tolist()])]

@@ -1,0 +1,131 @@
+"""From users' text to tokens, their features, and rows of a table.
+
+Saved vocabularies rely on `tokenize`, `spelling` and `affixes`: a change to their results changes old models.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Set
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+# Thai, Lao, Myanmar, Khmer, kana and the Han ideographs, which are written without spaces.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f"
+_UNSPACED += "\U00020000-\U0003ffff"
+
+AFFIXES_A_WORD = 8
+_MOST_BIGRAMS = 100_000
+
+
+@functools.cache
+def _token_pattern() -> re.Pattern[str]:
+    # To `re` a vowel sign is no part of a word, which would cut Hindi or vocalised Arabic into pieces.
+    marks = "".join(c for c in map(chr, range(0x300, 0x1F000)) if unicodedata.category(c)[0] == "M")
+    joined, letter = f"(?=[^\\x00-\\u02ff])[{marks}\u200c\u200d]", f"[^\\W{_UNSPACED}]"
+    return re.compile(f"{letter}+(?:{joined}{letter}*)*|\\S(?:{joined})*")
+
+
+def tokenize(text: str) -> list[str]:
+    """Words, and single signs of punctuation. In a script that is written without spaces each character is a token."""
+    return _token_pattern().findall(unicodedata.normalize("NFC", text))
+
+
+def spelling(word: str, lowercase: bool) -> str:
+    """The form under which a vocabulary holds `word`."""
+    return unicodedata.normalize("NFC", word.lower() if lowercase else word)
+
+
+def affixes(word: str) -> list[str]:
+    """What hints at the class of a word never seen: its ends, and its shape ("Xx-d" for "Apollo-11")."""
+    word = spelling(word, False)
+    kinds = ("X" if c.isupper() else "x" if c.isalpha() else "d" if c.isdigit() else c for c in word)
+    shape, lower = "".join(kind for kind, _ in itertools.groupby(kinds))[:6], word.lower()
+    prefixes, suffixes = (
+        [f"prefix{n}:{lower[:n]}" for n in (1, 2, 3)],
+        [f"suffix{n}:{lower[-n:]}" for n in (1, 2, 3, 4)],
+    )
+    return [f"shape:{shape}", *prefixes, *suffixes]
+
+
+def make_vocabulary(words: Iterable[str], min_count: int = 1) -> dict[str, int]:
+    """A row for each word, commonest first. Row 0 is left for all other words and for padding."""
+    ranked = sorted((-count, word) for word, count in Counter(words).items() if count >= min_count and word)
+    return {word: row for row, (_, word) in enumerate(ranked, start=1)}
+
+
+def look_up(words: Iterable[str], vocabulary: Mapping[str, int]) -> np.ndarray:
+    return np.array([vocabulary.get(word, 0) for word in words], np.int64)
+
+
+def find_bigrams(ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The commonest pairs of known words that occur twice or more, in order, as rows of two ids."""
+    codes, counts = np.unique(_pair_codes(ids, lengths), return_counts=True)
+    pairs = np.column_stack(np.divmod(codes, 1 << 32))
+    counts *= pairs.all(1)
+    commonest = np.sort(np.argsort(-counts, kind="stable")[:_MOST_BIGRAMS])
+    return pairs[commonest[counts[commonest] > 1]]
+
+
+def look_up_bigrams(ids: np.ndarray, lengths: np.ndarray, bigrams: np.ndarray) -> np.ndarray:
+    """For each token, the row of the pair that it ends, counted from 1; or 0."""
+    known, codes = np.append(0, (bigrams[:, 0] << 32) + bigrams[:, 1]), _pair_codes(ids, lengths)
+    rows = np.searchsorted(known, codes, "right") - 1
+    return rows * (known[rows] == codes)
+
+
+def _pair_codes(ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    previous = np.append(0, ids)
+    previous[np.cumsum(lengths)] = 0  # no pair spans two texts
+    return (previous[:-1] << 32) + ids
+
+
+def read_rows(data: Any, name: str, what: str, read: Callable[[Any], Any]) -> list[Any]:
+    """`read(row)` for each row of a list, array, Series or one-column table. An error is told its row."""
+    if hasattr(data, "columns"):
+        if len(data.columns) != 1:
+            raise ValueError(f"{name} has the columns {list(data.columns)[:10]}; pass the one that holds the {what}")
+        data = data[data.columns[0]]
+    if not is_sequence(data) or hasattr(data, "tocsr"):
+        raise ValueError(f"{name} must be a list of {what}, not one {type(data).__name__}")
+    rows = []
+    for i, row in enumerate(data):
+        try:
+            rows.append(read(row))
+        except ValueError as error:
+            raise ValueError(f"row {i} of {name}: {error}") from None
+    return rows
+
+
+def is_sequence(x: Any) -> bool:
+    return isinstance(x, Iterable) and not isinstance(x, str | bytes | Mapping | Set) and getattr(x, "ndim", 1) > 0
+
+
+def read_tokens(sentence: Any) -> list[str]:
+    """A sequence of strings, or of whole numbers that stand for words, as a list of strings."""
+    if not is_sequence(sentence):
+        advice = "; split it first, and put a lone sentence in a list of its own" * isinstance(sentence, str)
+        raise ValueError(f"expected a list of tokens, not {sentence!r:.40}{advice}")
+    tokens = list(sentence)
+    for token in tokens:
+        if not isinstance(token, str | Integral):
+            raise ValueError(f"a token must be a string or an integer, not {token!r:.40}")
+    return [str(token) for token in tokens]
+
+
+def read_text(text: Any) -> list[str]:
+    """A string, which is tokenised, or a list of tokens."""
+    if isinstance(text, str):
+        return tokenize(text)
+    if not is_sequence(text):
+        advice = "decode it first" if isinstance(text, bytes) else "drop the row, or put '' for a missing text"
+        raise ValueError(f"expected a string or a list of tokens, not {text!r:.40}; {advice}")
+    tokens = read_tokens(text)
+    # A row of a one-column table must not pass for a sentence of one long word.
+    return tokenize(tokens[0]) if len(tokens) == 1 and " " in tokens[0] else tokens
