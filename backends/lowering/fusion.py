@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 from .kernel import Step
 from .launches import launch_of
@@ -76,7 +77,7 @@ def fuse(statements: list[Statement | Step], kept: set[Buffer], share_passes: bo
             part.append(statement)
         for i, view in enumerate(statement.operands):
             readers[view.buffer].append(
-                (group, part if _in_step(view) and (statement.op, i) != ("gather", 0) else None)
+                (group, part if view.is_whole() and (statement.op, i) != ("gather", 0) else None)
             )
     groups.reverse()
     return [
@@ -104,7 +105,23 @@ def _host_for(statement: Statement, uses: list[Reader]) -> Reader | tuple[None, 
         return None, None
     if group.scatter and any(view.buffer is group.scatter.base for view in statement.operands):
         return None, None  # it would stop the scatter from working in place
+    theirs = group.root.operands[0] if group.root and part is group.prologue else part[0].target
+    if theirs.squeezed().shape != statement.target.squeezed().shape:
+        # A reshape lies between them, so one side takes the other's shape.
+        takes_theirs = not _is_root(statement) and _reshape([statement], theirs.shape)
+        if not takes_theirs and (group.root or group.scatter or not _reshape(part, statement.target.shape)):
+            return None, None
     return group, part
+
+
+def _reshape(statements: list[Statement], shape: tuple[int, ...]) -> bool:
+    """Make element-wise statements run over `shape`, if strides can express that for all their views."""
+    new: list[Any] = [[view.reshaped(shape) for view in (s.target, *s.operands)] for s in statements]
+    if any(None in views for views in new):
+        return False
+    for statement, (target, *operands) in zip(statements, new):
+        statement.target, statement.operands = target, tuple(operands)
+    return True
 
 
 def _share_passes(groups: list[_Group | Step]) -> list[_Group | Step]:
