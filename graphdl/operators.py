@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -18,6 +19,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 """The engine's array functions, by name."""
+
+_OPAQUE = np.empty((), object)
 
 _NUMPY_SPELLINGS = {
     "absolute": "abs",
@@ -119,8 +122,15 @@ class Operators:
         current = FUNCTIONS["asarray"](self)
         return (current[i] for i in range(len(self)))
 
-    # SciPy's sparse matrices hand `matrix @ tensor` to an operand that has this attribute.
-    __array_priority__ = 1000
+    __array_priority__ = 1000  # pandas and NumPy's subclasses then leave their operators to us
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        """SciPy hands `matrix @ tensor` to the tensor only if NumPy sees it as an opaque object, so there it is one."""
+        caller = sys._getframe(1)
+        if "matmul" in caller.f_code.co_name and caller.f_globals.get("__name__", "").startswith("scipy.sparse"):
+            return _OPAQUE.__array_interface__
+        raise AttributeError("__array_interface__")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if method == "__call__":

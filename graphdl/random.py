@@ -16,7 +16,7 @@ from .errors import located
 from .loop import scan
 from .node import Shape, Type, primitive
 from .ops.creation import arange, zeros
-from .ops.elementwise import check_range, floating, log, log1p, minimum, sqrt, where
+from .ops.elementwise import check_range, floating, isfinite, log, log1p, minimum, sqrt, where
 from .ops.elementwise import cos as cosine
 from .ops.reductions import argmax, cumulative_sum
 from .ops.shapes import as_shape, broadcast_to, reshape
@@ -40,30 +40,37 @@ class Generator:
         """Restart the stream. Compiled functions that draw from it follow."""
         self.state.assign(_initial_state(seed))
 
-    def uniform(
-        self, shape: int | Shape = (), low: Operand = 0, high: Operand = 1, *, dtype: Any = "float32"
-    ) -> Tensor:
-        """Draws from [low, high)."""
-        shape, dtype = as_shape(shape), dtypes.supported(dtype)
+    def uniform(self, shape: int | Shape = (), low: Operand = 0, high: Operand = 1, *, dtype: Any = None) -> Tensor:
+        """Draws from [low, high), in `dtype`: by default float32, or float64 beside a float64 array of bounds."""
+        u, low, high = self._unit(shape, dtype, low, high)
+        return u if type(low) is type(high) is int and (low, high) == (0, 1) else low + (high - low) * u
+
+    def _unit(self, shape: int | Shape, dtype: Any, *parameters: Operand) -> list[Any]:
+        """Draws from [0, 1), then the parameters in their dtype. Each element of a parameter gets its own draw."""
+        shape, arrays = as_shape(shape), [asarray(x) for x in parameters if type(x) not in (int, float)]
+        if dtype is None:
+            wide = any(x.dtype == dtypes.float64 and x.ndim for x in arrays)
+            dtype = dtypes.float64 if wide else dtypes.float32
+        dtype = dtypes.supported(dtype)
         if dtype.kind != "f" or min(shape, default=0) < 0:
             raise located(ValueError, f"a draw needs a float dtype and a shape, not {dtype} and {shape}")
+        if arrays:
+            shape = _common_shape(shape, *(x.shape for x in arrays))
         # A draw remembers its generator only where a Graph may need to repeat it.
         counter = asarray(self.state) if modes.trace or live_placeholders else self.state.detach()
         self.state.assign(counter + 1)
-        u = apply(_UNIFORM, counter, shape=shape, dtype=dtype)
-        return u if type(low) is type(high) is int and (low, high) == (0, 1) else low + (high - low) * u
+        converted = [x if type(x) in (int, float) else asarray(x, dtype) for x in parameters]
+        return [apply(_UNIFORM, counter, shape=shape, dtype=dtype), *converted]
 
-    def normal(
-        self, shape: int | Shape = (), loc: Operand = 0, scale: Operand = 1, *, dtype: Any = "float32"
-    ) -> Tensor:
-        """Gaussian draws. Gradients flow to `loc` and `scale`."""
-        radius = sqrt(-2 * log1p(-self.uniform(shape, dtype=dtype)))
-        return loc + scale * (radius * cosine(2 * math.pi * self.uniform(shape, dtype=dtype)))
+    def normal(self, shape: int | Shape = (), loc: Operand = 0, scale: Operand = 1, *, dtype: Any = None) -> Tensor:
+        """Gaussian draws, in the dtype that `uniform` would pick. Gradients flow to `loc` and `scale`."""
+        u, loc, scale = self._unit(shape, dtype, loc, scale)
+        angle = 2 * math.pi * self.uniform(u.shape, dtype=u.dtype)
+        return loc + scale * (sqrt(-2 * log1p(-u)) * cosine(angle))
 
     def bernoulli(self, p: Operand, shape: int | Shape | None = None) -> Tensor:
-        """1 with probability `p`, else 0, in the dtype of `p` (float32 for a Python number). NaN stays NaN."""
-        p = asarray(p, dtypes.float32) if type(p) in (int, float) else floating(p)
-        u = self.uniform(p.shape if shape is None else shape, dtype=p.dtype)
+        """1 with probability `p`, else 0, in the dtype that `uniform` would pick. NaN stays NaN."""
+        u, p = self._unit(() if shape is None else shape, None, asarray(p))
         return where(p == p, asarray(u < p, p.dtype), math.nan)
 
     def categorical(self, logits: Operand) -> Tensor:
@@ -76,15 +83,17 @@ class Generator:
     def multinomial(self, n: Operand, pvals: Operand) -> Tensor:
         """How often each entry of the last axis comes up in `n` draws, as int64.
 
-        `pvals` are non-negative and need not sum to 1. `n` may differ between rows and may be traced.
+        `pvals` are non-negative and need not sum to 1. `n` may differ between rows and may be traced. A row with no
+        positive, finite total has nothing to draw, and its counts are zero.
         """
         pvals, n = floating(pvals), check_range(n, 2**62, what="number of draws")
-        batch, classes = np.broadcast_shapes(pvals.shape[:-1], n.shape), pvals.shape[-1]
+        batch, classes = _common_shape(pvals.shape[:-1], n.shape), pvals.shape[-1]
         rows = math.prod(batch)
         if not rows * classes:
             return zeros((*batch, classes), dtypes.int64)
         weights = reshape(broadcast_to(asarray(pvals > 0, pvals.dtype) * pvals.detach(), (*batch, classes)), (rows, -1))
         edges, n = cumulative_sum(weights, 1, dtype=dtypes.float64), reshape(broadcast_to(n, batch), (rows, 1))
+        n = where((edges[:, -1:] > 0) & isfinite(edges[:, -1:]), n, 0)
         first = arange(rows)[:, None] * classes
 
         def draw_round(carry: tuple[Tensor, Tensor], _: None) -> tuple[Any, None]:
@@ -97,6 +106,13 @@ class Generator:
         rounds = (n.max() + _DRAWS_A_ROUND - 1) // _DRAWS_A_ROUND
         (counts, _), _ = scan(draw_round, (zeros(rows * classes, dtypes.int64), 0), length=rounds)
         return reshape(counts, (*batch, classes))
+
+
+def _common_shape(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise located(ValueError, f"a draw's shape and those of its parameters, {shapes}, do not broadcast") from None
 
 
 def _first_above(edges: Tensor, points: Tensor, first: Tensor, length: int) -> Tensor:

@@ -12,6 +12,7 @@ from unittest import mock
 
 import numpy as np
 
+from graphdl import Variable
 from graphdl.backends.numpy.kernels import KERNELS
 from graphdl.node import OPS
 
@@ -69,7 +70,16 @@ class Bounds:
     @contextlib.contextmanager
     def tracking(self):
         kernels = {name: self._tracked(name) for name in KERNELS}
-        with mock.patch.dict(importlib.import_module("graphdl.tensor")._kernels, kernels):
+        store = Variable.store
+
+        def store_with_radius(variable, array):
+            store(variable, array)
+            self._radii[id(variable._value)] = variable._value, self.radius(array)
+
+        with (
+            mock.patch.dict(importlib.import_module("graphdl.tensor")._kernels, kernels),
+            mock.patch.object(Variable, "store", store_with_radius),
+        ):
             yield self
 
     def _tracked(self, name):

@@ -24,7 +24,7 @@ def _integer(x: Register) -> str:
 
 
 def _exp_parts(x: Register) -> tuple[Register, Register, Register]:
-    """With x = n log(2) + r: n, exp(r) - 1 and exp(x)."""
+    """With x = n log(2) + r: exp(r) - 1, and two factors of 2**n, which alone may not be a normal number."""
     info, (high, low) = np.finfo(x.dtype), _LOG_2[x.dtype.itemsize]
     limit = (info.maxexp + info.nmant + 4) * math.log(2)
     x = (x > limit).select(limit, x)
@@ -35,20 +35,26 @@ def _exp_parts(x: Register) -> tuple[Register, Register, Register]:
     r = n.intrinsic("fmuladd", -low, n.intrinsic("fmuladd", -high, x))
     terms = 7 if x.dtype.itemsize == 4 else 13
     small = r * _polynomial(r, [1 / math.factorial(k) for k in range(1, terms + 1)])
-    # Two factors, because 2**n alone may not be a normal number.
     whole = shifted.view(_integer(x)) - rounder.view(_integer(x))
     half = whole >> 1
     first, second = (((k + (info.maxexp - 1)) << info.nmant).view(x.dtype) for k in (half, whole - half))
-    return n, small, (small + 1) * first * second
+    return small, first, second
 
 
 def exp(x: Register) -> Register:
-    return _exp_parts(x)[2]
+    small, first, second = _exp_parts(x)
+    return (small + 1) * first * second
+
+
+def _less_one(small: Register, scale: Register) -> Register:
+    """(small + 1) * scale - 1, without cancellation."""
+    return small.intrinsic("fmuladd", scale, scale - 1)
 
 
 def expm1(x: Register) -> Register:
-    n, small, result = _exp_parts(x)
-    return n.eq(0).select(small, result - 1)
+    small, first, second = _exp_parts(x)
+    result = (x > 50).select((small + 1) * first * second, _less_one(small, first * second))
+    return result.intrinsic("copysign", x)
 
 
 def sigmoid(x: Register) -> Register:
@@ -57,7 +63,8 @@ def sigmoid(x: Register) -> Register:
 
 def tanh(x: Register) -> Register:
     size = x.intrinsic("fabs")
-    grown = expm1((size > 20).select(20, size) * 2)
+    small, first, second = _exp_parts((size > 20).select(20, size) * 2)
+    grown = _less_one(small, first * second)
     return (grown / (grown + 2)).intrinsic("copysign", x)
 
 

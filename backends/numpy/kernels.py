@@ -44,8 +44,11 @@ def _erf(x: Array) -> Array:
     return erf(x)
 
 
+_power = _widening(np.power)
+
+
 def _pow(x: Array, p: Array) -> Array:
-    return x * x if type(p) is int and p == 2 and np.result_type(x).kind == "f" else _widening(np.power)(x, p)
+    return np.square(x) if type(p) is int and p == 2 and np.result_type(x).kind == "f" else _power(x, p)
 
 
 def _chain(g: Array, derivative: Array) -> Array:

@@ -71,12 +71,14 @@ def linspace(
     endpoint: bool = True,
     device: str | None = None,
 ) -> Tensor:
-    """`num` evenly spaced values from the scalar `start` to the scalar `stop`."""
+    """`num` evenly spaced values from `start` to `stop`, along a new first axis."""
     check_device(device)
     if not isinstance(start, Tensor) and not isinstance(stop, Tensor):
         return asarray(np.linspace(start, stop, num, endpoint, dtype=dtype))
-    share = np.linspace(0, 1, num, endpoint)
-    return asarray(asarray(start)[..., None] * (1 - share) + asarray(stop)[..., None] * share, dtype).T
+    step = (stop - start) / 1
+    share = np.linspace(0, 1, num, endpoint, dtype=step.dtype).reshape(num, *(1,) * step.ndim)
+    values = start * asarray(1 - share) + stop * asarray(share)
+    return asarray(values // 1 if np.dtype(dtype).kind in "iu" else values, dtype)
 
 
 @public

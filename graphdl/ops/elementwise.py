@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from .. import dtypes
+from ..backend import check_device
 from ..node import Op, Type, primitive
 from ..operators import public
-from ..tensor import Operand, Tensor, apply, asarray
+from ..tensor import WEAK, Operand, Tensor, apply, asarray
 
 Signature = Callable[..., Sequence[np.dtype]]
 Unary = Callable[[Operand], Tensor]
@@ -163,8 +164,9 @@ def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
 
 
 @public
-def astype(x: Operand, dtype: Any, /) -> Tensor:
-    """`x` converted to `dtype`."""
+def astype(x: Operand, dtype: Any, /, *, copy: bool = True, device: str | None = None) -> Tensor:
+    """`x` converted to `dtype`. Tensors are immutable, so `copy` makes no difference."""
+    check_device(device)
     return asarray(asarray(x), dtype)
 
 
@@ -293,6 +295,10 @@ def log_sigmoid(x: Operand, /) -> Tensor:
 def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """`x` limited to [min, max]. Its slope is 1 at both ends."""
     x = asarray(x)
+    if x.dtype.kind != "f":
+        # Arrays settle the dtype before a Python float can widen it.
+        strong = [getattr(b, "dtype", x.dtype) for b in (min, max) if not getattr(b, "_flags", 0) & WEAK]
+        x = asarray(x, np.result_type(x.dtype, *strong))
     for bound, outside, side in ((min, less, -1), (max, greater, 1)):
         if bound is None or (_beyond(bound, x) and side * bound > 0):
             continue

@@ -172,9 +172,9 @@ _SEARCHSORTED = primitive("searchsorted", lambda table, x, side: Type(x.shape, d
 
 
 @public
-def argsort(x: Operand, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+def argsort(x: Operand, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
     """The indices that sort `x`. The sort is always stable, and NaN counts as the largest value."""
-    x = asarray(x)
+    x = reshape(x, -1) if axis is None else asarray(x)
     (axis,) = normalize_axes(axis, x.ndim, "argsort")
     if descending:
         return x.shape[axis] - 1 - flip(apply(_ARGSORT, flip(x, axis), axis=axis), axis)
@@ -182,17 +182,17 @@ def argsort(x: Operand, /, axis: int = -1, *, descending: bool = False, stable: 
 
 
 @public
-def sort(x: Operand, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+def sort(x: Operand, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
     """`x` sorted along `axis`."""
     return take_along_axis(x, argsort(x, axis, descending=descending), axis)
 
 
 @public
-def searchsorted(x1: Operand, x2: Operand, /, side: str = "left") -> Tensor:
-    """Where each value of `x2` would go in the sorted 1-d `x1`."""
+def searchsorted(x1: Operand, x2: Operand, /, side: str = "left", sorter: Operand | None = None) -> Tensor:
+    """Where each value of `x2` would go in the 1-d `x1`, which is sorted, or is sorted by the indices `sorter`."""
     x1 = asarray(x1)
     if x1.ndim != 1 or side not in ("left", "right"):
         raise located(
             ValueError, f"searchsorted: needs a 1-d table and side 'left' or 'right', not {x1.shape}, {side!r}"
         )
-    return apply(_SEARCHSORTED, x1, x2, side=side)
+    return apply(_SEARCHSORTED, x1 if sorter is None else take(x1, sorter), x2, side=side)

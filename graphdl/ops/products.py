@@ -76,13 +76,13 @@ Term = tuple[Tensor, str]
 
 
 @public
-def einsum(subscripts: str, /, *operands: Operand) -> Tensor:
-    """Einstein summation, as matrix products in the order that NumPy's planner picks."""
+def einsum(subscripts: str, /, *operands: Operand, optimize: Any = True) -> Tensor:
+    """Einstein summation, as matrix products in the order that NumPy's planner picks, whatever `optimize` says."""
     tensors = [asarray(x) for x in operands]
     try:
         stand_ins = [np.broadcast_to(0.0, x.shape) for x in tensors]
-        path = np.einsum_path(subscripts, *stand_ins, optimize=("greedy", 2**62))[0][1:]
-    except ValueError as error:
+        path = np.einsum_path(subscripts or "->", *stand_ins, optimize=("greedy", 2**62))[0][1:]
+    except (ValueError, IndexError) as error:
         raise located(ValueError, f"einsum {subscripts!r} on shapes {[x.shape for x in tensors]}: {error}") from None
     labels, output = _spell_out(subscripts, [x.ndim for x in tensors])
     dtype = np.result_type(*(x.dtype for x in tensors))

@@ -202,7 +202,7 @@ def logsumexp(x: Operand, /, axis: Axes | None = None, *, keepdims: bool = False
 def softmax(x: Operand, /, axis: Axes | None = None) -> Tensor:
     """exp(x), scaled to sum to 1 along `axis`. As in SciPy, the default is all axes together."""
     x = floating(x)
-    weights = exp(x - _peak(x, axis))
+    weights = exp(x - max(x.detach(), axis, keepdims=True) if x.size else x)
     return weights / sum(weights, axis, keepdims=True)
 
 

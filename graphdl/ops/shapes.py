@@ -50,8 +50,8 @@ _BROADCAST = primitive("broadcast_to", _broadcast_type, lambda g, out, x, shape:
 
 
 @public
-def reshape(x: Operand, /, shape: int | Sequence[int]) -> Tensor:
-    """The same elements in a new shape. One size may be -1."""
+def reshape(x: Operand, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Tensor:
+    """The same elements in a new shape. One size may be -1. Tensors are immutable, so `copy` makes no difference."""
     x, wanted = asarray(x), as_shape(shape)
     known = math.prod(size for size in wanted if size != -1)
     new = tuple([x.size // known if size == -1 and known else size for size in wanted])
