@@ -47,6 +47,7 @@ def collect(outputs: Iterable[Tensor], floor: int) -> tuple[list[Record], dict[A
     return sorted(records, key=operator.attrgetter("serial")), boundary
 
 
+@using(walking_back=True)
 def backpropagate(
     records: list[Record], seeds: Iterable[tuple[Tensor, Tensor]], targets: set[Any] | None = None
 ) -> dict[Any, Any]:

@@ -10,6 +10,9 @@ from typing import TypeVar
 import numpy as np
 
 _NOT_THE_USERS = (os.path.dirname(__file__) + os.sep, os.path.dirname(np.__file__) + os.sep, contextlib.__file__)
+BACKWARD_MARK = " (backward pass)"
+"""Ends the source of a node that a gradient rule made."""
+
 E = TypeVar("E", bound=BaseException)
 
 

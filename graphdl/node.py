@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .errors import user_line
+from .errors import BACKWARD_MARK, user_line
+from .state import modes
 
 Shape = tuple[int, ...]
 
@@ -63,7 +64,7 @@ class Node:
         self, op: Op, inputs: Sequence[Value], attrs: dict[str, Any], types: Sequence[Type], source: str | None = None
     ) -> None:
         self.op, self.inputs, self.attrs, self.types = op, tuple(inputs), attrs, tuple(types)
-        self.source = source or user_line()
+        self.source = source or user_line() + BACKWARD_MARK * modes.walking_back
         self.serial = next(serials)
 
     @property

@@ -19,6 +19,7 @@ class _Modes(threading.local):
     def __init__(self) -> None:
         self.recording = True  # whether ops go on the tape
         self.differentiating = False  # whether a function given to `grad` is running
+        self.walking_back = False  # whether gradient rules are running
         self.trace: Trace | None = None
         # Kernels run in here, so that NumPy's warnings are off as they are in native code. np.errstate costs 1 us.
         self.quiet = contextvars.Context()

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import graphdl as gd
 from graphdl import nn
+from graphdl.errors import BACKWARD_MARK
 
 RNG = np.random.default_rng(0)
 X, W = RNG.normal(size=(5, 3)), RNG.normal(size=(3, 2))
@@ -123,6 +124,13 @@ def test_print_shows_one_line_an_op():
     loop = str(gd.compile(lambda xs: gd.scan(lambda c, x: (c + x, None), 0.0, xs[::-1])[0]).graph(np.ones(3)))
     assert "window=[2::-1]" in loop
     assert "\n    body(" in loop
+
+
+def test_nodes_know_their_line_and_their_pass():
+    graph = gd.compile(gd.value_and_grad(lambda x: gd.sin(x))).graph(1.0)
+    forward, backward = (value.node.source for value in graph.outputs)
+    assert forward.startswith(__file__)
+    assert (forward.endswith(BACKWARD_MARK), backward.endswith(BACKWARD_MARK)) == (False, True)
 
 
 def test_feeds_are_converted_or_refused(backend):
