@@ -67,8 +67,6 @@ class Operators:
     __and__, __rand__ = _binary("bitwise_and"), _binary("bitwise_and", swapped=True)
     __or__, __ror__ = _binary("bitwise_or"), _binary("bitwise_or", swapped=True)
     __xor__, __rxor__ = _binary("bitwise_xor"), _binary("bitwise_xor", swapped=True)
-    __lt__, __le__ = _method("less"), _method("less_equal")
-    __gt__, __ge__ = _method("greater"), _method("greater_equal")
     __invert__, __matmul__, __getitem__ = _method("bitwise_invert"), _method("matmul"), _method("getitem")
     __hash__ = object.__hash__
     sum, mean, max, min = _method("sum"), _method("mean"), _method("max"), _method("min")
@@ -121,8 +119,6 @@ class Operators:
     def __iter__(self) -> Iterator[Tensor]:
         current = FUNCTIONS["asarray"](self)
         return (current[i] for i in range(len(self)))
-
-    __array_priority__ = 1000  # pandas and NumPy's subclasses then leave their operators to us
 
     @property
     def __array_interface__(self) -> dict[str, Any]:

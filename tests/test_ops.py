@@ -298,7 +298,7 @@ linalg.lstsq: a= b= rcond=None
 """
 
 
-@pytest.mark.parametrize("line", filter(None, SIGNATURES.splitlines()), ids=lambda line: line.split()[0].strip(":"))
+@pytest.mark.parametrize("line", [*filter(None, SIGNATURES.splitlines())], ids=lambda line: line.split()[0].strip(":"))
 def test_signatures_are_the_standard_ones(line):
     names, parameters = (part.split() for part in line.split(":"))
     keywords = dict(parameter.split("=") for parameter in parameters if "=" in parameter)
