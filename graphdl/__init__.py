@@ -9,9 +9,11 @@ from . import checkpoint, linalg, nn, optim, random
 from .autodiff import custom_gradient, grad, gradients, value_and_grad
 from .checkpoint import restore, save
 from .compile.function import Compiled, RetraceWarning, compile
+from .debugging import no_compile, stop_at_non_finite
 from .dtypes import bool_ as bool
 from .dtypes import float32, float64, int32, int64, uint8, uint32, uint64
 from .errors import GradientError, TraceError
+from .export import ExportError, export_onnx
 from .graph import Graph, placeholder
 from .loop import scan
 from .ops.creation import arange, eye, full, full_like, linspace, ones, ones_like, zeros, zeros_like
@@ -96,6 +98,7 @@ __version__ = "0.1.0"
 # fmt: off
 __all__ = [
     "Compiled",
+    "ExportError",
     "GradientError",
     "Graph",
     "RetraceWarning",
@@ -135,6 +138,7 @@ __all__ = [
     "exp",
     "expand_dims",
     "expm1",
+    "export_onnx",
     "eye",
     "flip",
     "float32",
@@ -177,6 +181,7 @@ __all__ = [
     "multiply",
     "negative",
     "nn",
+    "no_compile",
     "no_grad",
     "not_equal",
     "ones",
@@ -206,6 +211,7 @@ __all__ = [
     "squeeze",
     "stack",
     "std",
+    "stop_at_non_finite",
     "subtract",
     "sum",
     "take",

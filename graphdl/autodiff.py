@@ -52,13 +52,15 @@ def backpropagate(
     records: list[Record], seeds: Iterable[tuple[Tensor, Tensor]], targets: set[Any] | None = None
 ) -> dict[Any, Any]:
     """Carry the cotangents in `seeds` back through `records`. With `targets`, only as far as those slots need."""
-    for entry in records:
-        if entry.op is REFUSAL:
-            raise located(GradientError, entry.attrs["reason"])
+    if reasons := [entry.attrs["reason"] for entry in records if entry.op is REFUSAL]:
+        raise located(GradientError, reasons[0])
     needed = None if targets is None else _downstream(records, targets)
     cotangents: dict[Any, Any] = {}
+    watcher, entry = modes.watcher, None
 
     def send(x: Tensor, g: Any) -> None:
+        if watcher and entry:
+            watcher.check_cotangent(entry, g)
         if type(g) is Tensor:
             # Rules leave it to the walk to undo NumPy's broadcasting and promotion.
             if g._value.shape != x._value.shape:

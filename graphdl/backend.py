@@ -15,6 +15,7 @@ from .errors import located
 
 if TYPE_CHECKING:
     from .graph import Graph
+    from .node import Node
     from .profile import Profile
 
 EAGER_BACKEND, COMPILED_BACKEND = "numpy", "llvm"
@@ -90,6 +91,14 @@ class Backend(ABC):
     def profile(self, graph: Graph, inputs: list[np.ndarray], seconds: float) -> Profile:
         """Time each kernel of an optimised graph, for about `seconds` in all. No Variable changes."""
         raise located(NotImplementedError, "this backend has no kernels to time; compile with backend='llvm'")
+
+    def code(self, graph: Graph) -> str:
+        """The source that the backend generates for an optimised graph."""
+        raise located(NotImplementedError, "this backend generates no code; compile with backend='llvm'")
+
+    def kernels_of(self, graph: Graph) -> tuple[Graph, list[list[Node]]]:
+        """For pictures: the graph as the backend runs it, and the groups of its nodes that become one kernel."""
+        return graph, []
 
 
 @functools.cache

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from . import dtypes
+from . import drawing, dtypes
 from .errors import TraceError, located
 from .lifting import live_placeholders
 from .node import INPUT, VARIABLE, Node, Shape, Value, ancestors, constant, leaf, make
@@ -139,6 +140,17 @@ class Graph:
         needs.add_edges_from(("results", node) for node in self.nodes)
         needs.add_edges_from((node, value.node) for node in self.nodes for value in node.inputs)
         return list(networkx.dfs_postorder_nodes(needs, "results"))[:-1] if self.nodes else []
+
+    def to_dot(self, backend: str | None = None) -> str:
+        """Graphviz source for a picture of the graph, with a box around what `backend` fuses into each kernel."""
+        return drawing.graph_to_dot(self, backend)
+
+    def draw(self, path: str | os.PathLike[str], backend: str | None = None) -> None:
+        """Write that picture, in the format of the file's ending: .svg, .png, .pdf, or .dot for the source."""
+        drawing.draw(self.to_dot(backend), path)
+
+    def _repr_svg_(self) -> str | None:
+        return drawing.for_notebook(self)
 
     def __len__(self) -> int:
         return len(self.nodes)

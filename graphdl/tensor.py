@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -95,6 +96,18 @@ class Tensor(Operators):
     def to(self, device: str) -> Self:
         check_device(device)
         return self
+
+    def to_dot(self) -> str:
+        """Graphviz source for a picture of the dynamic graph that `backward` would go through."""
+        from .drawing import tape_to_dot
+
+        return tape_to_dot(read(self))
+
+    def draw(self, path: str | os.PathLike[str]) -> None:
+        """Write that picture, in the format of the file's ending: .svg, .png, .pdf, or .dot for the source."""
+        from .drawing import draw
+
+        draw(self.to_dot(), path)
 
     def numpy(self) -> np.ndarray:
         """A copy of the data."""

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 from scipy import sparse
@@ -213,3 +214,25 @@ if __name__ == "__main__":
             model.fixture_input_, model.fixture_outputs_ = X[:6], outputs(model, X[:6])
             model.save(path)
             print("wrote", path)
+
+
+@each(lambda model: hasattr(model, "export_onnx"))
+def test_onnx_runtime_gives_the_same_output(kind, tmp_path):
+    X, y, options = sample(kind)
+    X = 100 + 30 * X  # so that a file without the scaling would fail
+    model = small(kind).fit(X, y, **options)
+    model.export_onnx(tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    method = next(getattr(model, name) for name in ("predict_proba", "predict", "transform") if hasattr(model, name))
+    for rows in (X[:1], X):
+        (output,) = session.run(None, {"input0": rows.astype(np.float32)})
+        np.testing.assert_allclose(output, method(rows).astype(np.float32), rtol=1e-3, atol=1e-4, strict=True)
+
+
+@each(lambda model: hasattr(model, "transform") and takes_tables(model))
+def test_a_transformer_can_give_data_frames(kind):
+    X, y, options = sample(kind)
+    frame = pd.DataFrame(X, columns=list("abcd"), index=range(100, 100 + len(X)))
+    model = small(kind).set_output(transform="pandas").fit(frame, y, **options)
+    result = model.transform(frame)
+    assert list(result.columns) == list(model.get_feature_names_out()) and result.index.equals(frame.index)

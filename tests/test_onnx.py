@@ -3,8 +3,7 @@ import onnxruntime
 import pytest
 
 import graphdl as gd
-from graphdl import nn
-from graphdl.export import ExportError, export_onnx
+from graphdl import ExportError, export_onnx, nn
 from graphdl.export.operators import CONVERTERS
 
 rng = np.random.default_rng(0)

@@ -55,7 +55,8 @@ def _chain(g: Array, derivative: Array) -> Array:
     product = np.multiply(g, derivative)
     if type(derivative) in (int, float) and math.isfinite(derivative):
         return product
-    total = np.vdot(product, product)  # the quickest test for a NaN
+    flat = product if product.ndim == 1 else product.ravel("K")
+    total = flat.dot(flat)  # the quickest test for a NaN
     return product if total == total else np.where(g == 0, product.dtype.type(0), product)
 
 
@@ -81,6 +82,8 @@ def _check_range(indices: Array, size: int, wrap: bool, what: str) -> Array:
 
 
 def _sum(x: Array, axes: tuple[int, ...]) -> Array:
+    if not x.flags.c_contiguous and x.strides[-1] == x.itemsize and all(x.strides):
+        x = np.ascontiguousarray(x)  # a Variable's padded rows must not change the order of the additions
     # NumPy sums in pairs only along a contiguous last axis.
     if x.size > LONG_SUM and x.dtype == np.float32 and math.prod([x.shape[axis] for axis in axes]) > LONG_SUM:
         trailing = axes == tuple(range(x.ndim - len(axes), x.ndim))

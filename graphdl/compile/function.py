@@ -16,10 +16,11 @@ from .. import dtypes, tree
 from ..backend import COMPILED_BACKEND, get_backend, report_progress, run_steps
 from ..errors import TraceError, located, warn
 from ..graph import Graph
+from ..ops.sparse import SparseMatrix, is_sparse
 from ..ops.windows import stack
 from ..profile import Profile
 from ..state import clock, modes
-from ..tensor import Tensor, asarray
+from ..tensor import Tensor, Variable, asarray
 from .arguments import Arguments, SymbolicArgument, differences
 from .rewrites import optimize
 from .variant import Outdated, Variant, without_gradient
@@ -54,6 +55,8 @@ class Compiled:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if modes.trace:
             return self.function(*args, **kwargs)
+        if not modes.compiles:
+            return self._uncompiled(args, kwargs, ...)
         call = Arguments()
         try:
             key = self._key(call, args, kwargs)
@@ -63,6 +66,23 @@ class Compiled:
         if variant.program is not None and variant.runs_directly:
             return variant.result(variant.program.run(call.arrays))
         return self._run(key, variant, call)
+
+    def _uncompiled(self, args: tuple[Any, ...], kwargs: dict[str, Any], item: Any) -> Any:
+        """Call the Python function with tensors, as tracing does. `item` indexes each of them."""
+
+        def as_traced(x: Any) -> Any:
+            if isinstance(x, SparseMatrix):
+                return SparseMatrix(as_traced(x.values), as_traced(x.rows), as_traced(x.columns), x.shape)
+            if is_sparse(x) or not hasattr(type(x), "__array__") or isinstance(x, Variable | str):
+                return x
+            return asarray(x) if item is ... else asarray(x[item] if type(x) is np.ndarray else asarray(x)[item])
+
+        def converted(name: int | str, x: Any) -> Any:
+            return x if name in self._static else tree.map_leaves(as_traced, x)
+
+        return self.function(
+            *map(converted, itertools.count(), args), **{k: converted(k, x) for k, x in kwargs.items()}
+        )
 
     def _run(self, key: tuple[Any, ...], variant: Variant, call: Arguments) -> Any:
         while True:
@@ -90,6 +110,8 @@ class Compiled:
             raise located(ValueError, f"scan: needs arrays that share a leading axis, and got shapes {shapes}")
         ((steps,),) = lengths
         key = (*key[:2], *map(call.one_step, key[2:]))
+        if not modes.compiles and steps:
+            return _stacked(lambda i: self._uncompiled(args, kwargs, i), steps)
         try:
             variant = self._variant(key)
             self._build(variant)
@@ -98,21 +120,14 @@ class Compiled:
             raise
         if variant.loops_natively or not steps:
             return variant.scan(call, stepped, steps)
-        return self._scan_in_python(key, variant, call, stepped, steps)
 
-    def _scan_in_python(self, key: Any, first: Variant, call: Arguments, stepped: list[bool], steps: int) -> Any:
-        """For a step that leaves gradients behind or must be traced every time."""
-        results: list[Any] = []
-
-        def step(i: int) -> None:
+        def step(i: int) -> Any:
+            """For a function that leaves gradients behind or must be traced every time."""
             item = Arguments()
             item.arrays = [x[i, ...] if moves else x for x, moves in zip(call.arrays, stepped)]
-            results.append(self._run(key, self._variant(key) if i else first, item))
+            return self._run(key, self._variant(key) if i else variant, item)
 
-        run_steps(step, steps)
-        columns = zip(*(tree.flatten(result)[0] for result in results))
-        stacked = [stack(x) if isinstance(x[0], Tensor) or len(set(x)) > 1 else x[0] for x in columns]
-        return tree.unflatten(tree.flatten(results[0])[1], stacked)
+        return _stacked(step, steps)
 
     def graph(self, *args: Any, **kwargs: Any) -> Graph:
         """The optimised graph for these arguments. Nothing runs."""
@@ -124,6 +139,10 @@ class Compiled:
         graph = self._variant(self._key(call, args, kwargs)).graph
         pending = [np.zeros(*value.type) for value in graph.inputs[len(call.arrays) :]]  # in place of leftover .grads
         return get_backend(self.backend).profile(graph, call.arrays + pending, 1.0)
+
+    def code(self, *args: Any, **kwargs: Any) -> str:
+        """The source of the kernels for these arguments: LLVM IR, or CUDA C on a GPU. Nothing runs."""
+        return get_backend(self.backend).code(self.graph(*args, **kwargs))
 
     def _key(self, call: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         if not kwargs and not self._static:
@@ -190,6 +209,15 @@ class Compiled:
         return Compiled, (self.function, self.backend, tuple(self._static))
 
 
+def _stacked(step: Callable[[int], Any], steps: int) -> Any:
+    """`scan` as a Python loop."""
+    results: list[Any] = []
+    run_steps(lambda i: results.append(step(i)), steps)
+    columns = zip(*(tree.flatten(result)[0] for result in results))
+    stacked = [stack(x) if isinstance(x[0], Tensor) or len(set(x)) > 1 else x[0] for x in columns]
+    return tree.unflatten(tree.flatten(results[0])[1], stacked)
+
+
 class _BoundCompiled(functools.partial):
     """A compiled method together with its object."""
 
@@ -203,6 +231,9 @@ class _BoundCompiled(functools.partial):
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         return self.func.profile(*self.args, *args, **kwargs)
+
+    def code(self, *args: Any, **kwargs: Any) -> str:
+        return self.func.code(*self.args, *args, **kwargs)
 
     @property
     def compilations(self) -> int:

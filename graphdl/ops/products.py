@@ -14,15 +14,15 @@ from ..tensor import Operand, Tensor, apply, asarray
 from .creation import arange
 from .reductions import any as any_of
 from .reductions import sum as sum_of
-from .shapes import broadcast_to, moveaxis, normalize_axes, permute_dims, reshape
+from .shapes import broadcast_to, matrix_transpose, moveaxis, normalize_axes, permute_dims, reshape
 from .sparse import is_sparse, sparse_product
 
 # The operands of the primitive have one dtype and the same batch axes.
 _MATMUL: Op = primitive(
     "matmul",
     lambda a, b: Type(a.shape[:-1] + b.shape[-1:], a.dtype),
-    lambda g, out, a, b: apply(_MATMUL, g, b.mT),
-    lambda g, out, a, b: apply(_MATMUL, a.mT, g),
+    lambda g, out, a, b: apply(_MATMUL, g, matrix_transpose(b)),
+    lambda g, out, a, b: apply(_MATMUL, matrix_transpose(a), g),
 )
 
 

@@ -1,6 +1,7 @@
 """Sums, extremes and what is built on them."""
 
 import builtins
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from .. import dtypes
 from ..errors import GradientError, located
-from ..node import Op, Shape, Type, primitive
+from ..node import OPS, Op, Shape, Type, primitive
 from ..operators import public
 from ..tensor import Operand, Tensor, apply, asarray
 from .creation import full, ones, zeros
@@ -80,11 +81,15 @@ def sum(x: Operand, /, axis: Axes | None = None, dtype: Any = None, *, keepdims:
 
 def sum_to_shape(x: Tensor, shape: Shape) -> Tensor:
     """Undo a broadcast from `shape` by summing."""
-    extra = x.ndim - len(shape)
-    padded = (1,) * extra + shape
-    if extra < 0 or builtins.any(size not in (1, have) for size, have in zip(padded, x.shape)):
-        raise located(GradientError, f"a gradient of shape {x.shape} does not fit an input of shape {shape}")
-    return reshape(apply(_SUM, x, axes=tuple([i for i, size in enumerate(padded) if size != x.shape[i]])), shape)
+    return apply(OPS["reshape"], apply(_SUM, x, axes=_broadcast_axes(shape, x.shape)), shape=shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _broadcast_axes(small: Shape, large: Shape) -> tuple[int, ...]:
+    padded = (1,) * (len(large) - len(small)) + small
+    if len(padded) > len(large) or builtins.any(size not in (1, have) for size, have in zip(padded, large)):
+        raise located(GradientError, f"a gradient of shape {large} does not fit an input of shape {small}")
+    return tuple(axis for axis, size in enumerate(padded) if size != large[axis])
 
 
 @public

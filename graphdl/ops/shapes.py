@@ -74,9 +74,9 @@ def permute_dims(x: Operand, /, axes: Sequence[int] | None = None) -> Tensor:
 def matrix_transpose(x: Operand, /) -> Tensor:
     """The last two axes swapped."""
     x = asarray(x)
-    if x.ndim < 2:
+    if (rank := len(x._value.shape)) < 2:
         raise located(ValueError, f"matrix_transpose: shape {x.shape} has fewer than two axes")
-    return apply(_PERMUTE, x, axes=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+    return apply(_PERMUTE, x, axes=(1, 0) if rank == 2 else (*range(rank - 2), rank - 1, rank - 2))
 
 
 @public

@@ -15,7 +15,7 @@ from ..node import Shape, Type, primitive
 from ..operators import public
 from ..tensor import Operand, Tensor, apply, asarray
 from .creation import arange, zeros, zeros_like
-from .elementwise import where
+from .elementwise import add, where
 from .shapes import Axes, expand_dims, normalize_axes, reshape
 
 Window = tuple[range, ...]
@@ -62,7 +62,7 @@ def add_cotangents(total: Any, new: Any) -> Any:
     if total is None:
         return new
     if type(total) is Tensor and type(new) is Tensor:
-        return total + new
+        return add(total, new)
     if type(total) is Tensor:
         total = Pieces(total, [(None, total)])
     if type(new) is Pieces:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 from sklearn.base import BaseEstimator
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 import graphdl as gd
@@ -123,6 +124,17 @@ class Estimator(BaseEstimator):
         encoder = Encoder()
         header = self._describe(encoder, "")
         gd.checkpoint.write(path, FILE_KIND, header, encoder.arrays)
+
+    @available_if(lambda self: hasattr(self, "_dense_output"))
+    def export_onnx(self, path: str | os.PathLike[str]) -> None:
+        """Write an ONNX file from raw float32 rows to `predict_proba`; failing that `predict`, or `transform`."""
+        check_is_fitted(self)
+
+        def output(x: gd.Tensor) -> gd.Tensor:
+            y = self._dense_output(x)
+            return y.astype(gd.float32) if y.dtype.kind == "f" else y
+
+        gd.export_onnx(output, np.zeros((1, self.n_features_in_), np.float32), path)
 
     def _fitted_attributes(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name.endswith("_") and not name.startswith("_")}

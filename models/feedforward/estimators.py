@@ -71,6 +71,11 @@ class Classifier(ClassifierMixin, FeedForward):
     def predict_log_proba(self, X: Any) -> np.ndarray:
         return gd.log_softmax(self._class_scores(X), 1).numpy()
 
+    def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
+        scores = self._network.forward(x)
+        scores = gd.pad(scores, ((0, 0), (1, 0))) if scores.shape[1] == 1 else scores
+        return gd.softmax(scores, 1) if hasattr(self, "predict_proba") else gd.argmax(scores, 1)
+
     def _class_scores(self, X: Any) -> np.ndarray:
         scores = self._scores(X)
         return np.pad(scores, ((0, 0), (1, 0))) if scores.shape[1] == 1 else scores
@@ -156,4 +161,9 @@ class MLPRegressor(MultiOutputMixin, RegressorMixin, MLP):
         scores = self._scores(X)
         assert self._learner.targets is not None
         values = self._learner.targets.inverse(scores).numpy()
+        return values[:, 0] if self.n_outputs_ == 1 else values
+
+    def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
+        assert self._learner.targets is not None
+        values = self._learner.targets.inverse(self._network.forward(x))
         return values[:, 0] if self.n_outputs_ == 1 else values
