@@ -1,0 +1,53 @@
+"""A deep stacking network of width 3000 on MNIST. `--quick` uses scikit-learn's bundled digits and width 200."""
+
+import argparse
+
+from sklearn.datasets import load_digits
+from sklearn.linear_model import RidgeClassifier
+from sklearn.model_selection import train_test_split
+
+from graphdl.models import RBM, DSNClassifier
+from graphdl.models.datasets import load_mnist
+from graphdl.models.stacking.plots import plot_depth
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--width", type=int, default=3000)
+parser.add_argument("--modules", type=int, default=3)
+parser.add_argument("--steps", type=int, default=15)
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--plot", metavar="FILE", help="where to draw the error against depth")
+parser.add_argument("--save", metavar="FILE", help="where to save the model")
+parser.add_argument("--quick", action="store_true")
+options = parser.parse_args()
+
+if options.quick:
+    images, labels = load_digits(return_X_y=True)
+    X_train, X_test, y_train, y_test = train_test_split(images / 16, labels, random_state=0)
+else:
+    (X_train, y_train), (X_test, y_test) = load_mnist()
+
+model = DSNClassifier(
+    200 if options.quick else options.width,
+    options.modules,
+    n_steps=options.steps,
+    alpha=1e-3,
+    rbm=RBM(epochs=12, batch_size=100),
+    rbm_rows=len(X_train),
+    validation_fraction=0.05,
+    dtype="float32",
+    random_state=options.seed,
+    verbose=not options.quick,
+).fit(X_train, y_train)
+if options.save:
+    model.save(options.save)
+
+test_errors = [f"{(labels != y_test).mean():.2%}" for labels in model.staged_predict(X_test)]
+print("modules  training  development     test")
+for record, test in zip(model.history_, test_errors + ["cut"] * options.modules):
+    print(f"{record['module']:7}  {record['error']:8.2%}  {record['validation_error']:11.2%}  {test:>7}")
+print(f"test error at the depth chosen on development data, {model.n_modules_}: {test_errors[-1]}")
+print(f"least squares on the pixels: {1 - RidgeClassifier().fit(X_train, y_train).score(X_test, y_test):.2%}")
+if not options.quick:
+    print("published for a deep stacking network of width 3000: 0.83%")
+if options.plot:
+    plot_depth(model).figure.savefig(options.plot)

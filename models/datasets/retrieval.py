@@ -1,0 +1,72 @@
+"""Learning to rank, and spoken digits. Neither set has a direct download, so both come from the user's own copy."""
+
+from pathlib import Path
+
+import numpy as np
+from sklearn.datasets import load_svmlight_file
+
+from .files import FOLDER_VARIABLE, local_file
+
+__all__ = ["load_mq2008", "load_spoken_digits"]
+
+MQ2008_SOURCE = (
+    "MQ2008 from https://www.microsoft.com/en-us/research/project/letor-learning-rank-information-retrieval/letor-4-0/"
+)
+DIGITS_SOURCE = (
+    "the recordings from https://github.com/Jakobovski/free-spoken-digit-dataset, compute their frames as "
+    "docs/stacking.md describes,"
+)
+
+Grouped = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""Rows, their targets, and the group of each."""
+
+
+def load_mq2008(fold: int = 1) -> tuple[Grouped, Grouped, Grouped]:
+    """`(X, relevance, qid)` for training, development and test in a fold, 1 to 5, of Qin and Liu's LETOR 4.0 MQ2008.
+
+    X has 46 float32 features in [0, 1] for each pair of a query and a document. Relevance is 0, 1 or 2.
+    """
+    if fold not in range(1, 6):
+        raise ValueError(f"fold must be 1, 2, 3, 4 or 5, not {fold!r}")
+    parts = []
+    for shift in range(5):
+        path = _own_copy(f"mq2008/S{(int(fold) - 1 + shift) % 5 + 1}.txt", MQ2008_SOURCE)
+        try:
+            X, y, qid = load_svmlight_file(path, n_features=46, dtype=np.float32, zero_based=False, query_id=True)
+        except (ValueError, OSError, EOFError) as error:
+            raise ValueError(f"{path} is not a part of MQ2008 ({error}); replace it") from None
+        if not len(qid) == len(y) > 0:
+            raise ValueError(f"{path} is not a part of MQ2008, whose rows each have a qid; replace it")
+        parts.append((X.toarray(), y.astype(np.int64), qid))
+    X, y, qid = map(np.concatenate, zip(*parts[:3]))
+    return (X, y, qid), parts[3], parts[4]
+
+
+def load_spoken_digits() -> tuple[Grouped, Grouped]:
+    """`(frames, digits, recordings)` for training and test, from Jackson et al.'s Free Spoken Digit Dataset.
+
+    A frame is 13 float32 mel cepstral coefficients. The 2,700 and 300 recordings are numbered from 0, and the frames
+    of each are adjacent and in order.
+    """
+    train, test = (_frames(_own_copy(f"fsdd-mfcc/{name}.csv", DIGITS_SOURCE)) for name in ("train", "test"))
+    return train, test
+
+
+def _frames(path: Path) -> Grouped:
+    try:
+        table = np.loadtxt(path, np.float32, delimiter=",", skiprows=1, usecols=[0, *range(3, 17)], ndmin=2)
+    except (ValueError, OSError, EOFError) as error:
+        raise ValueError(f"{path} is not a table of digit,speaker,take,frame,c0..c12 ({error}); replace it") from None
+    frames = table[:, 1]
+    if not len(table) or frames[0] or ((np.diff(frames) != 1) & (frames[1:] != 0)).any():
+        raise ValueError(f"{path} must list the frames of each recording in order, from 0; sort or replace it")
+    return table[:, 2:].copy(), table[:, 0].astype(np.int64), np.cumsum(frames == 0) - 1
+
+
+def _own_copy(name: str, source: str) -> Path:
+    if path := local_file(f"{name}.gz") or local_file(name):
+        return path
+    raise FileNotFoundError(
+        f"{name} cannot be downloaded; get {source} and save it as FOLDER/{name}, "
+        f"with the environment variable {FOLDER_VARIABLE}=FOLDER"
+    )

@@ -1,0 +1,6 @@
+"""Deep stacking networks. `ndcg` is in `graphdl.models.stacking.metrics`, and `plot_depth` in `.plots`."""
+
+from .estimators import DSNClassifier, DSNRanker, DSNRegressor
+from .stumps import StumpSelector
+
+__all__ = ["DSNClassifier", "DSNRanker", "DSNRegressor", "StumpSelector"]

@@ -1,0 +1,264 @@
+"""The deep stacking estimators on one machine, as users meet them."""
+
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+import sklearn
+from scipy import sparse
+from scipy.special import expit, softmax
+from sklearn.datasets import load_digits, load_wine, make_friedman1
+from sklearn.metrics import ndcg_score
+from sklearn.model_selection import GridSearchCV, GroupKFold, train_test_split
+
+import graphdl as gd
+from graphdl.models import RBM, DSNClassifier, DSNRanker, DSNRegressor, load
+from graphdl.models.stacking import intake, network
+from graphdl.models.stacking.blocks import Chunk
+from graphdl.models.stacking.metrics import ndcg
+from graphdl.models.stacking.plots import plot_depth
+from graphdl.models.stacking.shards import Local
+
+QUICK = {"n_components": 12, "n_modules": 2, "n_steps": 4, "rbm": False, "random_state": 0}
+rng = np.random.default_rng(0)
+X = rng.normal(size=(600, 5))
+LABELS = (X[:, 0] * X[:, 1] > 0).astype(int) + (X[:, 2] > 1)
+QUERIES, GRADES = np.arange(600) // 12, np.digitize(X[:, 0] ** 2 + X[:, 1] + rng.normal(0, 0.3, 600), [1, 2.5])
+
+
+def test_defaults_learn_from_unscaled_columns():
+    a, b, labels, truth = train_test_split(*load_wine(return_X_y=True), random_state=0)
+    assert DSNClassifier(random_state=0).fit(a, labels).score(b, truth) > 0.93
+    a, b, y, truth = train_test_split(*make_friedman1(800, random_state=0), random_state=0)
+    assert DSNRegressor(random_state=0).fit(1e9 + 1e3 * a, 1e6 * y).score(1e9 + 1e3 * b, 1e6 * truth) > 0.9
+
+
+def test_fine_tuning_improves_on_the_closed_form():
+    a, b, labels, truth = train_test_split(*load_digits(return_X_y=True), random_state=0)
+    convex, tuned = (DSNClassifier(40, 1, n_steps=steps, random_state=0).fit(a / 16, labels) for steps in (0, 15))
+    assert convex.history_[0]["losses"] == tuned.history_[0]["losses"][:1]
+    assert 0.75 < convex.score(b / 16, truth) < tuned.score(b / 16, truth) - 0.02
+
+
+def test_tones_are_told_apart_from_their_samples():
+    pitches = np.arange(600) % 3
+    waves = np.sin(np.outer(0.5 + 0.4 * pitches, np.arange(16)) + 6 * X[:, :1])  # random phases: no linear rule
+    assert DSNClassifier(30, 2, random_state=0).fit(waves[:400], pitches[:400]).score(waves[400:], pitches[400:]) > 0.97
+
+
+def started(**options):
+    """The lower weights of three modules that take no steps, without and with the rows for outputs."""
+    model = DSNClassifier(30, 3, n_steps=0, validation_fraction=None, random_state=0, **options).fit(X, LABELS)
+    return [np.r_[w[:5], w[-1:]] for w, _ in model.modules_], [w[5:-1] for w, _ in model.modules_]
+
+
+@pytest.mark.parametrize("scale", [True, False])
+def test_the_first_module_starts_as_the_rbm(monkeypatch, scale):
+    seen, fit = [], RBM.fit
+    monkeypatch.setattr(RBM, "fit", lambda self, rows: seen.append((fit(self, rows), rows)) or self)
+    raw, template = 100 + X * [1, 10, 100, 1, 1], RBM(epochs=2)
+    options = {"rbm": template, "rbm_rows": 50, "validation_fraction": None, "scale": scale}
+    model = DSNRegressor(7, 1, n_steps=0, **options).fit(raw, X[:, 0])
+    ((rbm, rows),) = seen
+    assert (rbm.epochs, rbm.n_components, len(np.unique(rows, axis=0))) == (2, 7, 50)
+    assert rbm is not template
+    Z = np.c_[(raw - raw.mean(0)) / (raw.std(0) if scale else 1), np.ones(600)]
+    np.testing.assert_allclose(expit(Z @ model.modules_[0][0]), rbm.transform(raw), atol=1e-5)
+
+
+def test_later_modules_start_from_the_tuned_weights_or_from_the_rbm(monkeypatch):
+    runs, descend = [], network.descend
+    monkeypatch.setattr(network, "descend", lambda f, start, steps: runs.append(start) or descend(f, start, steps))
+    for init in "previous", "rbm", "random":
+        model = DSNClassifier(6, 2, n_steps=2, init=init, validation_fraction=None, random_state=0).fit(X, LABELS)
+        first, second = runs[-2:]
+        own, for_outputs = np.r_[second[:5], second[-1:]], second[5:-1]
+        assert np.array_equal(own, model.modules_[0][0]) == (init == "previous")
+        assert np.array_equal(own, first) == (init == "rbm")
+        assert len(np.unique(for_outputs)) == 3 * 6
+
+
+def test_mixed_starts():
+    (bottom, fresh, _), _ = started(init="random")
+    blended, _ = started(init="mixed", mix=(1, 2, 1), mix_by="blend")
+    np.testing.assert_allclose(blended[1], 0.75 * bottom + 0.25 * fresh, atol=1e-14)
+    for by, counts in ("unit", range(5, 26)), ("module", (0, 30)):
+        mixed = started(init="mixed", mix=(0, 1, 1), mix_by=by)[0][1]
+        from_rbm = (mixed == bottom).all(0)
+        assert (from_rbm ^ (mixed == fresh).all(0)).all()
+        assert from_rbm.sum() in counts
+
+
+def test_the_stack_is_cut_back_to_the_best_depth():
+    noisy = np.where(rng.random(600) < 0.25, 0, LABELS)
+    model = DSNClassifier(**QUICK | {"n_modules": 30}).fit(X[:400], noisy[:400], X_val=X[400:], y_val=noisy[400:])
+    errors = [record["validation_error"] for record in model.history_]
+    assert len(errors) == model.n_modules_ + model.patience < 30
+    assert errors[model.n_modules_ - 1] == min(errors)
+    for key, part in ("error", slice(400)), ("validation_error", slice(400, None)):
+        staged = [(labels != noisy[part]).mean() for labels in model.staged_predict(X[part])]
+        assert staged == pytest.approx([record[key] for record in model.history_[: model.n_modules_]])
+    lines = plot_depth(model).lines
+    assert list(lines[1].get_ydata()) == errors
+    assert lines[2].get_xdata()[0] == model.n_modules_
+
+
+def test_held_rows_are_a_share_of_each_class_whatever_the_chunks():
+    labels, found = np.r_[np.arange(599) % 2, 2], []
+    for cuts in (), (3, 3, 410):
+        shards = Local(Chunk(X, i, labels[i], np.ones(len(i))) for i in np.split(np.arange(600), cuts))
+        held = np.concatenate(intake.hold_out(shards, 0.2, 0.3).collect(lambda chunk: chunk.rows))
+        assert sorted([*held, *np.concatenate(shards.collect(lambda chunk: chunk.rows))]) == list(range(600))
+        found.append((held, intake.sample(shards, 50, np.random.default_rng(0))))
+    np.testing.assert_equal(*found)
+    np.testing.assert_allclose(np.bincount(labels[held], minlength=3), [60, 60, 0], atol=2)
+
+
+def test_probabilities_are_calibrated_where_classes_overlap():
+    rows = rng.normal(size=(6000, 2))
+    truth = softmax(rows @ [[2, 0, -1], [0, 1.5, -1]] + [0, 0, -1.5], 1)
+    labels = (truth.cumsum(1) < rng.random((6000, 1))).sum(1)
+    model = DSNClassifier(**QUICK | {"n_steps": 10, "validation_fraction": 0.3}).fit(rows, labels)
+    probabilities, outputs = model.predict_proba(rows), model.decision_function(rows)
+    assert abs(probabilities - truth).mean() < 0.02
+    assert abs(softmax(outputs, 1) - truth).mean() > 0.1
+    np.testing.assert_array_equal(probabilities.argsort(1), outputs.argsort(1))
+
+
+def test_rows_of_weight_zero_are_left_out():
+    weights = np.arange(600) % 3
+    full = DSNRegressor(**QUICK).fit(X, np.where(weights, X[:, 0], 1e9), weights)
+    kept = DSNRegressor(**QUICK).fit(X[weights > 0], X[weights > 0, 0], 5 * weights[weights > 0])
+    np.testing.assert_allclose(full.predict(X), kept.predict(X), atol=1e-8)
+
+
+def test_constant_columns_and_targets():
+    assert DSNRegressor(5).fit(X, np.full(600, 3.0)).predict(X) == pytest.approx(3)
+    assert DSNRegressor(5, alpha=0, validation_fraction=None).fit(X * 0, LABELS).predict(X) == pytest.approx(
+        LABELS.mean()
+    )
+
+
+@pytest.mark.parametrize("kind, method", [(DSNClassifier, "predict_proba"), (DSNRegressor, "predict")])
+def test_the_graph_for_export_is_the_model(kind, method):
+    model, rows = kind(**QUICK, early_stopping=False).fit(X, LABELS), X.astype(np.float32)
+    np.testing.assert_allclose(model._dense_output(gd.tensor(rows)).numpy(), getattr(model, method)(rows), atol=1e-10)
+
+
+def test_a_file_keeps_its_shape_when_arguments_change(tmp_path):
+    model = DSNClassifier(5, 3, n_steps=1, n_stacked=1, dtype="float32", rbm=RBM(epochs=1), early_stopping=False)
+    before = model.fit(X, LABELS).predict_proba(X)
+    model.set_params(n_components=9, n_stacked=None, dtype="float64").save(tmp_path / "model")
+    for twin in model, load(tmp_path / "model"):
+        np.testing.assert_array_equal(twin.predict_proba(X), before)
+        assert twin.rbm.epochs == 1
+
+
+def test_memory_does_not_follow_a_mapped_file(tmp_path):
+    def peak(rows):
+        mapped = np.lib.format.open_memmap(tmp_path / f"{rows}.npy", "w+", np.float32, (rows, 200))
+        mapped[:] = np.random.default_rng(0).random(mapped.shape, np.float32)
+        model = DSNRegressor(4, 2, n_steps=1, rbm_rows=100, dtype="float32", random_state=0)
+        tracemalloc.start()
+        try:
+            model.fit(mapped, mapped[:, 0]).predict(mapped)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert (peak(30_000) - peak(5000)) / 25_000 < 80  # bytes, where a row has 800
+
+
+def test_wide_sparse_rows_stay_sparse():
+    labels = np.arange(300) % 3
+    words = sparse.csr_array(
+        (np.ones(600), (np.arange(600) // 2, np.c_[labels, 3 + np.arange(300)].ravel())), (300, 10**5)
+    )
+    tracemalloc.start()
+    model = DSNClassifier(4, 1, n_steps=2, rbm=False, random_state=0).fit(words, labels)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert model.score(words, labels) > 0.95
+    assert peak < 300 * 10**5 * 4
+
+
+def test_ctrl_c_keeps_the_finished_modules(monkeypatch):
+    expected = DSNClassifier(**QUICK | {"n_modules": 1}).fit(X, LABELS).predict_proba(X)
+    model, descend = DSNClassifier(**QUICK), network.descend
+
+    def interrupted(f, start, steps):
+        if model.history_:
+            raise KeyboardInterrupt
+        return descend(f, start, steps)
+
+    monkeypatch.setattr(network, "descend", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, LABELS)
+    np.testing.assert_array_equal(model.predict_proba(X), expected)
+
+
+def test_a_width_that_cannot_fit_is_refused_before_the_rows_are_read():
+    with pytest.raises(MemoryError, match=r"n_components=3000000 needs .* Gram matrix"):
+        DSNClassifier(3_000_000).fit("never read", None)
+
+
+@pytest.mark.parametrize(
+    "options, arguments, message",
+    [
+        ({"init": "rbm"}, {}, "needs rbm=True"),
+        ({"init": "mixed", "mix": (0, 0, 0)}, {}, "mix must be three shares"),
+        ({"rbm": RBM(hidden="gaussian")}, {}, "binary hidden units"),
+        ({}, {"y_val": LABELS}, "need X_val"),
+        ({}, {"X_val": X, "y_val": LABELS + 1}, "label 3, which y lacks"),
+        ({}, {"X_val": X[:, :2], "y_val": LABELS}, "has 2 features"),
+        ({}, {"sample_weight": np.zeros(600)}, "zero in every row"),
+    ],
+)
+def test_bad_arguments_are_named(options, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        DSNClassifier(**QUICK | options).fit(X, LABELS, **arguments)
+
+
+@pytest.mark.parametrize("k", [1, 3, 20])
+def test_ndcg_is_that_of_scikit_learn_also_with_ties_and_shuffled_rows(k):
+    scores, grades, order = X[:, 1].round(), GRADES * (QUERIES > 3), rng.permutation(600)
+    expected = ndcg_score(2.0 ** grades.reshape(50, 12) - 1, scores.reshape(50, 12), k=k)
+    assert ndcg(grades[order], scores[order], QUERIES[order].astype(str), k) == pytest.approx(expected, abs=1e-12)
+
+
+def test_the_ranker_ranks_and_holds_out_whole_queries(monkeypatch):
+    parts, hold_out = [], intake.hold_out
+    monkeypatch.setattr(intake, "hold_out", lambda *arguments: parts.append(hold_out(*arguments)) or parts[0])
+    model = DSNRanker(20, 2, gamma=0.01, k=5, random_state=0).fit(X[:480], GRADES[:480], qid=QUERIES[:480])
+    held = parts[0].chunks[0].rows
+    assert set(np.bincount(QUERIES[held])) == {0, 12}
+    error = model.history_[model.n_modules_ - 1]["validation_error"]
+    assert 1 - error == pytest.approx(model.score(X[held], GRADES[held], qid=QUERIES[held]))
+    assert model.score(X[480:], GRADES[480:], qid=QUERIES[480:]) > 0.9
+    with pytest.raises(ValueError, match="score needs qid"):
+        model.score(X, GRADES)
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        model.predict_click_rate(X)
+    with pytest.raises(ValueError, match="none missing"):
+        model.fit(X, GRADES, qid=pd.Series(QUERIES).where(QUERIES != 7))
+    with pytest.raises(ValueError, match="cannot be negative"):
+        model.fit(X, GRADES - 1, qid=QUERIES)
+
+
+def test_rare_clicks_give_calibrated_rates():
+    rows, shown = rng.normal(size=(4000, 2)), rng.integers(1, 60, 4000)
+    truth = expit(rows[:, 0] - 4)
+    model = DSNRanker(**QUICK | {"alpha": 1e-4, "validation_fraction": 0.3})
+    rates = model.fit(rows, rng.binomial(shown, truth) / shown, shown).predict_click_rate(rows)
+    assert rates.min() > 0
+    assert rates.mean() == pytest.approx(truth.mean(), rel=0.1)
+    assert abs(rates - truth).mean() < 0.2 * truth.mean()
+    np.testing.assert_array_equal(rates.argsort(), model.predict(rows).argsort())
+
+
+def test_width_by_grid_search_over_queries():
+    with sklearn.config_context(enable_metadata_routing=True):
+        model = DSNRanker(**QUICK | {"n_steps": 0}).set_fit_request(qid=True).set_score_request(qid=True)
+        search = GridSearchCV(model, {"n_components": [1, 30]}, cv=GroupKFold(2), error_score="raise")
+        assert search.fit(X, GRADES, qid=QUERIES, groups=QUERIES).best_params_ == {"n_components": 30}
