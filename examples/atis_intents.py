@@ -1,4 +1,4 @@
-"""The intent of requests about flights (ATIS), from a bag of words and from an LSTM. `--quick` uses made-up ones."""
+"""The intent of requests about flights (ATIS), from an LSTM and from a bag of words. `--quick` uses made-up ones."""
 
 import argparse
 import itertools
@@ -22,6 +22,6 @@ else:
     (X_train, y_train), (X_test, y_test) = load_atis()
 
 request = "How much is a ticket from Lisbon to Denver?"
-for encoder in "bag", "lstm":
+for encoder in "lstm", "bag":
     model = TextClassifier(encoder, random_state=options.seed).fit(X_train, y_train)
     print(f"{encoder}: test error {1 - model.score(X_test, y_test):.2%}; {request!r} is {model.predict([request])[0]}")

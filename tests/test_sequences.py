@@ -31,7 +31,7 @@ SMALL = {"embedding_dim": 16, "hidden_layer_sizes": (16,), "random_state": 0}
 
 @pytest.fixture(scope="module")
 def classifier():
-    return TextClassifier(random_state=0).fit(TEXTS, LABELS)
+    return TextClassifier("bag", random_state=0).fit(TEXTS, LABELS)
 
 
 @pytest.fixture(scope="module")
@@ -114,9 +114,17 @@ def test_every_encoder_learns_word_order(encoder):
     assert_array_equal(model.predict_proba(X[:1])[0], model.predict_proba(X[::-1])[-1])
 
 
+def test_sentences_get_an_lstm_and_documents_a_bag():
+    model = TextClassifier(**SMALL)
+    assert (model.fit(TEXTS, LABELS).encoder_, model.score(TEXTS, LABELS)) == ("lstm", 1)
+    assert model.predict_proba(["good " * 3000, "", "unseen"]).sum(1) == pytest.approx(1)
+    documents = [f"{text} " * 16 for text in TEXTS]
+    assert (model.fit(documents, LABELS).encoder_, model.score(documents, LABELS)) == ("bag", 1)
+
+
 def test_weights_decide_between_equal_texts():
     X, y = ["same"] * 4, ["p", "p", "p", "q"]
-    model = TextClassifier(dropout=0, word_dropout=0, random_state=0)
+    model = TextClassifier("bag", dropout=0, word_dropout=0, random_state=0)
     assert_allclose(model.fit(X, y).predict_proba(X)[0], [0.75, 0.25], atol=0.02)
     assert_allclose(model.fit(X, y, [1, 1, 0, 8]).predict_proba(X)[0], [0.2, 0.8], atol=0.02)
     assert_allclose(model.set_params(class_weight="balanced").fit(X, y).predict_proba(X)[0], [0.5, 0.5], atol=0.02)
@@ -125,14 +133,14 @@ def test_weights_decide_between_equal_texts():
 def test_early_stopping_ends_a_fit_of_noise():
     X = [[f"w{i}", f"v{i % 7}"] for i in range(60)]
     y = np.random.default_rng(0).integers(2, size=60)
-    model = TextClassifier(epochs=100, early_stopping=True, validation_fraction=0.5, random_state=0).fit(X, y)
+    model = TextClassifier("bag", epochs=100, early_stopping=True, validation_fraction=0.5, random_state=0).fit(X, y)
     losses = [record["validation_loss"] for record in model.history_]
     assert len(losses) == np.argmin(losses) + 1 + model.patience
 
 
 def test_the_vocabulary_is_saved_with_the_way_it_was_made(tmp_path):
     X = ["Rose Rose \ud800", "rose rose \ud800 once", ["\0", "\0"]]
-    model = TextClassifier(lowercase=False, min_count=2, random_state=0).fit(X, [0, 1, 2])
+    model = TextClassifier("bag", lowercase=False, min_count=2, random_state=0).fit(X, [0, 1, 2])
     assert model.vocabulary_ == {"\0": 1, "Rose": 2, "rose": 3, "\ud800": 4}
     model.set_params(lowercase=True).save(tmp_path / "model")
     loaded = load(tmp_path / "model")
@@ -165,7 +173,7 @@ def test_fits_that_cannot_succeed_say_why():
     with pytest.raises(ValueError, match="encoder must be one of"):
         TextClassifier("transformer").fit(TEXTS, LABELS)
     with pytest.raises(DivergenceError, match="lower learning_rate"):
-        TextClassifier(learning_rate=1e30).fit(TEXTS, LABELS)
+        TextClassifier("bag", learning_rate=1e30).fit(TEXTS, LABELS)
     for model in TextClassifier(), SequenceTagger():
         with pytest.raises(NotFittedError):
             model.predict(SENTENCES)
@@ -220,4 +228,4 @@ def test_bad_sentences_are_named_and_lose_nothing(tagger, X, y, message):
 
 def test_cross_validation_takes_ragged_rows():
     assert cross_val_score(SequenceTagger(epochs=40, **SMALL), SENTENCES * 2, TAGS * 2, cv=2).min() > 0.9
-    assert cross_val_score(TextClassifier(random_state=0), TEXTS * 2, LABELS * 2, cv=2).min() == 1
+    assert cross_val_score(TextClassifier("bag", random_state=0), TEXTS * 2, LABELS * 2, cv=2).min() == 1

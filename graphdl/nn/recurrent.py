@@ -9,7 +9,6 @@ from numbers import Integral
 from typing import Any, ClassVar, NamedTuple
 
 from .. import random
-from ..backend import check_device
 from ..errors import located
 from ..loop import scan
 from ..ops.creation import arange, zeros
@@ -32,8 +31,7 @@ class _Gated(Module):
 
     _state_names: ClassVar[tuple[str, ...]] = ("h",)
 
-    def __init__(self, input_size: int, hidden_size: int, device: str | None) -> None:
-        check_device(device)
+    def __init__(self, input_size: int, hidden_size: int) -> None:
         self.input_size, self.hidden_size = self._size("input_size", input_size), self._size("hidden_size", hidden_size)
 
     def _size(self, name: str, value: Any) -> int:
@@ -140,8 +138,10 @@ class _Cell(_Recurrence):
         *,
         generator: random.Generator | None = None,
     ) -> None:
-        super().__init__(input_size, hidden_size, device)
+        super().__init__(input_size, hidden_size)
         self._add_weights("", self.input_size, bias, dtype, generator)
+        if device is not None:
+            self.to(device)
 
     def forward(self, input: Operand, hx: Any = None) -> Any:
         """The state after one input, or after one for each row. It starts from zeros if `hx` is None."""
@@ -197,7 +197,7 @@ class _Layer(_Recurrence):
         dtype: Any = "float32",
         generator: random.Generator | None = None,
     ) -> None:
-        super().__init__(input_size, hidden_size, device)
+        super().__init__(input_size, hidden_size)
         self.num_layers, self.dropout = self._size("num_layers", num_layers), _drop_probability(dropout)
         self.batch_first, self.bidirectional, self.generator = bool(batch_first), bool(bidirectional), generator
         for layer in range(self.num_layers):
@@ -205,6 +205,8 @@ class _Layer(_Recurrence):
             inputs = len(suffixes) * self.hidden_size if layer else self.input_size
             for suffix in suffixes:
                 self._add_weights(suffix, inputs, bias, dtype, generator)
+        if device is not None:
+            self.to(device)
 
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
@@ -305,7 +307,7 @@ class TreeLSTMCell(_Gated):
         *,
         generator: random.Generator | None = None,
     ) -> None:
-        super().__init__(input_size, hidden_size, device)
+        super().__init__(input_size, hidden_size)
         size = self.hidden_size
         self.weight_leaf = self._drawn((self.input_size, 3 * size), dtype, generator)
         self.weight_children = self._drawn((2 * size, 3 * size), dtype, generator)
@@ -313,6 +315,8 @@ class TreeLSTMCell(_Gated):
         self.weight_forget_right = self._drawn((size, size), dtype, generator)
         self.bias = self._drawn((3 * size,), dtype, generator)
         self.bias_forget = self._drawn((size,), dtype, generator)
+        if device is not None:
+            self.to(device)
 
     def leaf(self, input: Operand) -> State:
         i, o, u = split(self._input(input, self.bias.dtype) @ self.weight_leaf + self.bias, 3, -1)

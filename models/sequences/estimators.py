@@ -32,23 +32,25 @@ from .words import (
     read_tokens,
 )
 
+_LONGEST_MEAN_SENTENCE = 32  # longer texts are documents, for which a recurrent encoder is too slow a default
+
 
 @dataclass(repr=False, eq=False)
 class TextClassifier(ClassifierMixin, RowClassifier):
     """Gives a class to a string or a list of tokens, from a bag of word vectors or a bidirectional encoder."""
 
-    encoder: str = "bag"
+    encoder: str = "auto"
     hidden_layer_sizes: tuple[int, ...] | int = (64,)
     _: KW_ONLY
     bigrams: bool = True
 
-    _rules = {"encoder": rules.one_of("bag", *LAYERS), "bigrams": rules.FLAG}
+    _rules = {"encoder": rules.one_of("auto", "bag", *LAYERS), "bigrams": rules.FLAG}
     _structure = ("encoder", "hidden_layer_sizes", "embedding_dim", "lowercase", "bigrams")
 
     def _make_network(self) -> nn.Module:
-        layers = [] if self.encoder == "bag" else _listed(self.hidden_layer_sizes)
+        layers = [] if self.encoder_ == "bag" else _listed(self.hidden_layer_sizes)
         sizes = Sizes(len(self.vocabulary_), len(self.bigrams_), self.embedding_dim, layers, len(self.classes_))
-        return TextNetwork(self.encoder, sizes, self._generator)
+        return TextNetwork(self.encoder_, sizes, self._generator)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learn the vocabulary of the texts `X`, and a new model of their labels."""
@@ -57,7 +59,9 @@ class TextClassifier(ClassifierMixin, RowClassifier):
             y = check_labels(self, y, len(texts))
             self._learn_words(chain(*texts))
             classes, ids, lengths = find_classes(y), self._word_ids(chain(*texts)), _lengths(texts)
-            has_bigrams = self.bigrams and self.encoder == "bag"
+            suited = "lstm" if lengths.mean() <= _LONGEST_MEAN_SENTENCE else "bag"
+            self.encoder_: str = suited if self.encoder == "auto" else self.encoder
+            has_bigrams = self.bigrams and self.encoder_ == "bag"
             self.bigrams_ = find_bigrams(ids, lengths) if has_bigrams else np.zeros((0, 2), np.int64)
             self._fit(self._corpus(ids, lengths), classes, encode_labels(y, classes), sample_weight)
         return self

@@ -9,3 +9,4 @@ SAMPLES = {
     "TreeClassifier": lambda: (TREES, [1, 0, 1, 0, 1], {}),
 }
 ARGUMENTS = {name: {"embedding_dim": 4} for name in SAMPLES}
+ARGUMENTS["TextClassifier"]["encoder"] = "bag"
