@@ -10,9 +10,10 @@ from .autodiff import custom_gradient, grad, gradients, value_and_grad
 from .checkpoint import restore, save
 from .compile.function import Compiled, RetraceWarning, compile
 from .debugging import no_compile, stop_at_non_finite
+from .devices import default_device, device
 from .dtypes import bool_ as bool
 from .dtypes import float32, float64, int32, int64, uint8, uint32, uint64
-from .errors import GradientError, TraceError
+from .errors import DeviceError, GradientError, TraceError
 from .export import ExportError, export_onnx
 from .graph import Graph, placeholder
 from .loop import scan
@@ -92,12 +93,14 @@ from .ops.sparse import SparseMatrix
 from .ops.windows import concat, flip, pad, split, stack
 from .state import no_grad
 from .tensor import Tensor, Variable, asarray, tensor
+from .transfer import from_dlpack
 
 __version__ = "0.1.0"
 
 # fmt: off
 __all__ = [
     "Compiled",
+    "DeviceError",
     "ExportError",
     "GradientError",
     "Graph",
@@ -131,6 +134,8 @@ __all__ = [
     "cos",
     "cumulative_sum",
     "custom_gradient",
+    "default_device",
+    "device",
     "divide",
     "einsum",
     "equal",
@@ -145,6 +150,7 @@ __all__ = [
     "float64",
     "floor",
     "floor_divide",
+    "from_dlpack",
     "full",
     "full_like",
     "grad",

@@ -11,11 +11,11 @@ from . import tree
 from .errors import GradientError, located
 from .node import Op, Value, serials
 from .operators import FUNCTIONS
-from .ops.creation import ones, zeros_like
+from .ops.creation import ones_like, zeros_like
 from .ops.reductions import sum_to_shape
 from .ops.windows import Pieces, add_cotangents, dense
 from .state import modes, using
-from .tape import ALIAS, GRAD, REFUSAL, SPENT, STATEFUL, SYMBOLIC, Record
+from .tape import ALIAS, GRAD, PLACED, REFUSAL, SPENT, STATEFUL, SYMBOLIC, Record
 from .tensor import Operand, Tensor, asarray, get_grad, record, set_grad
 
 _IDENTITY = Op(ALIAS, rules=[lambda g, out, x: g])
@@ -85,7 +85,7 @@ def backpropagate(
             wanted.append(own & GRAD and (needed is None or slot(x) in needed))
         if not any(wanted):
             continue
-        flags &= GRAD | STATEFUL | SYMBOLIC
+        flags &= GRAD | STATEFUL | SYMBOLIC | PLACED
         if op.joint_rule:
             gs = [take((entry, i) if i else entry) for i in range(len(entry.results))]
             if any(g is not None for g in gs):
@@ -103,7 +103,7 @@ def backpropagate(
 
 def _result(entry: Record, position: int, flags: int) -> Tensor:
     value = entry.results[position]
-    flags &= STATEFUL | GRAD * (value.dtype.kind == "f")
+    flags &= STATEFUL | PLACED | GRAD * (value.dtype.kind == "f")
     return Tensor(value, flags | SYMBOLIC * (type(value) is Value), entry, position)
 
 
@@ -121,11 +121,11 @@ def _seed(output: Tensor, gradient: Operand | None, caller: str) -> Tensor:
     if gradient is None:
         if output.size != 1:
             raise located(ValueError, f"{caller}: the result must be a scalar, not of shape {output.shape}; sum it")
-        return ones(output.shape, dtype=output.dtype)
+        return ones_like(output)
     seed = asarray(gradient, output.dtype)
     if seed.shape != output.shape:
         raise located(ValueError, f"{caller}: the gradient has shape {seed.shape} but the result {output.shape}")
-    return seed
+    return seed.to(output.device)
 
 
 def backward(output: Tensor, gradient: Operand | None = None) -> None:
@@ -237,7 +237,7 @@ def _fresh_source(x: Operand) -> Tensor:
     x = asarray(x)
     if x.dtype.kind != "f":
         raise located(TypeError, f"grad: cannot differentiate for an argument of dtype {x.dtype}; pass floats")
-    flags = x._flags & (SYMBOLIC | STATEFUL) | GRAD
+    flags = x._flags & (SYMBOLIC | STATEFUL | PLACED) | GRAD
     if x._flags & (GRAD | STATEFUL):
         return Tensor(x._value, flags, Record(_IDENTITY, [x], {}, [x._value]))
     return Tensor(x._value, flags)

@@ -6,8 +6,9 @@ import functools
 import signal
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,19 @@ if TYPE_CHECKING:
     from .node import Node
     from .profile import Profile
 
-EAGER_BACKEND, COMPILED_BACKEND = "numpy", "llvm"
+
+class Device(NamedTuple):
+    """The backends that serve a device by default, and the numbers by which DLPack knows its memory."""
+
+    eager: str
+    compiled: str
+    dlpack_codes: tuple[int, ...]
+
+
+DEVICES = {"cpu": Device("numpy", "llvm", (1, 3)), "cuda": Device("cupy", "cupy", (2, 13))}
+
+accelerators: dict[type, Backend] = {}
+"""The loaded backends of devices other than the CPU, by their type of array. While it is empty, none is looked for."""
 
 
 class Program(ABC):
@@ -32,6 +45,7 @@ class Program(ABC):
         """Compute the outputs and apply the updates, or raise and change no Variable.
 
         The inputs are C-ordered and have the graph's types. They stay the caller's: neither write nor keep them.
+        Off the CPU, each is a NumPy array or one on the device, in any layout, and the outputs are on the device.
         The outputs become the caller's: never write them again.
         """
 
@@ -51,25 +65,38 @@ class Program(ABC):
         return [np.empty((steps, *value.shape), value.dtype) for value in self.graph.outputs]
 
 
-def run_steps(step: Callable[[int], None], steps: int) -> None:
-    """Call `step(0)`, `step(1)`, ... Ctrl-C waits for the end of a step, so that the count reported is exact."""
+@contextmanager
+def uninterrupted() -> Iterator[Callable[[], None]]:
+    """Ctrl-C waits for the end of the block, or for a call of the function that it yields."""
     handler = signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
     interrupts: list[Any] = []
-    done = 0
+
+    def hear() -> None:
+        if interrupts and callable(handler):
+            handler(*interrupts.pop())
+
     if callable(handler):
         signal.signal(signal.SIGINT, lambda *interrupt: interrupts.append(interrupt))
     try:
-        while done < steps:
-            step(done)
-            done += 1
-            if interrupts and callable(handler):
-                handler(*interrupts.pop())
-    except BaseException as error:
-        report_progress(error, done, steps)
-        raise
+        yield hear
     finally:
         if callable(handler):
             signal.signal(signal.SIGINT, handler)
+    hear()
+
+
+def run_steps(step: Callable[[int], None], steps: int) -> None:
+    """Call `step(0)`, `step(1)`, ... Ctrl-C waits for the end of a step, so that the count reported is exact."""
+    done = 0
+    try:
+        with uninterrupted() as hear:
+            while done < steps:
+                step(done)
+                done += 1
+                hear()
+    except BaseException as error:
+        report_progress(error, done, steps)
+        raise
 
 
 def report_progress(error: BaseException, done: int, steps: int) -> None:
@@ -83,6 +110,21 @@ class Backend(ABC):
 
     kernels: Mapping[str, Callable[..., Any]] = {}
     """For a backend that also runs ops one at a time: each primitive as a function of arrays."""
+
+    device = "cpu"
+    array_type: type = np.ndarray
+
+    def upload(self, array: np.ndarray) -> Any:
+        """The data of a NumPy array on this backend's device."""
+        return array
+
+    def download(self, array: Any) -> np.ndarray:
+        """The data of one of its arrays in NumPy."""
+        return np.asarray(array)
+
+    def from_dlpack(self, x: Any) -> Any:
+        """One of its arrays that shares the memory of another library's."""
+        return np.from_dlpack(x)
 
     @abstractmethod
     def compile(self, graph: Graph) -> Program:
@@ -111,10 +153,20 @@ def get_backend(name: str) -> Backend:
         raise located(ImportError, "no backend is registered: install graphdl first, with `pip install .`")
     if name not in found.names:
         raise located(ValueError, f"unknown backend {name!r}; the installed ones are {', '.join(sorted(found.names))}")
-    return found[name].load()()
+    backend = found[name].load()()
+    if backend.device != "cpu" and backend.kernels:
+        accelerators[backend.array_type] = backend
+    return backend
+
+
+def eager_backend(device: str) -> Backend:
+    """Refuses a device that cannot be had, rather than fall back to another."""
+    if not isinstance(device, str) or device not in DEVICES:
+        advice = "; CUDA_VISIBLE_DEVICES chooses among GPUs" if str(device).startswith("cuda") else ""
+        raise located(ValueError, f"unknown device {device!r}; there are {' and '.join(map(repr, DEVICES))}{advice}")
+    return get_backend(DEVICES[device].eager)
 
 
 def check_device(device: str | None) -> None:
-    """Refuse a device that no backend serves, rather than fall back to another."""
-    if device not in (None, "cpu"):
-        raise located(ValueError, f"no backend serves device {device!r}; the only device is 'cpu'")
+    if device is not None and device != "cpu":
+        eager_backend(device)

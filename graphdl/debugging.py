@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from .devices import moved
 from .errors import located, user_line
 from .node import Type, serials
 from .state import modes, using
@@ -61,11 +62,12 @@ class Watcher:
 
 
 def _non_finite(x: Any) -> str | None:
+    x = moved(x, "cpu")
     if np.result_type(x).kind != "f" or np.isfinite(x).all():
         return None
     return "NaN" if np.isnan(x).any() else "an infinity"
 
 
 def _ranges(operands: tuple[Any, ...]) -> str:
-    spans = [(float(np.min(x)), float(np.max(x))) for x in operands if np.size(x)]
+    spans = [(float(np.min(x)), float(np.max(x))) for x in (moved(x, "cpu") for x in operands) if np.size(x)]
     return " and ".join(f"{low:.4g}" if low == high else f"between {low:.4g} and {high:.4g}" for low, high in spans)

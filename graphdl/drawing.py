@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from .autodiff import collect, slot
-from .backend import COMPILED_BACKEND, get_backend
+from .backend import get_backend
+from .devices import backend_for, claims_of
 from .errors import BACKWARD_MARK, located
 from .node import CONSTANT, INPUT, VARIABLE, Node, Type, Value
 from .tape import Record
@@ -76,7 +77,7 @@ def _number(node: Node) -> str | None:
 
 def graph_to_dot(graph: Graph, backend: str | None) -> str:
     names = [value.node.attrs.get("name", f"input {i}") for i, value in enumerate(graph.inputs)]
-    graph, kernels = get_backend(backend or COMPILED_BACKEND).kernels_of(graph)
+    graph, kernels = get_backend(backend or backend_for(claims_of(graph.variables), None)).kernels_of(graph)
     dot, state = _Dot(), {w: f"w{i}" for i, w in enumerate(graph.variables)}
     positions = {value.node: i for i, value in enumerate(graph.inputs)}
     for node in graph.nodes:

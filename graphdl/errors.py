@@ -24,6 +24,10 @@ class GradientError(RuntimeError):
     """A gradient was refused because it could not be right."""
 
 
+class DeviceError(RuntimeError):
+    """A device cannot be had, or tensors on different devices met."""
+
+
 def _user_frame() -> FrameType:
     frame = sys._getframe(2)
     while frame.f_code.co_filename.startswith(_NOT_THE_USERS) and frame.f_back:

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from . import dtypes
+from .devices import device_of, moved
 from .errors import TraceError, located
 from .node import VARIABLE, Node, Op, Shape, Value, broadcast, cast, constant, leaf, make_node
 from .state import modes
-from .tape import ALIAS, NUMBERS, STATEFUL, SYMBOLIC, WEAK, Record
+from .tape import ALIAS, NUMBERS, PLACED, STATEFUL, SYMBOLIC, WEAK, Record
 
 if TYPE_CHECKING:
     from .tensor import Tensor
@@ -25,7 +26,7 @@ def history(op: Op, inputs: Sequence[Any], tensors: list[Tensor], attrs: dict, r
 
     It holds its operands in memory, so it is kept only when that use is likely, and never in a long chain.
     """
-    if not live_placeholders and any(x._flags != STATEFUL for x in tensors):
+    if not live_placeholders and any(x._flags & ~PLACED != STATEFUL for x in tensors):
         return None
     entry = Record(op, inputs, attrs, results)
     entry.depth = 1 + max(getattr(x._origin, "depth", 0) for x in tensors)
@@ -58,7 +59,9 @@ def _lifted(x: Tensor) -> Value:
     if x._flags & SYMBOLIC:
         return x._value
     if not _follows_variables(x):
-        return constant(x._value)
+        if modes.trace and (x._flags & PLACED or device_of(x._value) != "cpu"):
+            modes.trace.claim(device_of(x._value), "a tensor")
+        return constant(moved(x._value, "cpu"))
     origin = x._origin
     if origin is not None and not isinstance(origin, Record):
         return leaf(VARIABLE, x.shape, x.dtype, variable=origin)

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from . import dtypes
+from .backend import accelerators
+from .devices import Presumed
 from .errors import located
 from .loop import scan
 from .node import Shape, Type, primitive
@@ -40,12 +42,20 @@ class Generator:
         """Restart the stream. Compiled functions that draw from it follow."""
         self.state.assign(_initial_state(seed))
 
-    def uniform(self, shape: int | Shape = (), low: Operand = 0, high: Operand = 1, *, dtype: Any = None) -> Tensor:
+    def uniform(
+        self,
+        shape: int | Shape = (),
+        low: Operand = 0,
+        high: Operand = 1,
+        *,
+        dtype: Any = None,
+        device: str | None = None,
+    ) -> Tensor:
         """Draws from [low, high), in `dtype`: by default float32, or float64 beside a float64 array of bounds."""
-        u, low, high = self._unit(shape, dtype, low, high)
+        u, low, high = self._unit(shape, dtype, device, low, high)
         return u if type(low) is type(high) is int and (low, high) == (0, 1) else low + (high - low) * u
 
-    def _unit(self, shape: int | Shape, dtype: Any, *parameters: Operand) -> list[Any]:
+    def _unit(self, shape: int | Shape, dtype: Any, device: str | None, *parameters: Operand) -> list[Any]:
         """Draws from [0, 1), then the parameters in their dtype. Each element of a parameter gets its own draw."""
         shape, arrays = as_shape(shape), [asarray(x) for x in parameters if type(x) not in (int, float)]
         if dtype is None:
@@ -58,26 +68,37 @@ class Generator:
             shape = _common_shape(shape, *(x.shape for x in arrays))
         # A draw remembers its generator only where a Graph may need to repeat it.
         counter = asarray(self.state) if modes.trace or live_placeholders else self.state.detach()
-        self.state.assign(counter + 1)
+        following = counter + 1
+        if accelerators or device not in (None, "cpu"):
+            counter = counter.to(device or (arrays[0].device if arrays else Presumed(modes.device)))
+        self.state.assign(following)
         converted = [x if type(x) in (int, float) else asarray(x, dtype) for x in parameters]
         return [apply(_UNIFORM, counter, shape=shape, dtype=dtype), *converted]
 
-    def normal(self, shape: int | Shape = (), loc: Operand = 0, scale: Operand = 1, *, dtype: Any = None) -> Tensor:
+    def normal(
+        self,
+        shape: int | Shape = (),
+        loc: Operand = 0,
+        scale: Operand = 1,
+        *,
+        dtype: Any = None,
+        device: str | None = None,
+    ) -> Tensor:
         """Gaussian draws, in the dtype that `uniform` would pick. Gradients flow to `loc` and `scale`."""
-        u, loc, scale = self._unit(shape, dtype, loc, scale)
-        angle = 2 * math.pi * self.uniform(u.shape, dtype=u.dtype)
+        u, loc, scale = self._unit(shape, dtype, device, loc, scale)
+        angle = 2 * math.pi * self.uniform(u.shape, dtype=u.dtype, device=_beside(u))
         return loc + scale * (sqrt(-2 * log1p(-u)) * cosine(angle))
 
     def bernoulli(self, p: Operand, shape: int | Shape | None = None) -> Tensor:
         """1 with probability `p`, else 0, in the dtype that `uniform` would pick. NaN stays NaN."""
-        u, p = self._unit(() if shape is None else shape, None, asarray(p))
+        u, p = self._unit(() if shape is None else shape, None, None, asarray(p))
         return where(p == p, asarray(u < p, p.dtype), math.nan)
 
     def categorical(self, logits: Operand) -> Tensor:
         """One index along the last axis for each row, with probabilities softmax(logits)."""
         logits = floating(logits)
         # The offset keeps a draw of exactly 0 from ruling a class out.
-        gumbel = -log(-log(self.uniform(logits.shape, dtype=logits.dtype) + 1e-30))
+        gumbel = -log(-log(self.uniform(logits.shape, dtype=logits.dtype, device=_beside(logits)) + 1e-30))
         return argmax(logits + gumbel, -1)
 
     def multinomial(self, n: Operand, pvals: Operand) -> Tensor:
@@ -98,7 +119,7 @@ class Generator:
 
         def draw_round(carry: tuple[Tensor, Tensor], _: None) -> tuple[Any, None]:
             counts, done = carry
-            points = self.uniform((rows, _DRAWS_A_ROUND), dtype=dtypes.float64) * edges[:, -1:]
+            points = self.uniform((rows, _DRAWS_A_ROUND), dtype=dtypes.float64, device=_beside(edges)) * edges[:, -1:]
             chosen = _first_above(reshape(edges, -1), points, first, classes)
             wanted = asarray(done + arange(_DRAWS_A_ROUND) < n, dtypes.int64)
             return (scatter(counts, reshape(chosen, -1), reshape(wanted, -1), add=True), done + _DRAWS_A_ROUND), None
@@ -106,6 +127,10 @@ class Generator:
         rounds = (n.max() + _DRAWS_A_ROUND - 1) // _DRAWS_A_ROUND
         (counts, _), _ = scan(draw_round, (zeros(rows * classes, dtypes.int64), 0), length=rounds)
         return reshape(counts, (*batch, classes))
+
+
+def _beside(x: Tensor) -> str | None:
+    return x.device if accelerators else None
 
 
 def _common_shape(*shapes: Shape) -> Shape:

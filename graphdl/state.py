@@ -22,6 +22,7 @@ class _Modes(threading.local):
         self.differentiating = False  # whether a function given to `grad` is running
         self.walking_back = False  # whether gradient rules are running
         self.trace: Trace | None = None
+        self.device = "cpu"  # where new tensors go
         self.compiles = os.environ.get("GRAPHDL_NO_COMPILE", "") in ("", "0")
         self.watcher: Watcher | None = None  # set by `stop_at_non_finite`
         # Kernels run in here, so that NumPy's warnings are off as they are in native code. np.errstate costs 1 us.

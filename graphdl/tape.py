@@ -12,6 +12,7 @@ STATEFUL = 2  # it was computed from a Variable
 SYMBOLIC = 4  # it is a Value of a graph, with no data yet
 WEAK = 8  # it stands for a Python float or bool, and so takes on the dtype of a float operand
 SPENT = 16  # beside GRAD: all of its gradient would have to pass through a `refusal`
+PLACED = 32  # it was put on its device, or computed from one that was, so it does not follow other operands
 
 NUMBERS = (float, int, bool)
 """The operands that stay Python numbers, in records too."""

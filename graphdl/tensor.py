@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import os
@@ -11,26 +12,28 @@ from typing import Any, Self
 import numpy as np
 
 from . import dtypes
-from .backend import EAGER_BACKEND, check_device, get_backend
-from .errors import GradientError, TraceError, located
+from .backend import DEVICES, accelerators, check_device, eager_backend
+from .devices import Presumed, device_of, dlpack_device, meeting_place, moved
+from .errors import DeviceError, GradientError, TraceError, located
 from .lifting import add_node, history, lift, stand_in
 from .lifting import live_placeholders as live_placeholders
 from .node import OPS, Op, Shape, Type, Value
 from .operators import FUNCTIONS, Operators, public
 from .state import clock, modes
-from .tape import GRAD, NUMBERS, SPENT, STATEFUL, SYMBOLIC, WEAK, Record
+from .tape import GRAD, NUMBERS, PLACED, SPENT, STATEFUL, SYMBOLIC, WEAK, Record
 
 Operand = Any
 """A tensor, an array, a nested list or a Python number."""
 
-_TRACKED, _KEPT, _LIVE = GRAD | STATEFUL, STATEFUL | SYMBOLIC, GRAD | SPENT
+_TRACKED, _KEPT, _LIVE = GRAD | STATEFUL, STATEFUL | SYMBOLIC | PLACED, GRAD | SPENT
+_HOST_DATA = frozenset({np.ndarray, list, tuple, *NUMBERS})
 
 
 class _Kernels(dict[str, Callable[..., Any]]):
-    """The eager backend's kernels, found at their first use."""
+    """The CPU's eager kernels, found at their first use."""
 
     def __missing__(self, name: str) -> Callable[..., Any]:
-        return self.setdefault(name, get_backend(EAGER_BACKEND).kernels[name])
+        return self.setdefault(name, eager_backend("cpu").kernels[name])
 
 
 _kernels = _Kernels()
@@ -66,7 +69,9 @@ class Tensor(Operators):
 
     @property
     def device(self) -> str:
-        return "cpu"
+        if self._flags & SYMBOLIC or (modes.trace and not self._flags & PLACED):
+            return Presumed(next(iter(modes.trace.devices if modes.trace else ()), modes.device))
+        return device_of(self._value) if self._flags & PLACED else Presumed(device_of(self._value))
 
     @property
     def requires_grad(self) -> bool:
@@ -91,11 +96,18 @@ class Tensor(Operators):
     def detach(self) -> Tensor:
         """The same value, with no gradient and no history."""
         x = read(self)
-        return Tensor(x._value, x._flags & (SYMBOLIC | WEAK))
+        return Tensor(x._value, x._flags & (SYMBOLIC | WEAK | PLACED))
 
-    def to(self, device: str) -> Self:
-        check_device(device)
-        return self
+    def to(self, device: str | None) -> Tensor:
+        """This value on `device`. Gradients flow back to where it came from."""
+        return FUNCTIONS["to"](self, device)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return FUNCTIONS["to_dlpack"](self, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        data = read(self)._value
+        return (DEVICES["cpu"].dlpack_codes[0], 0) if device_of(data) == "cpu" else data.__dlpack_device__()
 
     def to_dot(self) -> str:
         """Graphviz source for a picture of the dynamic graph that `backward` would go through."""
@@ -122,7 +134,7 @@ class Tensor(Operators):
     def _data(self, use: str) -> np.ndarray:
         if self._flags & SYMBOLIC:
             raise _unreadable(use)
-        return self._value
+        return moved(self._value, "cpu") if accelerators else self._value
 
     def _only(self, use: str) -> np.ndarray:
         data = self._data(use)
@@ -165,7 +177,7 @@ class Tensor(Operators):
         return f"{prefix}{text}, dtype={self.dtype}{', requires_grad=True' * self.requires_grad})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _new_tensor, (self.numpy(), self._flags & GRAD * (not self._flags & SPENT))
+        return _new_tensor, (self.numpy(), self._flags & (GRAD * (not self._flags & SPENT) | PLACED), str(self.device))
 
     def _arithmetic(self, name: str, *operands: Operand) -> Tensor:
         if not self._flags & WEAK and len(operands) == 2:
@@ -200,16 +212,30 @@ def _in_place(function: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Va
 class Variable(Tensor):
     """The only mutable thing: a parameter, or with `trainable=False` plain state.
 
-    With `sparse=True`, optimisers update only the rows whose gradient is not zero.
+    With `sparse=True`, optimisers update only the rows whose gradient is not zero. A single untrained number, such
+    as a rate or a counter, is not placed unless a device is named: it moves to whichever program uses it.
     """
 
     __slots__ = ("_shared", "sparse")
 
-    def __init__(self, value: Operand, trainable: bool = True, *, dtype: Any = None, sparse: bool = False) -> None:
+    def __init__(
+        self,
+        value: Operand,
+        trainable: bool = True,
+        *,
+        dtype: Any = None,
+        sparse: bool = False,
+        device: str | None = None,
+    ) -> None:
         data = dtypes.to_array(value._data("a new Variable") if isinstance(value, Tensor) else value, dtype)
         if trainable and data.dtype.kind != "f":
             raise located(TypeError, f"a trainable Variable holds floats, not {data.dtype}; pass trainable=False")
-        super().__init__(data, STATEFUL | (GRAD if trainable else 0))
+        placed = bool(trainable or data.ndim or (device is not None and type(device) is not Presumed))
+        if device is None:
+            known = isinstance(value, Tensor) and (value._flags & PLACED or device_of(value._value) != "cpu")
+            device = device_of(value._value) if known else modes.device
+        check_device(device)
+        super().__init__(moved(data, device) if placed else data, STATEFUL | GRAD * bool(trainable) | PLACED * placed)
         self._shared = True  # whether anything else may hold the buffer, so that it cannot be written in place
         self.sparse = sparse
         if modes.trace:
@@ -230,27 +256,44 @@ class Variable(Tensor):
             self.store(new._value)
         return self
 
+    def move_to(self, device: str) -> Self:
+        """Keep the value, and any pending gradient, on `device` from now on."""
+        check_device(device)
+        with clock.lock:
+            if device_of(self._value) != device or not self._flags & PLACED:
+                pending = self._grad if self._grad is None or isinstance(self._grad, Tensor) else self._grad.dense()
+                self._value, self._shared = moved(self._value, device), True
+                self._flags |= PLACED
+                self._grad = None if pending is None else Tensor(moved(pending._value, device), PLACED)
+                clock.epoch += 1
+        return self
+
     def store(self, array: np.ndarray) -> None:
         """For backends: take on an array of the right type that nobody will write to."""
         with clock.lock:
+            if accelerators:
+                array = moved(array, device_of(self._value))
             if array.size == 1 and not self._shared:
                 self._value[...] = array  # a new rate at every step must not make compiled calls bind again
             else:
-                self._value, self._shared = (np.array(array), False) if array.size == 1 else (array, True)
+                self._value, self._shared = (_private(array), False) if array.size == 1 else (array, True)
                 clock.epoch += 1
 
-    def buffer(self, writable: bool, row_length: int | None = None) -> np.ndarray:
-        """For backends, which hold `clock.lock`: the storage, valid until the epoch moves.
+    def buffer(self, writable: bool, row_length: int | None = None, device: str = "cpu") -> np.ndarray:
+        """For backends, which hold `clock.lock`: the storage on `device`, valid until the epoch moves.
 
         It is in C order, with rows that lie `row_length` elements apart if that is given.
         """
+        if accelerators and (here := device_of(self._value)) != device:
+            if self._flags & PLACED:
+                raise located(
+                    DeviceError, f"a Variable has moved to {here!r} since this was compiled; compile it again"
+                )
+            self._value, self._shared = moved(self._value, device), True
         old = self._value
         fits = old.strides == (row_length * old.itemsize, old.itemsize) if row_length else old.flags.c_contiguous
         if not fits or (self._shared and (writable or old.size == 1)):
-            new = aligned_empty((len(old), row_length) if row_length else old.shape, old.dtype)
-            new = new[:, : old.shape[1]] if row_length else new
-            new[...] = old
-            self._value, self._shared = new, False
+            self._value, self._shared = _aligned_copy(old, row_length) if device == "cpu" else old.copy(), False
             clock.epoch += 1
         return self._value
 
@@ -258,10 +301,11 @@ class Variable(Tensor):
         if modes.trace:
             raise _unreadable(use)
         with clock.lock:
-            return np.array(self._value)
+            return np.array(moved(self._value, "cpu") if accelerators else self._value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Variable, (self.numpy(), self.trainable), (None, {"sparse": self.sparse})
+        make = functools.partial(Variable, device=self.device if self._flags & PLACED else None)
+        return make, (self.numpy(), self.trainable), (None, {"sparse": self.sparse})
 
     __iadd__, __isub__, __imul__ = _in_place(operator.add), _in_place(operator.sub), _in_place(operator.mul)
     __itruediv__, __ifloordiv__ = _in_place(operator.truediv), _in_place(operator.floordiv)
@@ -271,15 +315,18 @@ class Variable(Tensor):
 
 def tensor(data: Operand, dtype: Any = None, *, requires_grad: bool = False, device: str | None = None) -> Tensor:
     """A tensor that holds a copy of `data`. With `requires_grad`, a new leaf for `backward`."""
-    check_device(device)
     result = asarray(data, dtype)
+    if device is None and result is not data and not result._flags and not modes.trace:
+        result._flags = PLACED  # the common case: it is new, and lies where it should
+    elif not result._flags & SYMBOLIC or device is not None:
+        result = result.to(device or (None if modes.trace else str(result.device)))
     if not requires_grad:
         return result
     if result.dtype.kind != "f":
         raise located(TypeError, f"only floats carry a gradient, not {result.dtype}; pass dtype='float32'")
     if modes.trace:
         return Tensor(value_of(result), SYMBOLIC | GRAD)  # symbolic, so that the trace knows the leaf as its own
-    return Tensor(result._value, result._flags & SYMBOLIC | GRAD)
+    return Tensor(result._value, result._flags & (SYMBOLIC | PLACED) | GRAD)
 
 
 @public
@@ -297,7 +344,10 @@ def asarray(x: Operand, dtype: Any = None) -> Tensor:
         return apply(OPS["astype"], x, dtype=dtypes.supported(dtype))
     if type(x) in (list, tuple) and _holds_tensors(x):
         return asarray(FUNCTIONS["stack"](x), dtype)
-    return Tensor(dtypes.to_array(x, dtype))
+    if type(x) not in _HOST_DATA and dlpack_device(x) not in (None, "cpu"):
+        return asarray(FUNCTIONS["from_dlpack"](x), dtype)
+    data = dtypes.to_array(x, dtype)
+    return Tensor(moved(data, modes.device) if accelerators and not modes.trace else data)
 
 
 def read(x: Tensor) -> Tensor:
@@ -307,6 +357,8 @@ def read(x: Tensor) -> Tensor:
     if modes.trace:
         return modes.trace.read(x)
     with clock.lock:
+        if accelerators and not x._flags & PLACED and device_of(x._value) != "cpu":
+            return Tensor(moved(x._value, "cpu"), x._flags, x)  # or it would draw eager work to a program's device
         if not x._shared:
             x._shared = True
             clock.epoch += 1
@@ -332,8 +384,10 @@ def apply(op: Op, *operands: Operand, **attrs: Any) -> Any:
         outputs = add_node(op, inputs, attrs).outputs
         result: Any = outputs[0] if len(outputs) == 1 else outputs
     else:
+        kernel = _kernels[op.name]
+        if accelerators:
+            kernel, values = _on_one_device(op.name, inputs, values)
         try:
-            kernel = _kernels[op.name]
             result = modes.quiet.run(kernel, *values, **attrs) if attrs else modes.quiet.run(kernel, *values)
         except (ValueError, TypeError, IndexError, OverflowError) as error:
             add_node(op, inputs, attrs, stand_in)  # the shape rule gives the better message, if it has one
@@ -347,6 +401,13 @@ def apply(op: Op, *operands: Operand, **attrs: Any) -> Any:
     if flags & _LIVE == GRAD and op.rules and modes.recording and result.dtype.kind == "f":
         return Tensor(result, flags & ~WEAK, Record(op, inputs, attrs, (result,)))
     return record(op, inputs, attrs, (result,))[0]
+
+
+def _on_one_device(name: str, inputs: Sequence[Any], values: list[Any]) -> tuple[Callable[..., Any], list[Any]]:
+    """The kernel of the device where the operands meet, and their data there."""
+    device = meeting_place(name, inputs)
+    kernel = _kernels[name] if device == "cpu" else eager_backend(device).kernels[name]
+    return kernel, [x if type(x) in NUMBERS else moved(x, device) for x in values]
 
 
 def record(
@@ -371,7 +432,7 @@ def record(
     elif flags & STATEFUL and not flags & SYMBOLIC:
         entry = history(op, inputs, tensors, attrs, results)
     return [
-        Tensor(result, flags & STATEFUL | gradient * carry | SYMBOLIC * (type(result) is Value), entry, i)
+        Tensor(result, flags & (STATEFUL | PLACED) | gradient * carry | SYMBOLIC * (type(result) is Value), entry, i)
         for i, (result, carry) in enumerate(zip(results, carries))
     ]
 
@@ -379,6 +440,10 @@ def record(
 def value_of(x: Tensor) -> Value:
     """`x` as a value of a static graph."""
     return lift(read(x))
+
+
+def _private(array: Any) -> Any:
+    return np.array(array) if device_of(array) == "cpu" else array.copy()
 
 
 def _weak(x: Tensor) -> Tensor:
@@ -394,12 +459,14 @@ def _holds_tensors(items: Sequence[Any]) -> bool:
 
 
 def conform(value: Operand, like: Tensor, use: str) -> Tensor:
-    """`value` in the dtype of `like`, whose shape it must have unless it is a scalar."""
+    """`value` in the dtype and on the device of `like`, whose shape it must have unless it is a scalar."""
     new = asarray(value, like.dtype if type(value) is int and like.dtype.kind in "iu" else None)
     if new.dtype != like.dtype and not np.can_cast(new.dtype, like.dtype, "same_kind"):
         raise located(TypeError, f"{use}: {new.dtype} values do not fit dtype {like.dtype}; convert with gd.astype")
     if new.shape not in (like.shape, ()):
         raise located(ValueError, f"{use}: got shape {new.shape} for shape {like.shape}; reshape the value")
+    if accelerators and not modes.trace and not new._flags & SYMBOLIC:
+        new = new.to(like.device)
     return FUNCTIONS["broadcast_to"](asarray(new, like.dtype), like.shape)
 
 
@@ -411,8 +478,8 @@ def _unreadable(use: str) -> TraceError:
     )
 
 
-def _new_tensor(data: np.ndarray, flags: int) -> Tensor:
-    return Tensor(data, flags)
+def _new_tensor(data: np.ndarray, flags: int, device: str = "cpu") -> Tensor:
+    return Tensor(moved(data, device), flags)
 
 
 def get_grad(x: Tensor) -> Any:
@@ -428,6 +495,13 @@ def set_grad(x: Tensor, gradient: Any) -> None:
     x._grad = gradient
     if changed:
         clock.tick()
+
+
+def _aligned_copy(array: np.ndarray, row_length: int | None) -> np.ndarray:
+    copy = aligned_empty((len(array), row_length) if row_length else array.shape, array.dtype)
+    copy = copy[:, : array.shape[1]] if row_length else copy
+    copy[...] = array
+    return copy
 
 
 def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:

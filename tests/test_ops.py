@@ -20,7 +20,7 @@ from graphdl.operators import FUNCTIONS
 
 ERRORS = (IndexError, TypeError, OverflowError, ValueError)
 EXAMPLES = settings().max_examples
-NOT_ARRAY_FUNCTIONS = {"backward"}
+NOT_ARRAY_FUNCTIONS = {"backward", "to", "from_dlpack", "to_dlpack"}
 
 
 class Call:

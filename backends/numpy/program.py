@@ -1,11 +1,12 @@
 """Runs a graph node by node."""
 
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
-from graphdl.backend import Program
+from graphdl.backend import Program, accelerators
 from graphdl.errors import located
 from graphdl.graph import Graph
 from graphdl.node import CONSTANT, INPUT, VARIABLE, Node, Value
@@ -15,10 +16,10 @@ from graphdl.tensor import read
 from .kernels import KERNELS
 
 
-def evaluate(node: Node, operands: list[Any]) -> list[Any]:
+def evaluate(node: Node, operands: list[Any], kernels: Mapping[str, Callable[..., Any]] = KERNELS) -> list[Any]:
     """The outputs of one node. An error names the line that made it."""
     try:
-        result = KERNELS[node.op.name](*operands, **node.attrs)
+        result = kernels[node.op.name](*operands, **node.attrs)
     except (IndexError, ValueError) as error:
         prefix = "" if isinstance(error, IndexError) else f"{node.op}: "
         raise located(type(error), f"{prefix}{error}", node.source) from None
@@ -39,6 +40,8 @@ class NumpyProgram(Program):
 
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         with clock.lock if self._stateful else nullcontext(), np.errstate(all="ignore"):
+            for variable in self.graph.variables if accelerators else ():
+                variable.buffer(writable=False)  # brings it to the CPU, or refuses
             # Views of the inputs may end up in results and Variables, so they must not be the caller's arrays.
             values = self._evaluate([x.copy() for x in inputs])
             for variable, value in self.graph.updates.items():

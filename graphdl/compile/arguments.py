@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import dtypes, tree
+from ..backend import accelerators
+from ..devices import device_of, dlpack_device
 from ..errors import GradientError, TraceError, located
 from ..node import Type
 from ..ops.sparse import SparseMatrix, is_sparse
 from ..state import modes
-from ..tape import GRAD, SYMBOLIC, WEAK
-from ..tensor import Tensor, Variable
+from ..tape import GRAD, PLACED, SYMBOLIC, WEAK
+from ..tensor import Tensor, Variable, asarray
 from .trace import parameter
 
 _ARRAY, _FLOAT, _ALIAS, _SPARSE, _NESTED, _PLAIN = "array", "float", "alias", "sparse", "nested", "plain"
@@ -57,12 +59,13 @@ def _fingerprint(x: Any) -> tuple[Any, ...]:
 class Arguments:
     """Collects the run-time inputs of one call."""
 
-    __slots__ = ("arrays", "floats", "tracked")
+    __slots__ = ("arrays", "floats", "on_cpu", "tracked")
 
     def __init__(self) -> None:
         self.arrays: list[np.ndarray] = []
         self.floats: list[int] = []  # the positions in `arrays` of Python floats
         self.tracked: dict[Tensor, int] = {}  # and of tensors that carry a gradient
+        self.on_cpu = 0  # whether a tensor is placed there
 
     def describe(self, x: Any, static: bool = False) -> tuple[Any, ...]:
         """The part of the cache key for `x`, whose arrays are put aside."""
@@ -90,7 +93,7 @@ class Arguments:
             x = x if kind is SparseMatrix else SparseMatrix.from_scipy(x)
             return _SPARSE, x.shape, *map(self.describe, (x.values, x.rows, x.columns))
         if hasattr(kind, "__array__") and not isinstance(x, Variable | str | bytes):
-            return self.describe(dtypes.to_array(x, copy=None))
+            return self.describe(dtypes.to_array(x, copy=None) if dlpack_device(x) in (None, "cpu") else asarray(x))
         leaves, structure = tree.flatten(x)
         if structure is not tree.LEAF:
             return _NESTED, structure, *[self.describe(item, static) for item in leaves]
@@ -105,6 +108,10 @@ class Arguments:
                 return _ALIAS, self.tracked[x]
             self.tracked[x] = len(self.arrays)
             flags |= _HAS_GRAD * (x._grad is not None)
+        if accelerators and (device := device_of(x._value)) != "cpu":
+            self.arrays.append(x._value)
+            return _ARRAY, x.shape, x.dtype, flags, device
+        self.on_cpu |= x._flags & PLACED
         array = np.asarray(x._value, order="C")
         self.arrays.append(array)
         return _ARRAY, array.shape, array.dtype, flags
@@ -114,7 +121,7 @@ class Arguments:
         if part[0] is _ALIAS or (part[0] is _ARRAY and part[3] and modes.recording):
             raise located(GradientError, "step.scan passes no gradient to its arguments; detach them, or use gd.scan")
         if part[0] is _ARRAY:
-            return _ARRAY, part[1][1:], part[2], 0
+            return _ARRAY, part[1][1:], part[2], 0, *part[4:]
         if part[0] is _SPARSE and len(part[2][1]) != 2:
             raise located(ValueError, "scan: stack sparse batches with gd.SparseMatrix.stack(batches)")
         return (*part[:2], *map(self.one_step, part[2:])) if part[0] in (_SPARSE, _NESTED) else part
@@ -125,11 +132,13 @@ class StandIns(NamedTuple):
 
     parameters: list[Tensor]  # one for each array of the call
     plain: list[Any]  # the arguments that are passed as they are
+    devices: set[str]  # those of the tensors that are not on the CPU
 
     def build(self, part: tuple[Any, ...]) -> Any:
         """The argument that `Arguments.describe` described."""
         kind, *details = part
         if kind is _ARRAY:
+            self.devices.update(details[3:])
             self.parameters.append(parameter(Type(*details[:2]), details[2] & GRAD))
             # Only its presence counts: it makes the trace take the pending gradient as an input.
             self.parameters[-1]._grad = self.parameters[-1].detach() if details[2] & _HAS_GRAD else None

@@ -13,13 +13,15 @@ from typing import Any, overload
 import numpy as np
 
 from .. import dtypes, tree
-from ..backend import COMPILED_BACKEND, get_backend, report_progress, run_steps
+from ..backend import get_backend, report_progress, run_steps
+from ..devices import backend_for, claim, claims_of, device_of, for_program
 from ..errors import TraceError, located, warn
 from ..graph import Graph
 from ..ops.sparse import SparseMatrix, is_sparse
 from ..ops.windows import stack
 from ..profile import Profile
 from ..state import clock, modes
+from ..tape import SYMBOLIC
 from ..tensor import Tensor, Variable, asarray
 from .arguments import Arguments, SymbolicArgument, differences
 from .rewrites import optimize
@@ -43,8 +45,9 @@ class Compiled:
     def __init__(self, function: Callable[..., Any], backend: str | None, static: Sequence[int | str]) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function = function
-        self.backend = backend or COMPILED_BACKEND
-        get_backend(self.backend)
+        self.backend = backend
+        if backend:
+            get_backend(backend)
         self.compilations = 0
         """How many programs it has built."""
         self._static = _positions_and_names(function, static)
@@ -109,11 +112,12 @@ class Compiled:
             shapes = [x.shape for x, moves in zip(call.arrays, stepped) if moves]
             raise located(ValueError, f"scan: needs arrays that share a leading axis, and got shapes {shapes}")
         ((steps,),) = lengths
-        key = (*key[:2], *map(call.one_step, key[2:]))
+        key = (*key[:3], *map(call.one_step, key[3:]))
         if not modes.compiles and steps:
             return _stacked(lambda i: self._uncompiled(args, kwargs, i), steps)
         try:
             variant = self._variant(key)
+            variant.check_devices(call)
             self._build(variant)
         except BaseException as error:
             report_progress(error, 0, steps)
@@ -136,22 +140,29 @@ class Compiled:
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """The time of each kernel for these arguments, measured for about a second. No state changes."""
         call = Arguments()
-        graph = self._variant(self._key(call, args, kwargs)).graph
+        variant = self._variant(self._key(call, args, kwargs))
+        graph = variant.graph
         pending = [np.zeros(*value.type) for value in graph.inputs[len(call.arrays) :]]  # in place of leftover .grads
-        return get_backend(self.backend).profile(graph, call.arrays + pending, 1.0)
+        return get_backend(variant.backend).profile(graph, call.arrays + pending, 1.0)
 
     def code(self, *args: Any, **kwargs: Any) -> str:
         """The source of the kernels for these arguments: LLVM IR, or CUDA C on a GPU. Nothing runs."""
-        return get_backend(self.backend).code(self.graph(*args, **kwargs))
+        variant = self._variant(self._key(Arguments(), args, kwargs))
+        return get_backend(variant.backend).code(variant.graph)
 
     def _key(self, call: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         if not kwargs and not self._static:
-            key: list[Any] = [modes.recording, ()]
+            key: list[Any] = [modes.recording, modes.device, ()]
             for x in args:  # faster than map, which leaves the interpreter
                 key.append(call.describe(x))
             return tuple(key)
         named = [*enumerate(args), *kwargs.items()]
-        return modes.recording, tuple(kwargs), *[call.describe(x, name in self._static) for name, x in named]
+        return (
+            modes.recording,
+            modes.device,
+            tuple(kwargs),
+            *[call.describe(x, name in self._static) for name, x in named],
+        )
 
     def _variant(self, key: tuple[Any, ...]) -> Variant:
         failed = None
@@ -171,7 +182,7 @@ class Compiled:
 
     def _build(self, variant: Variant) -> None:
         if variant.program is None:
-            variant.program = get_backend(self.backend).compile(variant.graph)
+            variant.program = get_backend(variant.backend).compile(variant.graph)
             self.compilations += 1
 
     def _remember(self, key: tuple[Any, ...], variant: Variant) -> None:
@@ -186,7 +197,7 @@ class Compiled:
     def _count_retrace(self, key: tuple[Any, ...], reason: str | None) -> None:
         limit = _RETRACES_BEFORE_WARNING
         if not reason and self._last_key:
-            for position, plain in differences(self._last_key[2:], key[2:]):
+            for position, plain in differences(self._last_key[3:], key[3:]):
                 reason = f"the {'value' if plain else 'shape or dtype'} of argument {position} keeps changing"
                 limit = limit if plain else _SHAPES_BEFORE_WARNING
                 break
@@ -263,8 +274,9 @@ def compile(*, backend: str | None = None, static: Static = ()) -> Callable[[Cal
 def compile(function: Callable[..., Any] | None = None, *, backend: str | None = None, static: Static = ()) -> Any:
     """Run `function` as one static graph, with its backward passes, updates and random draws.
 
-    `backend` is "llvm" (the default) or "numpy". Float arguments are read at run time, unless `static` gives their
-    names or positions: then each value is traced by itself, and Python may branch on it.
+    `backend` is by default that of the device, "llvm" or "cupy"; "numpy" runs node by node. Float arguments are read
+    at run time, unless `static` gives their names or positions: then each value is traced by itself, and Python may
+    branch on it.
     """
     if function is None:
         return functools.partial(compile, backend=backend, static=static)
@@ -275,7 +287,8 @@ def compile(function: Callable[..., Any] | None = None, *, backend: str | None =
 
 def compile_graph(graph: Graph, backend: str | None) -> Callable[..., tuple[Tensor, ...]]:
     """The function behind `Graph.compile`."""
-    program = get_backend(backend or COMPILED_BACKEND).compile(optimize(graph))
+    chosen = get_backend(backend_for(claims_of(graph.variables), backend))
+    program = chosen.compile(optimize(graph))
     reason = "the results of Graph.compile() have no gradient; use gd.compile, or gd.gradients inside the graph"
     floats = [value.dtype.kind == "f" for value in graph.outputs]
     trainable = any(w.trainable for w in graph.variables)
@@ -285,15 +298,21 @@ def compile_graph(graph: Graph, backend: str | None) -> Callable[..., tuple[Tens
             raise located(TraceError, "a compiled Graph cannot run inside traced code; call it outside")
         if len(feeds) != len(graph.inputs):
             raise located(TypeError, f"the graph takes {len(graph.inputs)} inputs, and got {len(feeds)}")
-        arrays = [_fed(x, value.shape, value.dtype, i) for i, (x, value) in enumerate(zip(feeds, graph.inputs))]
+        arrays = [
+            _fed(x, value.shape, value.dtype, i, chosen.device) for i, (x, value) in enumerate(zip(feeds, graph.inputs))
+        ]
         tracked = modes.recording and (trainable or any(isinstance(x, Tensor) and x.requires_grad for x in feeds))
         return tuple(without_gradient(program.run(arrays), [tracked and x for x in floats], reason))
 
     return run
 
 
-def _fed(x: Any, shape: tuple[int, ...], dtype: np.dtype, position: int) -> np.ndarray:
-    array = dtypes.to_array(x if isinstance(x, np.ndarray) else asarray(x).numpy(), copy=None)
+def _fed(x: Any, shape: tuple[int, ...], dtype: np.dtype, position: int, device: str) -> np.ndarray:
+    if not isinstance(x, np.ndarray):
+        x = asarray(x)
+        claim({device: "the Graph"}, x.device, f"input {position}")
+        x = x.numpy() if x.device == "cpu" or x._flags & SYMBOLIC else for_program(x._value, device)
+    array = dtypes.to_array(x, copy=None) if device_of(x) == "cpu" else x
     if array.shape != shape or not np.can_cast(array.dtype, dtype, "same_kind"):
         raise located(ValueError, f"input {position} must be {dtype} of shape {shape}, not {array.dtype} {array.shape}")
-    return np.require(array, dtype, ["C", "A"])
+    return np.require(array, dtype, ["C", "A"]) if device_of(array) == "cpu" else array.astype(dtype, copy=False)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import EAGER_BACKEND, get_backend
+from ..backend import eager_backend
 from ..graph import Graph
 from ..node import CONSTANT, INPUT, Node, Value, ancestors, broadcast, constant, make
 from ..state import modes
@@ -81,7 +81,7 @@ def fold_constants(node: Node) -> Sequence[Value] | None:
     if math.prod(node.types[0].shape) > max(1024, *(x.size for x in arrays)):
         return None
     try:
-        result = modes.quiet.run(get_backend(EAGER_BACKEND).kernels[node.op.name], *arrays, **node.attrs)
+        result = modes.quiet.run(eager_backend("cpu").kernels[node.op.name], *arrays, **node.attrs)
     except (IndexError, ValueError):
         return None  # the error belongs to the call
     return [constant(x) for x in (result if isinstance(result, list) else [result])]

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from ..autodiff import backpropagate, collect, slot
-from ..backend import COMPILED_BACKEND, Program, get_backend
+from ..backend import Program, get_backend
+from ..devices import for_program
 from ..errors import GradientError, located
 from ..graph import Graph
 from ..node import Op, substitute
@@ -24,7 +23,7 @@ class Subgraph:
     """Symbolic `results` of symbolic `parameters`, with the tape between them, all made after serial `floor`.
 
     It serves as a compiled function on an eager tape and as the body of a loop. `captured` are the tensors from
-    outside that its results need a gradient for.
+    outside that its results need a gradient for. `backend` runs it eagerly, which a loop's body never is.
     """
 
     def __init__(
@@ -33,7 +32,7 @@ class Subgraph:
         results: Sequence[Tensor],
         floor: int,
         compiling: bool,
-        backend: str = COMPILED_BACKEND,
+        backend: str = "",
     ) -> None:
         self.parameters, self.results, self.floor = list(parameters), list(results), floor
         self.compiling, self.backend = compiling, backend
@@ -61,7 +60,8 @@ class Subgraph:
         if modes.trace or any(x._flags & SYMBOLIC for x in arguments):
             bound = {x._value: value_of(argument) for x, argument in zip(self.parameters, arguments)}
             return self.on_tape(arguments, substitute(self._values, bound, self.floor))
-        return self.on_tape(arguments, self._program.run([np.asarray(x._value, order="C") for x in arguments]))
+        device = get_backend(self.backend).device
+        return self.on_tape(arguments, self._program.run([for_program(x._value, device) for x in arguments]))
 
     def on_tape(self, arguments: Sequence[Tensor], values: Sequence[Any]) -> list[Tensor]:
         """`values`, the results for `arguments`, as the outputs of one tape record."""

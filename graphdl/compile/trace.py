@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+from ..devices import claim
 from ..errors import TraceError, located
 from ..node import INPUT, VARIABLE, Node, Value, leaf, serials
 from ..state import modes, using
@@ -30,6 +31,7 @@ class Trace:
         # Whether it serves gd.compile, as against a loop in a graph that is written on placeholders.
         self.compiling: bool = bool(self.parent and self.parent.compiling) if compiling is None else compiling
         self._ops: Iterator[int] = self.parent._ops if self.parent else itertools.count(1)  # loop bodies count too
+        self.devices: dict[str, str] = self.parent.devices if self.parent else {}  # at most one, and what put it there
         self.checks: list[Value] = []
         self.initial: dict[Variable, Tensor] = {}  # each Variable as the call finds it
         self.assigned: dict[Variable, Value] = {}  # and as the call has left it so far
@@ -55,8 +57,12 @@ class Trace:
         if self.parent:
             self.parent.note_unrepeatable(reason)
 
+    def claim(self, device: str, what: str) -> None:
+        claim(self.devices, device, what)
+
     def start_of(self, variable: Variable) -> Tensor:
         if variable not in self.initial:
+            self.claim(variable.device, "a Variable")
             value = leaf(VARIABLE, variable.shape, variable.dtype, variable=variable)
             self.initial[variable] = Tensor(value, variable._flags & GRAD | STATEFUL | SYMBOLIC, variable)
         return self.initial[variable]
@@ -67,6 +73,7 @@ class Trace:
         return self.start_of(variable)
 
     def assign(self, variable: Variable, value: Value) -> None:
+        self.claim(variable.device, "a Variable")
         self.assigned[variable] = value
 
     def get_grad(self, x: Tensor) -> Any:

@@ -5,19 +5,21 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .. import tree
 from ..autodiff import outside_gradient
-from ..backend import Program
+from ..backend import Program, accelerators, get_backend
+from ..devices import backend_for, claim, device_of, for_program
 from ..errors import GradientError, TraceError, located
 from ..graph import Graph
 from ..lifting import live_placeholders
 from ..ops.windows import dense
 from ..state import clock
-from ..tape import GRAD, SPENT, STATEFUL, SYMBOLIC, refusal
+from ..tape import GRAD, PLACED, SPENT, STATEFUL, SYMBOLIC, refusal
 from ..tensor import Tensor, asarray, read, set_grad, value_of
 from .arguments import Arguments, StandIns
 from .guards import Guard, first_failure
@@ -26,6 +28,7 @@ from .rewrites import optimize
 from .subgraph import Subgraph
 from .trace import Trace
 
+_SPENT = GRAD | SPENT | PLACED
 _AFTER_UPDATE = (
     "this result comes from a compiled call that updated weights, so it has no gradient any more; "
     "call backward() inside that function, or .detach() the result"
@@ -40,13 +43,15 @@ class Outdated(Exception):
 class Variant:
     """Its graph takes the call's arrays, then pending gradients, and gives the results, then the gradients left."""
 
-    def __init__(self, function: Callable[..., Any], key: tuple[Any, ...], backend: str) -> None:
+    def __init__(self, function: Callable[..., Any], key: tuple[Any, ...], backend: str | None) -> None:
         self.program: Program | None = None
         self.last_use = 0
-        trace, stand_ins = Trace(compiling=True), StandIns([], [])
-        _, names, *parts = key
+        trace, stand_ins = Trace(compiling=True), StandIns([], [], set())
+        _, _, names, *parts = key
         values = [stand_ins.build(part) for part in parts]
         positional = len(values) - len(names)
+        for device in stand_ins.devices:
+            trace.claim(device, "an argument")
 
         self.guards = find_guards(function, stand_ins.plain)
         host_random = _host_random_state()
@@ -65,13 +70,19 @@ class Variant:
         if graph.nodes and graph.nodes[0].serial < trace.floor:
             raise located(TraceError, f"a traced value from {graph.nodes[0].source} outlived its call; use a Variable")
         self.graph = optimize(graph)
+        self.backend = backend_for(trace.devices, backend)
+        self.device, self._devices = get_backend(self.backend).device, trace.devices
+        self.guards.every_epoch.append(
+            Guard("the device of a Variable", partial(_have_left, graph.variables, self.device))
+        )
 
         self._carries = [x.requires_grad for x in results]
         self._variables = list(trace.initial)
         self._subgraph = None
         if any(self._carries) and not any(w.trainable for w in trace.assigned):
-            self._subgraph = Subgraph([*parameters, *trace.initial.values()], results, trace.floor, True, backend)
-        self.runs_directly = not (self._subgraph or self._grads_read or self._grads_written)
+            self._subgraph = Subgraph([*parameters, *trace.initial.values()], results, trace.floor, True, self.backend)
+        self._uses_tape = self._subgraph or self._grads_read or self._grads_written
+        self.runs_directly = not self._uses_tape and self.device == "cpu"
 
     def _split_result(self, result: Any) -> list[Tensor]:
         """The tensors in `result`. Its structure and its plain values are kept."""
@@ -115,9 +126,15 @@ class Variant:
     def loops_natively(self) -> bool:
         return not (self.unrepeatable or self._grads_read or self._grads_written)
 
+    def check_devices(self, call: Arguments) -> None:
+        """The key does not tell a tensor on the CPU from an array, which may travel."""
+        if call.on_cpu and self.device != "cpu":
+            claim({self.device: self._devices.get(self.device, "gd.device")}, "cpu", "an argument")
+
     def run(self, call: Arguments) -> Any:
         assert self.program is not None
-        if self.runs_directly:
+        self.check_devices(call)
+        if not self._uses_tape:
             return self.result(self.program.run(call.arrays))
         return self._run_on_tape(self.program, call)
 
@@ -142,13 +159,13 @@ class Variant:
         with clock.lock if self._variables or self._presence else nullcontext():
             if not self.unrepeatable and first_failure(self._presence):
                 raise Outdated
-            pending = [np.asarray(dense(holder_of(x)._grad)._value, order="C") for x in self._grads_read]
+            pending = [for_program(dense(holder_of(x)._grad)._value, self.device) for x in self._grads_read]
             arrays = call.arrays + pending
             saved = [read(w) for w in self._variables] if self._subgraph else []
             outputs = program.run(arrays)
             results, left = outputs[: len(self._carries)], iter(outputs[len(self._carries) :])
             for x, is_set in written:
-                set_grad(x, Tensor(next(left)) if is_set else None)
+                set_grad(x, Tensor(next(left), PLACED) if is_set else None)
         if not self._subgraph:
             return self.result(results)
         # The backward pass reads the arguments again, by when the caller may have edited an array.
@@ -158,9 +175,9 @@ class Variant:
     def result(self, arrays: Sequence[np.ndarray], reason: str = _AFTER_UPDATE) -> Any:
         if live_placeholders and self._variables:  # a Graph must not take these for constants
             results = without_gradient(arrays, self._carries, reason)
-            return self._nested([x if x.requires_grad else Tensor(x._value, STATEFUL) for x in results])
+            return self._nested([x if x.requires_grad else Tensor(x._value, STATEFUL | PLACED) for x in results])
         if self._structure is tree.LEAF and not self._plain:
-            return Tensor(arrays[0], GRAD | SPENT, refusal(reason)) if self._carries[0] else Tensor(arrays[0])
+            return Tensor(arrays[0], _SPENT, refusal(reason)) if self._carries[0] else Tensor(arrays[0], PLACED)
         return self._nested(without_gradient(arrays, self._carries, reason))
 
     def _nested(self, tensors: list[Any]) -> Any:
@@ -172,7 +189,11 @@ class Variant:
 def without_gradient(arrays: Sequence[np.ndarray], carries: Sequence[bool], reason: str) -> list[Tensor]:
     """`arrays` as tensors. Those that would carry a gradient refuse it, for `reason`."""
     origin = refusal(reason)
-    return [Tensor(x, GRAD | SPENT, origin) if carry else Tensor(x) for x, carry in zip(arrays, carries)]
+    return [Tensor(x, _SPENT, origin) if carry else Tensor(x, PLACED) for x, carry in zip(arrays, carries)]
+
+
+def _have_left(variables: Sequence[Tensor], device: str) -> bool:
+    return bool(accelerators) and any(w._flags & PLACED and device_of(w._value) != device for w in variables)
 
 
 def _host_random_state() -> Any:

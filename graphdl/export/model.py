@@ -46,7 +46,7 @@ def export_onnx(
     if free_batch and not all(x.ndim for x in examples):
         raise located(ExportError, "export_onnx: a scalar input has no batch axis; pass free_batch=False")
     modules = [(module, module.training) for module in (function.modules() if isinstance(function, Module) else ())]
-    traced = compile(function, backend="numpy")
+    traced = compile(function)
     try:
         for module, _ in modules:
             module.training = False

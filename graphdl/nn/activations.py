@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from ..backend import check_device
 from ..errors import located
 from ..ops import elementwise
 from ..ops.creation import full
@@ -109,9 +108,8 @@ class PReLU(Module):
     def __init__(
         self, num_parameters: int = 1, init: float = 0.25, device: str | None = None, dtype: Any = "float32"
     ) -> None:
-        check_device(device)
         self.num_parameters = num_parameters
-        self.weight = Variable(full(num_parameters, init, dtype))
+        self.weight = Variable(full(num_parameters, init, dtype), device=device)
 
     def forward(self, x: Operand) -> Tensor:
         return prelu(asarray(x, self.weight.dtype), self.weight)

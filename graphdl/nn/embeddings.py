@@ -4,7 +4,6 @@ import math
 from typing import Any, Self
 
 from .. import random
-from ..backend import check_device
 from ..errors import located
 from ..ops.creation import arange, ones, zeros
 from ..ops.elementwise import check_range, isnan, maximum, where
@@ -122,10 +121,11 @@ class Embedding(Module):
         dtype: Any = "float32",
         generator: random.Generator | None = None,
     ) -> None:
-        check_device(device)
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.padding_idx = None if padding_idx is None else _padding_row(padding_idx, num_embeddings)
-        table = (generator or random.default_generator).normal((num_embeddings, embedding_dim), dtype=dtype)
+        table = (generator or random.default_generator).normal(
+            (num_embeddings, embedding_dim), dtype=dtype, device=device
+        )
         if self.padding_idx is not None:
             table = where(arange(num_embeddings)[:, None] == self.padding_idx, 0, table)
         self.weight = Variable(table, sparse=sparse)
@@ -137,7 +137,8 @@ class Embedding(Module):
         if table.ndim != 2:
             raise located(ValueError, f"from_pretrained: needs a table with two axes, not shape {table.shape}")
         layer = cls(table.shape[0], table.shape[1], generator=random.Generator(0), **options)
-        layer.weight = Variable(table, not freeze, dtype=layer.weight.dtype, sparse=layer.weight.sparse)
+        like = layer.weight
+        layer.weight = Variable(table, not freeze, dtype=like.dtype, sparse=like.sparse, device=options.get("device"))
         return layer
 
     def forward(self, input: Operand) -> Tensor:

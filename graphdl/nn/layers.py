@@ -3,7 +3,7 @@
 from typing import Any
 
 from .. import random
-from ..backend import check_device
+from ..backend import accelerators
 from ..errors import located
 from ..ops.elementwise import floating, where
 from ..ops.products import matmul
@@ -26,11 +26,10 @@ class Linear(Module):
         *,
         generator: random.Generator | None = None,
     ) -> None:
-        check_device(device)
         self.in_features, self.out_features = in_features, out_features
         uniform, bound = (generator or random.default_generator).uniform, float(max(in_features, 1)) ** -0.5
-        self.weight = Variable(uniform((in_features, out_features), -bound, bound, dtype=dtype))
-        self.bias = Variable(uniform(out_features, -bound, bound, dtype=dtype)) if bias else None
+        self.weight = Variable(uniform((in_features, out_features), -bound, bound, dtype=dtype, device=device))
+        self.bias = Variable(uniform(out_features, -bound, bound, dtype=dtype, device=device)) if bias else None
 
     def forward(self, x: Operand) -> Tensor:
         x = x.astype(self.weight.dtype) if is_sparse(x) else asarray(x, self.weight.dtype)
@@ -94,7 +93,7 @@ def dropout(x: Operand, p: float = 0.5, training: bool = True, generator: random
     if not training or p == 0:
         return asarray(x)
     x = floating(x)
-    dropped = (generator or random.default_generator).uniform(x.shape) < p
+    dropped = (generator or random.default_generator).uniform(x.shape, device=x.device if accelerators else None) < p
     return where(dropped, 0, x * (1 / (1 - p) if p < 1 else 0))
 
 

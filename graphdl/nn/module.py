@@ -129,7 +129,15 @@ class Module(Watched):
             parameter.grad = None
 
     def to(self, device: str) -> Self:
+        """Move every Variable inside, in place. Optimisers' state and compiled functions follow at their next step."""
         check_device(device)
+        for _, x in walk(self):
+            if isinstance(x, Variable):
+                x.move_to(device)
+            elif isinstance(x, Module):
+                for name, constant in list(vars(x).items()):
+                    if type(constant) is Tensor and not constant.requires_grad:
+                        setattr(x, name, constant.to(device))
         return self
 
     def __repr__(self) -> str:

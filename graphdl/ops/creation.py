@@ -4,19 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from .. import dtypes
-from ..backend import check_device
+from ..backend import accelerators
 from ..node import Shape
 from ..operators import public
 from ..tensor import Operand, Tensor, asarray
 from .shapes import as_shape, broadcast_to
 
 
+def _on(device: str | None, x: Tensor) -> Tensor:
+    return x if device is None else x.to(device)
+
+
 @public
 def full(shape: int | Shape, fill_value: Operand, dtype: Any = None, *, device: str | None = None) -> Tensor:
     """A tensor of `shape` that holds `fill_value` everywhere."""
-    check_device(device)
-    return broadcast_to(asarray(fill_value, dtype), as_shape(shape))
+    return broadcast_to(_on(device, asarray(fill_value, dtype)), as_shape(shape))
 
 
 @public
@@ -33,20 +35,21 @@ def ones(shape: int | Shape, dtype: Any = None, *, device: str | None = None) ->
 
 @public
 def full_like(x: Operand, /, fill_value: Operand, dtype: Any = None, *, device: str | None = None) -> Tensor:
-    """`full` with the shape and, by default, the dtype of `x`."""
+    """`full` with the shape and, by default, the dtype and device of `x`."""
     x = x if isinstance(x, Tensor) else asarray(x)
+    device = x.device if device is None and accelerators else device
     return full(x.shape, fill_value, x.dtype if dtype is None else dtype, device=device)
 
 
 @public
 def zeros_like(x: Operand, /, dtype: Any = None, *, device: str | None = None) -> Tensor:
-    """Zeros with the shape and, by default, the dtype of `x`."""
+    """Zeros with the shape and, by default, the dtype and device of `x`."""
     return full_like(x, 0, dtype, device=device)
 
 
 @public
 def ones_like(x: Operand, /, dtype: Any = None, *, device: str | None = None) -> Tensor:
-    """Ones with the shape and, by default, the dtype of `x`."""
+    """Ones with the shape and, by default, the dtype and device of `x`."""
     return full_like(x, 1, dtype, device=device)
 
 
@@ -55,9 +58,8 @@ def arange(
     start: float, /, stop: float | None = None, step: float = 1, dtype: Any = None, *, device: str | None = None
 ) -> Tensor:
     """Evenly spaced values in [start, stop). The bounds fix the shape, so they cannot be traced."""
-    check_device(device)
     bounds: list[Any] = [x.item() if isinstance(x, Tensor) else x for x in (start, stop, step)]
-    return Tensor(dtypes.to_array(np.arange(*bounds), dtype, copy=None))
+    return _on(device, asarray(np.arange(*bounds), dtype))
 
 
 @public
@@ -72,13 +74,12 @@ def linspace(
     device: str | None = None,
 ) -> Tensor:
     """`num` evenly spaced values from `start` to `stop`, along a new first axis."""
-    check_device(device)
     if not isinstance(start, Tensor) and not isinstance(stop, Tensor):
-        return asarray(np.linspace(start, stop, num, endpoint, dtype=dtype))
+        return _on(device, asarray(np.linspace(start, stop, num, endpoint, dtype=dtype)))
     step = (stop - start) / 1
     share = np.linspace(0, 1, num, endpoint, dtype=step.dtype).reshape(num, *(1,) * step.ndim)
     values = start * asarray(1 - share) + stop * asarray(share)
-    return asarray(values // 1 if np.dtype(dtype).kind in "iu" else values, dtype)
+    return _on(device, asarray(values // 1 if np.dtype(dtype).kind in "iu" else values, dtype))
 
 
 @public
@@ -86,5 +87,4 @@ def eye(
     n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: Any = None, *, device: str | None = None
 ) -> Tensor:
     """A matrix with ones on diagonal `k`."""
-    check_device(device)
-    return asarray(np.eye(n_rows, n_cols, k), dtype)
+    return _on(device, asarray(np.eye(n_rows, n_cols, k), dtype))

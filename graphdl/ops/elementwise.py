@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from .. import dtypes
-from ..backend import check_device
 from ..node import Op, Type, primitive
 from ..operators import public
 from ..tensor import WEAK, Operand, Tensor, apply, asarray
@@ -166,8 +165,8 @@ def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
 @public
 def astype(x: Operand, dtype: Any, /, *, copy: bool = True, device: str | None = None) -> Tensor:
     """`x` converted to `dtype`. Tensors are immutable, so `copy` makes no difference."""
-    check_device(device)
-    return asarray(asarray(x), dtype)
+    result = asarray(asarray(x), dtype)
+    return result if device is None else result.to(device)
 
 
 def _beyond(number: Operand, x: Operand) -> bool:

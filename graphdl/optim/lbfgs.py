@@ -100,6 +100,9 @@ class LBFGS(Optimizer):
         if group.history_size != len(self._moves):
             raise located(ValueError, f"history_size is fixed at {len(self._moves)}; make a new LBFGS to change it")
 
+        for x in (self._moves, self._changes, self._curvatures, self._last_move, self._last_gradient):
+            x.move_to(group.params[0].device)
+
         def evaluate() -> tuple[Tensor, Tensor]:
             self.zero_grad()
             with using(recording=True):

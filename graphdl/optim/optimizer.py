@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ..backend import accelerators
 from ..errors import located
 from ..nn.module import Parts, as_tuple
 from ..ops.elementwise import check_range, where
@@ -67,7 +68,7 @@ class ParamGroup(Watched):
             for w, state in zip(self.params, self.state):
                 if name not in vars(state):
                     value = start if name == "step" else np.broadcast_to(w.dtype.type(start), w.shape)
-                    setattr(state, name, Variable(value, trainable=False))
+                    setattr(state, name, Variable(value, trainable=False, device=None if name == "step" else w.device))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "lr":
@@ -189,6 +190,8 @@ class Optimizer(Watched):
     def _step_one(self, w: Variable, gradient: Gradient, kept: dict[str, Variable], lr: Scalar, group: Any) -> None:
         g, rows, last_mention = gradient
         slots = {name: x for name, x in kept.items() if name != "step"}
+        for x in slots.values() if accelerators else ():
+            x.move_to(w.device)
         variables = [w, *slots.values()]
         old = [x.detach() if rows is None else gather(x.detach(), rows) for x in variables]
         if last_mention is not None:
