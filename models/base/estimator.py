@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -16,10 +18,13 @@ from sklearn.utils.validation import check_is_fitted
 import graphdl as gd
 
 from . import rules
+from .placement import run_on_device
 from .storage import Decoder, Encoder
 from .training import EarlyStopping, Snapshot, are_finite, make_generator, train
 
 FILE_KIND = "model"
+
+_moving = threading.RLock()
 
 
 class Estimator(BaseEstimator):
@@ -38,6 +43,13 @@ class Estimator(BaseEstimator):
     _generator: gd.random.Generator
     """The source of all the model's draws: seeded from `random_state` when a fit starts afresh, and stored."""
 
+    _device: str
+    """Where `_build` put the Variables."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        run_on_device(cls)
+
     def _build(self) -> None:
         """Make the Modules, optimisers and compiled functions, from the arguments and fitted attributes."""
 
@@ -52,6 +64,31 @@ class Estimator(BaseEstimator):
         state = {name: part for name, part in self._state().items() if part is not None}
         return gd.checkpoint.variables(state | {"random": self._generator})
 
+    def _build_from(self, state: Mapping[str, np.ndarray]) -> None:
+        """Build on the default device, and fill in the Variables."""
+        self._generator = gd.random.Generator(0)
+        self._build()
+        variables = self._variables()
+        if differing := sorted(state.keys() ^ variables.keys()):
+            raise ValueError(f"its state does not fit {type(self).__name__} at {differing[0]!r}")
+        for name, w in variables.items():
+            w.assign(state[name])
+        self._device = gd.default_device()
+
+    def _follow_device(self) -> None:
+        """Bring a fitted model to the default device, as saving and loading it would."""
+        with _moving:
+            if vars(self).get("_device", gd.default_device()) != gd.default_device():
+                before, arguments = dict(vars(self)), self._structure_now()
+                try:
+                    state = {name: w.numpy() for name, w in self._variables().items()}
+                    self.__dict__.update(self._built_with)
+                    self._build_from(state)
+                    self.__dict__.update(arguments)
+                except BaseException:
+                    self.__dict__ = before
+                    raise
+
     def _check_arguments(self) -> None:
         table = dict(rules.COMMON)
         for base in reversed(type(self).__mro__):
@@ -59,7 +96,6 @@ class Estimator(BaseEstimator):
         for name, value in self.get_params(deep=False).items():
             if name in table and not table[name].accepts(value):
                 raise ValueError(f"{type(self).__name__}: {name} must be {table[name].description}, not {value!r}")
-        gd.tensor(0, device=getattr(self, "device", None))
 
     def _structure_now(self) -> dict[str, Any]:
         return {name: copy.copy(getattr(self, name)) for name in self._structure}
@@ -85,6 +121,7 @@ class Estimator(BaseEstimator):
                 self._built_with: dict[str, Any] = self._structure_now()
                 self._generator = make_generator(getattr(self, "random_state", 0))
                 self.history_: list[dict[str, Any]] = []
+                self._device = gd.default_device()
             yield fresh
         except BaseException as error:
             learned = self._trained or vars(error).get("completed_steps")
@@ -155,34 +192,38 @@ class Estimator(BaseEstimator):
         }
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """The estimator that `model.save(path)` wrote. No code from the file is run."""
+def load(path: str | os.PathLike[str], device: str | None = None) -> Any:
+    """The estimator that `model.save(path)` wrote, with `device` in place of its own. No code from the file is run."""
     header, arrays = gd.checkpoint.read(path, FILE_KIND)
+    rebuild = functools.partial(_rebuild, device=device)
+    with gd.device(device):
+        pass  # a bad argument is not the file's fault
     try:
-        return _rebuild(header, Decoder(arrays, _rebuild))
+        return rebuild(header, Decoder(arrays, rebuild))
+    except gd.DeviceError as error:
+        error.add_note(f"This model was saved with that device; load({os.fspath(path)!r}, device='cpu') opens it here")
+        raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot load {os.fspath(path)}: {cause}; it is damaged, or from a newer graphdl") from error
 
 
-def _rebuild(description: dict[str, Any], decoder: Decoder) -> Estimator:
+def _rebuild(description: dict[str, Any], decoder: Decoder, device: str | None) -> Estimator:
     def part(key: str) -> dict[str, Any]:
         return {name: decoder.decode(value) for name, value in description[key].items()}
 
     if (kind := _exported().get(description["class"])) is None:
         raise ValueError(f"there is no estimator called {description['class']!r}")
     arguments = part("arguments")
+    if device is not None and "device" in arguments:
+        arguments["device"] = device
     if "state" not in description:
         return kind(**arguments)
     model = kind(**arguments | part("built_with"))
     model.__dict__.update(part("attributes"))
-    model._built_with, model._generator = model._structure_now(), gd.random.Generator(0)
-    model._build()
-    state, variables = part("state"), model._variables()
-    if differing := sorted(state.keys() ^ variables.keys()):
-        raise ValueError(f"its state does not fit {kind.__name__} at {differing[0]!r}")
-    for name, w in variables.items():
-        w.assign(state[name])
+    model._built_with = model._structure_now()
+    with gd.device(arguments.get("device")):
+        model._build_from(part("state"))
     return model.set_params(**arguments)
 
 
