@@ -99,7 +99,7 @@ def paper_hedge(depth: int, seed: int) -> HedgeClassifier:
 def compare(name: str, X: np.ndarray, y: np.ndarray, options: argparse.Namespace) -> None:
     rows, errors = len(y), {}
     figure, (above, below) = plt.subplots(2, sharex=True, figsize=(11, 8), layout="constrained")
-    above.set_prop_cycle(color=plt.get_cmap("Paired").colors)
+    above.set_prop_cycle(color=[*plt.get_cmap("Paired").colors[:10], "tab:brown"])
     edges = np.unique(np.linspace(0, rows, PLOT_POINTS + 1).astype(int))
     print(f"\n{f'{name}, {rows:,} rows: error in %':<36}" + "".join(f"{window:>9}" for window in WINDOWS))
     for method in options.methods:
