@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FUZZ_MINUTES ?= 20
 
-.PHONY: demo test lint fuzz bench
+.PHONY: demo test lint fuzz bench test-cuda-host test-gpu bench-gpu gpu-setup
 
 demo: .venv/.has-base
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,32 @@ fuzz: .venv/.has-test
 
 bench: .venv/.has-bench
 	$(BIN)/python benchmarks/steps.py --runs 3
+
+# See docs/gpu.md for these three.
+HOST_TESTS := tests/cuda $(patsubst %,tests/test_%.py,ops numbers gradient_edges scan compile_state errors)
+GPU_TESTS := $(HOST_TESTS) $(patsubst %,tests/test_%.py,autodiff graph guards state_machine random nn nn_losses \
+	recurrent optim optim_schedules checkpoint estimators)
+
+test-cuda-host: .venv/.has-cuda-host
+	rm -rf build/cuda
+	$(BIN)/python -m pytest tests/cuda/check_cupy.py
+	GRAPHDL_TEST_DEVICE=cuda-host $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(HOST_TESTS)
+	$(BIN)/python tests/cuda/nvrtc.py
+
+# These two download nothing: they take the packages of $(PYTHON) as they are, and add graphdl from build/gpu.
+ON_GPU := PYTHONPATH=$(CURDIR)/build/gpu$${PYTHONPATH:+:$$PYTHONPATH} OMP_NUM_THREADS=1
+GPU_WORKERS ?= 8
+
+gpu-setup:
+	rm -rf build/gpu build/lib
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --target build/gpu .
+	$(ON_GPU) $(PYTHON) -c "import graphdl as gd; print('1 + 1 on the GPU:', gd.ones(2, device='cuda').sum().item())"
+
+test-gpu: gpu-setup
+	$(ON_GPU) GRAPHDL_TEST_DEVICE=cuda $(PYTHON) -m pytest -n $(GPU_WORKERS) --dist worksteal --durations 10 $(GPU_TESTS)
+
+bench-gpu: gpu-setup
+	$(ON_GPU) $(PYTHON) benchmarks/gpu.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,15 +1,21 @@
 import os
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import graphdl as gd
+from graphdl.devices import backend_for
+
+# `make test-gpu` sets "cuda", and `make test-cuda-host` sets "cuda-host", which puts a stand-in in CuPy's place.
+DEVICE = os.environ.get("GRAPHDL_TEST_DEVICE", "cpu")
 
 # `make fuzz` sets FUZZ_EXAMPLES, for many unseeded examples in place of a few seeded ones.
 FUZZ_EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
 settings.register_profile(
     "graphdl",
-    max_examples=FUZZ_EXAMPLES or 25,
+    max_examples=FUZZ_EXAMPLES or (8 if DEVICE == "cuda-host" else 25),
     derandomize=not FUZZ_EXAMPLES,
     database=None,
     deadline=None,
@@ -19,17 +25,58 @@ settings.register_profile(
 settings.load_profile("graphdl")
 
 
+CUDA_TESTS = Path(__file__).parent / "cuda"
+BACKENDS = ["numpy", "llvm"] if DEVICE == "cpu" else ["cupy"]
+CPU_ONLY = {
+    "test_native_functions_are_accurate_over_their_whole_range",  # of the CPU's own exp, log and so on
+}
+collect_ignore = ["cuda"] if DEVICE == "cpu" else []
+if DEVICE == "cuda-host":
+    sys.path.append(str(CUDA_TESTS))
+    import host_cupy
+
+    host_cupy.install()
+
+
+def pytest_collection_modifyitems(items):
+    if DEVICE != "cpu":
+        items[:] = [item for item in items if getattr(item, "originalname", "") not in CPU_ONLY]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with gd.device(DEVICE.removesuffix("-host")):  # some tests make their layers on import
+        return (yield)
+
+
+def backend_on_cuda(devices, name):
+    return backend_for(devices, "cupy" if name in ("numpy", "llvm") else name)
+
+
+@pytest.fixture(autouse=True)
+def on_the_device(request, monkeypatch):
+    """Off the CPU, a test's tensors are made on the GPU, and CuPy stands in for any backend that it names."""
+    if DEVICE == "cpu" or CUDA_TESTS in request.path.parents:
+        yield
+    else:
+        for module in ("function", "variant"):
+            monkeypatch.setattr(sys.modules[f"graphdl.compile.{module}"], "backend_for", backend_on_cuda)
+        with gd.device("cuda"):
+            yield
+    assert DEVICE != "cuda-host" or not host_cupy.overruns, "a kernel wrote outside its arrays"
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     gd.random.seed(0)
 
 
-@pytest.fixture(params=["numpy", "llvm"])
+@pytest.fixture(params=BACKENDS)
 def backend(request):
     return request.param
 
 
-@pytest.fixture(params=["eager", "numpy", "llvm"])
+@pytest.fixture(params=["eager", *BACKENDS])
 def run(request):
     """Wraps a function so that it runs eagerly, or compiled on one backend."""
     return lambda f: f if request.param == "eager" else gd.compile(f, backend=request.param)
