@@ -51,7 +51,8 @@ class CudaProgram(Program):
     def run(self, inputs: list[Array]) -> list[Array]:
         outputs = [cupy.empty(value.shape, value.dtype) for value in self.graph.outputs]
         arrays = [*map(_on_device, inputs), *outputs]
-        with clock.lock, uninterrupted() if self.graph.updates else nullcontext():
+        # Ctrl-C must leave neither half of the updates nor a failed check unheard.
+        with clock.lock, uninterrupted() if self.graph.updates or self._layout.checks else nullcontext():
             self._steps(arrays, None, range(1))
         return outputs
 

@@ -25,12 +25,16 @@ def run_on_device(kind: type) -> None:
 
 
 def _wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
+    """With `device=None`, a fit takes the default device, and the model then stays there."""
+    fits = method.__name__.startswith("fit")
+
     @functools.wraps(method)
     def on_device(self: Any, *args: Any, **kwargs: Any) -> Any:
-        state, default = vars(self), gd.default_device()
-        if state.get("device") in (None, default) and state.get("_device", default) == default:
+        default = gd.default_device()
+        wanted, home = self.__dict__.get("device"), self.__dict__.get("_device", default)
+        if home == default and wanted in (None, default):
             return method(self, *args, **kwargs)
-        with gd.device(state.get("device")):
+        with gd.device(home if wanted is None and not fits else wanted):
             self._follow_device()
             result = method(self, *args, **kwargs)
             return _items_on(gd.default_device(), result) if inspect.isgenerator(result) else result

@@ -143,7 +143,7 @@ class FeedForward(Estimator, ABC):
                 f"the loss rose to {max(losses):.3g} and ended at {losses[-1]:.3g}, where guessing gives {guess:.3g}"
             )
             message = f"{type(self).__name__} diverged: {course}; {self._cure()}"
-            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+            warnings.warn(message, ConvergenceWarning, stacklevel=5)
 
     def _mean_loss(self, X: Rows, y: np.ndarray, weights: np.ndarray, rows: np.ndarray) -> float:
         with gd.no_grad():

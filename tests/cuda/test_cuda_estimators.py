@@ -25,6 +25,40 @@ def devices_of(model):
     return {w.device for w in model._variables().values() if w.ndim}
 
 
+def test_a_model_fitted_under_the_default_device_stays_there():
+    X, y, _ = sample(models.MLPClassifier)
+    with gd.device("cuda"):
+        model = small(models.MLPClassifier).fit(X, y)
+    assert model.partial_fit(X, y).predict(X).shape == y.shape and devices_of(model) == {"cuda"}
+    assert devices_of(model.fit(X, y)) == {"cpu"}
+
+
+def test_a_file_from_a_gpu_names_the_way_to_open_it_without_one(tmp_path, monkeypatch):
+    X, y, _ = sample(models.MLPClassifier)
+    expected = small(models.MLPClassifier).set_params(device="cuda").fit(X, y)
+    expected.save(tmp_path / "model")
+    labels = expected.predict(X)
+
+    def missing(name):
+        if name == "cupy":
+            raise gd.DeviceError("no GPU")
+        return get_backend(name)
+
+    monkeypatch.setattr(gd.backend, "get_backend", missing)
+    with pytest.raises(gd.DeviceError, match="device='cpu'"):
+        models.load(tmp_path / "model")
+    assert_close(models.load(tmp_path / "model", device="cpu").predict(X), labels)
+
+
+@each(lambda model: hasattr(model, "staged_predict"))
+def test_results_that_are_yielded_come_from_the_gpu(kind, compiled_for):
+    X, y, extra = sample(kind)
+    model = small(kind).set_params(device="cuda").fit(X, y, **extra)
+    stages = [(stage, gd.default_device()) for stage in model.staged_predict(X)]
+    assert_close(stages[-1][0], model.predict(X))
+    assert {device for _, device in stages} == {"cpu"} and compiled_for <= {"cupy"}
+
+
 @each()
 def test_a_model_trains_on_the_gpu_and_moves_both_ways(kind, compiled_for, tmp_path):
     X, y, extra = sample(kind)
