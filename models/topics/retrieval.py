@@ -1,0 +1,73 @@
+"""Retrieval of documents by the cosine of their features, and how well it finds those of the same label."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.neighbors import NearestNeighbors
+from sklearn.preprocessing import normalize
+from sklearn.utils import check_consistent_length, column_or_1d, gen_batches
+from sklearn.utils.extmath import safe_sparse_dot
+
+_BLOCK = 1 << 21
+
+
+def nearest_documents(queries: Any, database: Any, n_neighbors: int = 10) -> tuple[np.ndarray, np.ndarray]:
+    """For each row of features in `queries`, the nearest rows of `database` and their cosines, best first."""
+    search = NearestNeighbors(n_neighbors=n_neighbors, metric="cosine").fit(database)
+    distances, rows = search.kneighbors(queries)
+    return rows, 1 - distances
+
+
+@dataclass(frozen=True, eq=False)
+class RetrievalCurves:
+    """The `precision` of each query (rows) at each level of `recall` (columns), and the queries' `labels`."""
+
+    recall: np.ndarray
+    precision: np.ndarray
+    labels: np.ndarray
+
+    def mean(self, average: str = "query") -> np.ndarray:
+        """One curve: the mean over all queries, or with "label" the mean of each label's mean."""
+        if average not in ("query", "label"):
+            raise ValueError(f"average must be 'query' or 'label', not {average!r}")
+        _, codes, sizes = np.unique(self.labels, return_inverse=True, return_counts=True)
+        return np.average(self.precision, 0, weights=1 / sizes[codes] if average == "label" else None)
+
+
+def retrieval_curves(
+    queries: Any, query_labels: Any, database: Any, database_labels: Any, recall: Any = None, *, of: str = "relevant"
+) -> RetrievalCurves:
+    """Rank the database for each query by cosine. A document is relevant if it has the query's label.
+
+    A level of `recall` is the share retrieved `of` the "relevant" documents, or of the whole "database".
+    """
+    if of not in ("relevant", "database"):
+        raise ValueError(f"of must be 'relevant' or 'database', not {of!r}")
+    levels = np.geomspace(0.001, 1, 13) if recall is None else np.atleast_1d(recall).astype(np.float64)
+    if levels.ndim != 1 or not ((levels > 0) & (levels <= 1)).all():
+        raise ValueError(f"recall must be a list of shares in (0, 1], not {recall!r}")
+    queries, database, labels = normalize(queries), normalize(database), column_or_1d(query_labels)
+    if queries.shape[1] != database.shape[1]:
+        raise ValueError(f"the queries have {queries.shape[1]} features, but the database has {database.shape[1]}")
+    check_consistent_length(queries, labels)
+    check_consistent_length(database, database_labels)
+    classes, codes = np.unique(column_or_1d(database_labels), return_inverse=True)
+    code_of = {label: code for code, label in enumerate(classes.tolist())}
+    if unknown := [label for label in labels.tolist() if label not in code_of]:
+        raise ValueError(f"no document of the database has the label {unknown[0]!r}, so its recall is undefined")
+    wanted = np.array([code_of[label] for label in labels.tolist()])
+
+    # Shuffled, so that a database that is sorted by label wins no ties.
+    order = np.random.default_rng(0).permutation(len(codes))
+    database, codes, precision = database[order], codes[order], np.empty((len(labels), len(levels)))
+    for block in gen_batches(len(labels), max(1, _BLOCK // len(codes))):
+        ranking = np.argsort(-safe_sparse_dot(queries[block], database.T, dense_output=True), 1)
+        for row, hits in enumerate(codes[ranking] == wanted[block, None], block.start):
+            ranks = np.flatnonzero(hits) + 1
+            sizes = np.ceil(levels * len(ranks if of == "relevant" else hits) * (1 - 1e-12)).astype(np.int64)
+            retrieved = ranks[sizes - 1] if of == "relevant" else sizes
+            precision[row] = np.searchsorted(ranks, retrieved, "right") / retrieved
+    return RetrievalCurves(levels, precision, labels)
