@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_array, check_is_fitted
 
 import graphdl as gd
@@ -142,6 +143,11 @@ class Boltzmann(Estimator):
 
         cure = f"{'' if self.scale else 'set scale=True, or '}lower {rate_name} from {settings[0].rate:.3g}"
         self._train(run_epoch, epochs=epochs, rows=rows, stage=stage, cure=cure)
+        # Scaled values are near 1. A falling rate can stop a blow-up short of infinity, with the weights in ruins.
+        worst = max((record["loss"] for record in self.history_[len(self.history_) - epochs :]), default=0)
+        if self.scale and worst > 100 * sum(self.layer_sizes_):
+            message = f"{type(self).__name__} diverged: the loss rose to {worst:.3g}; {cure}"
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
 
     def _rows(self, X: Any) -> Rows:
         check_is_fitted(self)
@@ -159,8 +165,8 @@ class Boltzmann(Estimator):
         check_is_fitted(self)
         machine, scale = self._stack.machines[layer], self._stack.scale
         with gd.no_grad():
-            weights, bias = machine.weights[: machine.visible.plain.size], machine.hidden_bias
-            weights, bias = weights.astype(gd.float64), bias.astype(gd.float64)
+            weights = machine.weights[: machine.visible.plain.size].astype(gd.float64)
+            bias = machine.hidden_bias.astype(gd.float64)
             if not layer:
                 weights = scale.factor[:, None] * weights
                 bias = bias - scale.mean @ weights
@@ -200,6 +206,9 @@ class Generative(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzmann):
         X = self._rows(X)
         return self._map(self._encode, X, None)
 
+    def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
+        return self._stack.encode(x)
+
     def inverse_transform(self, X: Any) -> np.ndarray:
         """The mean of the visible units for these values of the top hidden units, in the units of the data."""
         check_is_fitted(self)
@@ -229,7 +238,7 @@ class Generative(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzmann):
 
     def _log_weights(self, function: Callable[..., gd.Tensor], X: Rows) -> np.ndarray:
         if complaint := self._stack.scale.complaint(X):
-            warnings.warn(f"{complaint}, so such rows have probability 0", stacklevel=3)
+            warnings.warn(f"{complaint}, so such rows have probability 0", stacklevel=4)
             return map_rows(gd.compile(function), X, block=32)
         return self._map(function, X)
 

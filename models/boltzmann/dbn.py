@@ -166,7 +166,7 @@ class DBN(Layered, Generative):
 
     def _wake_sleep(self, data: Data, epochs: int, rate: float | str = "auto", gibbs_steps: int = 3) -> None:
         self._untie(len(self._stack.machines) - 1)
-        chain = {"gibbs_steps": int(gibbs_steps), "sample_visible": True}
+        chain: dict[str, Any] = {"gibbs_steps": int(gibbs_steps), "sample_visible": True}
         settings = [
             self._settings(machine, default_rate(machine) / 10 if rate == "auto" else rate)._replace(**chain)
             for machine in self._stack.machines
@@ -231,6 +231,9 @@ class DBN(Layered, Generative):
             return float(self.lower_bound(X).mean())
         X, stack = self._rows(X), self._stack
         return -float(self._map(stack.squared_errors, X).mean())
+
+    def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
+        return gd.exp(self._stack.label_log_probabilities(x)) if hasattr(self, "classes_") else self._stack.encode(x)
 
     @available_if(_has_labels)
     def predict_log_proba(self, X: Any) -> np.ndarray:

@@ -47,7 +47,7 @@ class WakeSleep(nn.Module):
             for machine in directed:
                 wake.append(machine.hidden.sample(machine.up(wake[-1]), self.generator))
             shown = top.visible.attach(wake[-1], y) if isinstance(top.visible, Labelled) else wake[-1]
-            directions, losses, end = self.memory.contrast(shown, weight, settings[-1])
+            directions, losses, end = self.memory.contrast(shown, weight, settings[-1], relabel=True)
 
             h = end[:, : top.visible.plain.size]
             for layer, machine in reversed(list(enumerate(directed))):

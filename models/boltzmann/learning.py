@@ -10,7 +10,7 @@ from graphdl import nn
 from graphdl.random import Generator
 
 from .machine import Machine
-from .units import Exponential
+from .units import Exponential, TruncatedExponential
 
 _LEAST_D = 0.2
 _AVERAGING = 0.02
@@ -34,11 +34,12 @@ def default_rate(machine: Machine) -> float:
     """An unbounded unit overshoots once the rate, times the number of units that it faces, is large."""
     sides = (machine.visible.plain, machine.hidden), (machine.hidden, machine.visible)
     limits = [
-        min(0.01, 0.5 / facing.size) / (4 if isinstance(units, Exponential) else 1)
+        min(0.02, 1 / facing.size) / (4 if isinstance(units, Exponential) else 1)
         for units, facing in sides
         if units.support != (0, 1)
     ]
-    return min(limits, default=0.1)
+    # The mean of a truncated exponential unit has a third of the sigmoid's slope.
+    return min(limits, default=0.3 if any(isinstance(units, TruncatedExponential) for units, _ in sides) else 0.1)
 
 
 class Momentum(nn.Module):
@@ -161,10 +162,12 @@ class ContrastiveDivergence(Learner):
 
         return gd.scan(step, v, length=settings.gibbs_steps)[0]
 
-    def contrast(self, v: gd.Tensor, share: gd.Tensor, settings: Settings) -> tuple[Moves, gd.Tensor, gd.Tensor]:
+    def contrast(
+        self, v: gd.Tensor, share: gd.Tensor, settings: Settings, relabel: bool = False
+    ) -> tuple[Moves, gd.Tensor, gd.Tensor]:
         """The estimate of the likelihood's gradient, the loss of each row, and the end of the chain."""
         machine, generator = self.machine, self.generator
-        a = machine.sweep(v, generator)
+        a = machine.relabelled_sweep(v, generator) if relabel else machine.sweep(v, generator)
         reconstruction = machine.visible.mean(a)
         if self.chains is None:
             end = (

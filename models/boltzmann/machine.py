@@ -53,11 +53,11 @@ class Machine(nn.Module):
     def copy_upward(self, source: Machine) -> None:
         """Take on the way from the visible to the hidden units of `source`. Its labels count with their mean."""
         n = self.visible.size
-        with gd.no_grad():
-            self.weights.assign(source.weights[:n])
-            self.hidden_bias.assign(source.hidden_bias + source.average[n:] @ source.weights[n:])
-            for side, units in self.gaussians().items():
-                units.d.assign(source.gaussians()[side].d)
+        theirs = {name: gd.tensor(w.numpy()) for name, w in source.state().items()}  # it may be on another device
+        self.weights.assign(theirs["weights"][:n])
+        self.hidden_bias.assign(theirs["hidden_bias"] + theirs["average"][n:] @ theirs["weights"][n:])
+        for side, units in self.gaussians().items():
+            units.d.assign(theirs[f"{side}_d"])
 
     def mirror(self, below: Machine) -> None:
         """Become `below` upside down, which leaves the distribution of the layer between the two as it was.
@@ -104,6 +104,18 @@ class Machine(nn.Module):
         """The input of the visible units after the hidden ones are sampled from `v`."""
         return self.down(self.hidden.sample(self.up(v), generator))
 
+    def relabelled_sweep(self, v: gd.Tensor, generator: Generator) -> gd.Tensor:
+        """`sweep`, after any label is drawn anew given the other visible units. That too is a Gibbs step.
+
+        The hidden units would hand the label straight back, and a short chain would learn nothing from a wrong guess.
+        """
+        if not isinstance(self.visible, Labelled):
+            return self.sweep(v, generator)
+        n = self.visible.plain.size
+        unlabelled = self.up(v) - v[:, n:] @ self.weights[n:]
+        a = unlabelled + self.weights[n:][generator.categorical(self._label_logits(unlabelled))]
+        return self.down(self.hidden.sample(self.hidden.limit(a), generator))
+
     def free_energy(self, v: gd.Tensor) -> gd.Tensor:
         """-log p(v) - log Z of each row."""
         own = gd.sum(self.visible.energy(v) - v * self.visible_bias, -1)
@@ -117,9 +129,14 @@ class Machine(nn.Module):
         """log p(g, y) + log Z for each class y, where `g` holds the visible units that are not labels."""
         assert isinstance(self.visible, Labelled)
         n = self.visible.plain.size
-        inputs = (g @ self.weights[:n] + self.hidden_bias)[:, None, :] + self.weights[n:]
         own = gd.sum(g * self.visible_bias[:n] - self.visible.plain.energy(g), -1, keepdims=True)
-        return own + self.visible_bias[n:] + gd.sum(self.hidden.log_partition(self.hidden.limit(inputs)), -1)
+        return own + self._label_logits(g @ self.weights[:n] + self.hidden_bias)
+
+    def _label_logits(self, unlabelled: gd.Tensor) -> gd.Tensor:
+        """The terms of `label_scores` that depend on the class, from the hidden units' input without a label."""
+        n = self.visible.plain.size
+        inputs = self.hidden.limit(unlabelled[:, None, :] + self.weights[n:])
+        return self.visible_bias[n:] + gd.sum(self.hidden.log_partition(inputs), -1)
 
     def constrain(self) -> None:
         """Move to the nearest parameters at which Z is finite. Only unbounded units ever need it."""
@@ -146,8 +163,8 @@ def _kept_negative(weights: gd.Tensor, bias: gd.Tensor, facing: Units) -> tuple[
     """Weights (a column for each exponential unit) and biases with which no state of `facing` lifts an input to 0."""
     if isinstance(facing, Exponential):
         return gd.minimum(weights, 0), gd.minimum(bias, -MARGIN)
-    # A projection takes as much off each positive weight as off the bias. If the bias alone gave way, learning
-    # would answer by raising the weights, and the two would run apart.
+    # A projection takes as much off each positive weight as off the bias. If the bias alone gave way, every
+    # rise in a weight would lower the unit's mean, against the gradient that asked for it.
     for _ in range(_NEWTON_STEPS):
         excess = gd.maximum(bias + gd.sum(gd.maximum(weights, 0), 0) + MARGIN, 0)
         cut = excess / (1 + gd.sum(gd.astype(weights > 0, bias.dtype), 0))

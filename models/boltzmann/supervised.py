@@ -40,7 +40,7 @@ class Supervised(Layered, ABC):
     pretrain_epochs: int = 30
     pretrain_rate: float | str = "auto"
     partial_supervision: str | tuple[int, ...] | None = None
-    supervised_rate: float = 0.05
+    supervised_rate: float = 0.1
     epochs: int = 100
     learning_rate: float | str = "auto"
     optimizer: str = "adam"
@@ -129,7 +129,7 @@ class Supervised(Layered, ABC):
     def _copy_layers(self, source: DBN | RBM) -> None:
         self.layer_sizes_, self.units_ = source.layer_sizes_, source.units_
         self._build()
-        self._stack.scale.load_state_dict(source._stack.scale.state_dict())
+        self._stack.scale.load_state_dict({name: x.numpy() for name, x in source._stack.scale.state_dict().items()})
         for machine, theirs in zip(self._stack.machines, source._stack.machines):
             machine.copy_upward(theirs)
 
@@ -147,8 +147,11 @@ class Supervised(Layered, ABC):
         rule: Any = {"rbm": self._divergence, "autoencoder": TiedAutoencoder, "supervised": Learner}[self.pretraining]
 
         def learner_for(layer: int, generator: Generator) -> tuple[Learner, Settings]:
-            machine = machines[layer]
-            head = Head(machine.hidden.size, target.size, target.losses) if layer + 1 in numbers else None
+            machine, head = machines[layer], None
+            if layer + 1 in numbers:
+                # From zero weights a head would wait at a saddle for any target that is not linear in the features.
+                head = Head(machine.hidden.size, target.size, target.losses)
+                nn.init.xavier_uniform_(head.weights, generator=self._generator)
             return rule(machine, generator, head), self._settings(machine, self.pretrain_rate, self.supervised_rate)
 
         rate_name = "supervised_rate, or pretrain_rate" if numbers else "pretrain_rate"
@@ -211,6 +214,9 @@ class DBNClassifier(ClassifierMixin, Supervised):
         """The probability of each class, in the order of `classes_`."""
         return gd.softmax(self._scores(X), 1).numpy()
 
+    def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
+        return gd.softmax(self._predictor(x), 1)
+
     def predict_log_proba(self, X: Any) -> np.ndarray:
         return gd.log_softmax(self._scores(X), 1).numpy()
 
@@ -229,7 +235,12 @@ class DBNRegressor(MultiOutputMixin, RegressorMixin, Supervised):
 
     def predict(self, X: Any) -> np.ndarray:
         """One value a row, or with several targets one column for each."""
-        scores = self._scores(X)
+        return self._values(self._scores(X)).numpy()
+
+    def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
+        return self._values(self._predictor(x))
+
+    def _values(self, scores: Any) -> gd.Tensor:
         assert isinstance(self._predictor.target, Numbers)
-        values = self._predictor.target.scaler.inverse(scores).numpy()
+        values = self._predictor.target.scaler.inverse(scores)
         return values[:, 0] if self.n_outputs_ == 1 else values
