@@ -4,9 +4,11 @@ Bytes are read from the loopback interface's counter, so run this on an otherwis
 """
 
 import argparse
+import itertools
 import time
 
 import dask.array as da
+import numpy as np
 import psutil
 from distributed import Client, LocalCluster, wait
 
@@ -26,11 +28,17 @@ def loopback_bytes():
     return (counters.get("lo") or counters["lo0"]).bytes_sent
 
 
+def load_chunk(seed, shape):
+    return np.random.default_rng(seed).normal(size=shape)
+
+
 def measure(client, rows, options):
     """The seconds of a whole fit, and the bytes for each further evaluation of the loss and its gradient."""
-    X = client.persist(da.random.default_rng(0).normal(size=(rows, COLUMNS), chunks=(rows // CHUNKS, COLUMNS)))
-    y = client.persist(abs(X[:, :CLASSES]).argmax(1))
-    wait([X, y])
+    workers, shape = itertools.cycle(client.nthreads()), (rows // CHUNKS, COLUMNS)
+    chunks = [client.submit(load_chunk, seed, shape, workers=[next(workers)]) for seed in range(CHUNKS)]
+    y = np.concatenate([abs(load_chunk(seed, shape)[:, :CLASSES]).argmax(1) for seed in range(CHUNKS)])
+    X = da.concatenate([da.from_delayed(chunk, shape, float) for chunk in chunks])
+    wait(chunks)
 
     def fit(steps):
         model = DSNClassifier(options.width, 1, n_steps=steps, rbm=False, early_stopping=False, random_state=0)
@@ -45,9 +53,9 @@ def measure(client, rows, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=100_000)
+    parser.add_argument("--rows", type=int, default=80_000)
     parser.add_argument("--width", type=int, default=500)
-    parser.add_argument("--steps", type=int, default=8, help="at least 2")
+    parser.add_argument("--steps", type=int, default=5, help="at least 2")
     options = parser.parse_args()
     rows = options.rows
 

@@ -14,6 +14,7 @@ CONTEXT = 5
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--width", type=int, default=300)
 parser.add_argument("--modules", type=int, default=4)
+parser.add_argument("--steps", type=int, default=15)
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--plot", metavar="FILE", help="where to draw the error against depth")
 parser.add_argument("--quick", action="store_true")
@@ -49,7 +50,7 @@ def errors(labels):
     return f"{(labels != y_test).mean():11.2%}  {(votes.argmax(1) != spoken).mean():15.2%}"
 
 
-width, steps = (20, 3) if options.quick else (options.width, 15)
+width, steps = (20, 3) if options.quick else (options.width, options.steps)
 model = DSNClassifier(width, options.modules, n_steps=steps, dtype="float32", random_state=options.seed)
 model.fit(X[~held], y[~held], X_val=X[held], y_val=y[held])
 

@@ -7,15 +7,16 @@ import pandas as pd
 import pytest
 import sklearn
 from scipy import sparse
-from scipy.special import expit, softmax
+from scipy.optimize import minimize
+from scipy.special import expit, log_softmax, softmax
 from sklearn.datasets import load_digits, load_wine, make_friedman1
 from sklearn.metrics import ndcg_score
 from sklearn.model_selection import GridSearchCV, GroupKFold, train_test_split
 
 import graphdl as gd
 from graphdl.models import RBM, DSNClassifier, DSNRanker, DSNRegressor, load
-from graphdl.models.stacking import intake, network
-from graphdl.models.stacking.blocks import Chunk
+from graphdl.models.stacking import calibration, intake, network, starts
+from graphdl.models.stacking.blocks import Chunk, Coding
 from graphdl.models.stacking.metrics import ndcg
 from graphdl.models.stacking.plots import plot_depth
 from graphdl.models.stacking.shards import Local
@@ -31,7 +32,12 @@ def test_defaults_learn_from_unscaled_columns():
     a, b, labels, truth = train_test_split(*load_wine(return_X_y=True), random_state=0)
     assert DSNClassifier(random_state=0).fit(a, labels).score(b, truth) > 0.93
     a, b, y, truth = train_test_split(*make_friedman1(800, random_state=0), random_state=0)
-    assert DSNRegressor(random_state=0).fit(1e9 + 1e3 * a, 1e6 * y).score(1e9 + 1e3 * b, 1e6 * truth) > 0.9
+    assert DSNRegressor(n_modules=4, random_state=0).fit(1e9 + 1e3 * a, 1e6 * y).score(1e9 + 1e3 * b, 1e6 * truth) > 0.9
+
+
+def test_an_rbm_that_learns_nothing_does_no_harm():
+    tiny = 1e-5 * (5 + X)  # read as probabilities, these are all but constant
+    assert DSNClassifier(30, 1, random_state=0).fit(tiny[:450], LABELS[:450]).score(tiny[450:], LABELS[450:]) > 0.8
 
 
 def test_fine_tuning_improves_on_the_closed_form():
@@ -55,6 +61,7 @@ def started(**options):
 
 @pytest.mark.parametrize("scale", [True, False])
 def test_the_first_module_starts_as_the_rbm(monkeypatch, scale):
+    monkeypatch.setattr(starts, "_LEAST_SPREAD", 1e-9)
     seen, fit = [], RBM.fit
     monkeypatch.setattr(RBM, "fit", lambda self, rows: seen.append((fit(self, rows), rows)) or self)
     raw, template = 100 + X * [1, 10, 100, 1, 1], RBM(epochs=2)
@@ -91,7 +98,7 @@ def test_mixed_starts():
 
 
 def test_the_stack_is_cut_back_to_the_best_depth():
-    noisy = np.where(rng.random(600) < 0.25, 0, LABELS)
+    noisy = np.where(np.random.default_rng(1).random(600) < 0.25, 0, LABELS)
     model = DSNClassifier(**QUICK | {"n_modules": 30}).fit(X[:400], noisy[:400], X_val=X[400:], y_val=noisy[400:])
     errors = [record["validation_error"] for record in model.history_]
     assert len(errors) == model.n_modules_ + model.patience < 30
@@ -116,6 +123,7 @@ def test_held_rows_are_a_share_of_each_class_whatever_the_chunks():
 
 
 def test_probabilities_are_calibrated_where_classes_overlap():
+    rng = np.random.default_rng(1)
     rows = rng.normal(size=(6000, 2))
     truth = softmax(rows @ [[2, 0, -1], [0, 1.5, -1]] + [0, 0, -1.5], 1)
     labels = (truth.cumsum(1) < rng.random((6000, 1))).sum(1)
@@ -126,10 +134,23 @@ def test_probabilities_are_calibrated_where_classes_overlap():
     np.testing.assert_array_equal(probabilities.argsort(1), outputs.argsort(1))
 
 
+@pytest.mark.parametrize("noise", [0.01, 0.4, 30.0])
+def test_calibration_finds_the_least_log_loss(noise):
+    def loss(blend):
+        logs = log_softmax(np.arcsinh(outputs[:, :, None] / calibration.KNEES) @ blend, 1)
+        return -(np.where(np.eye(3)[LABELS], 601 / 602, 0.5 / 602) * logs).sum() / 600
+
+    outputs = np.eye(3)[LABELS] + noise * X[:, 2:]
+    shards = Local([Chunk(None, np.arange(600), LABELS, np.ones(600), None, (outputs,))])
+    blend = calibration.calibrate(shards, Coding(None, None, np.zeros(3), np.ones(3)))
+    assert blend.min() >= 0
+    assert loss(blend) < minimize(loss, np.ones(3), bounds=[(0, None), (0, None), (0.01, None)]).fun + 1e-6
+
+
 def test_rows_of_weight_zero_are_left_out():
     weights = np.arange(600) % 3
     full = DSNRegressor(**QUICK).fit(X, np.where(weights, X[:, 0], 1e9), weights)
-    kept = DSNRegressor(**QUICK).fit(X[weights > 0], X[weights > 0, 0], 5 * weights[weights > 0])
+    kept = DSNRegressor(**QUICK).fit(X[weights > 0], X[weights > 0, 0], 1e-60 * weights[weights > 0])
     np.testing.assert_allclose(full.predict(X), kept.predict(X), atol=1e-8)
 
 
@@ -210,6 +231,7 @@ def test_a_width_that_cannot_fit_is_refused_before_the_rows_are_read():
         ({"init": "mixed", "mix": (0, 0, 0)}, {}, "mix must be three shares"),
         ({"rbm": RBM(hidden="gaussian")}, {}, "binary hidden units"),
         ({}, {"y_val": LABELS}, "need X_val"),
+        ({}, {"X_val": X}, "as y_val"),
         ({}, {"X_val": X, "y_val": LABELS + 1}, "label 3, which y lacks"),
         ({}, {"X_val": X[:, :2], "y_val": LABELS}, "has 2 features"),
         ({}, {"sample_weight": np.zeros(600)}, "zero in every row"),
@@ -222,7 +244,7 @@ def test_bad_arguments_are_named(options, arguments, message):
 
 @pytest.mark.parametrize("k", [1, 3, 20])
 def test_ndcg_is_that_of_scikit_learn_also_with_ties_and_shuffled_rows(k):
-    scores, grades, order = X[:, 1].round(), GRADES * (QUERIES > 3), rng.permutation(600)
+    scores, grades, order = X[:, 1].round(), GRADES * (QUERIES > 3), X[:, 4].argsort()
     expected = ndcg_score(2.0 ** grades.reshape(50, 12) - 1, scores.reshape(50, 12), k=k)
     assert ndcg(grades[order], scores[order], QUERIES[order].astype(str), k) == pytest.approx(expected, abs=1e-12)
 
@@ -247,6 +269,7 @@ def test_the_ranker_ranks_and_holds_out_whole_queries(monkeypatch):
 
 
 def test_rare_clicks_give_calibrated_rates():
+    rng = np.random.default_rng(1)
     rows, shown = rng.normal(size=(4000, 2)), rng.integers(1, 60, 4000)
     truth = expit(rows[:, 0] - 4)
     model = DSNRanker(**QUICK | {"alpha": 1e-4, "validation_fraction": 0.3})

@@ -1,13 +1,15 @@
 """Deep stacking networks on a real cluster: two worker processes on loopback."""
 
 import os
+from collections import Counter
 
+import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
-from distributed import Client, LocalCluster, WorkerPlugin, wait
+from distributed import Client, LocalCluster, WorkerPlugin, get_worker, wait
 from scipy import sparse
 from sklearn.base import clone
 
@@ -104,7 +106,7 @@ def test_rows_stay_on_their_workers_and_traffic_does_not_follow_them(client):
         pieces = np.split(np.random.default_rng(0).normal(size=(rows, 40)), 8)
         array = spread(client, pieces)
         client.run(lambda dask_worker: dask_worker.transfer_incoming_log.clear())
-        DSNRegressor(4, 1, n_steps=1, rbm=False, early_stopping=False, random_state=0).fit(array, array[:, 0])
+        DSNRegressor(4, 1, n_steps=1, rbm=False, early_stopping=False, random_state=0).fit(array, np.arange(rows) % 7)
         return sum(client.run(received).values()), pieces[0].nbytes
 
     (few, _), (many, chunk_bytes) = traffic(2000), traffic(20_000)
@@ -112,8 +114,17 @@ def test_rows_stay_on_their_workers_and_traffic_does_not_follow_them(client):
     assert many < chunk_bytes
 
 
+def test_rows_that_are_not_persisted_are_shared_out_evenly(client):
+    with dask.annotate(workers=[min(client.nthreads())], allow_other_workers=True):
+        rows = da.ones((400, 2), chunks=((200, 50, 50, 50, 50), 2))
+    shards, loads = cluster.open_rows(len, rows), Counter()
+    for worker, length in shards.collect(lambda length: (get_worker().address, length)):
+        loads[worker] += length
+    assert list(loads.values()) == [200, 200]
+
+
 def test_many_sums_are_added_on_the_cluster(client, monkeypatch):
-    monkeypatch.setattr(cluster.Cluster, "_groups", lambda self: [(None, [i]) for i in range(len(self.chunks))])
+    monkeypatch.setattr(cluster.Cluster, "_groups", lambda self, _: [(None, [i]) for i in range(len(self.chunks))])
     shards = cluster.Cluster(client, client.map(int, range(18)))
     assert shards.total(lambda n: (n, (np.ones(1), [n]))) == (153, (18, list(range(18))))
 

@@ -75,7 +75,7 @@ def test_compiled_blocks_and_strips_agree_with_numpy(monkeypatch, form, dtype, t
     gradient = 2 / ROWS * np.c_[X, BELOW, np.ones(ROWS)].T @ ((G @ U - T) @ U[:-1].T * H * (1 - H))
     np.testing.assert_allclose(f.at(W.astype(dtype)).solution.upper, U, atol=tolerance)
     np.testing.assert_allclose(f.gradient(W.astype(dtype)), gradient, atol=tolerance / 100)
-    advanced = blocks.advance(f.shards.chunks[0], PLAIN, W.astype(dtype), U.astype(dtype), None)
+    advanced = blocks.advance(f.shards.chunks[0], PLAIN, W.astype(dtype), U.astype(dtype), 0)
     np.testing.assert_allclose(advanced.lower[-1], G @ U, atol=tolerance)
 
 

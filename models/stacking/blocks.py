@@ -87,6 +87,11 @@ def targets(y: gd.Tensor, coding: Coding) -> gd.Tensor:
     return (values - coding.target_mean) * coding.target_factor
 
 
+def unscaled(outputs: gd.Tensor, coding: Coding) -> gd.Tensor:
+    """Outputs in the units of y."""
+    return outputs / coding.target_factor + coding.target_mean
+
+
 def _scaled(x: gd.Tensor, coding: Coding, dtype: Any) -> gd.Tensor:
     return gd.astype((x - coding.mean) * coding.factor, dtype)
 
@@ -129,7 +134,7 @@ def moments(chunk: Chunk, coding: Coding, w: np.ndarray, shift: np.ndarray, gamm
     add = _runner(_add_moments, chunk, w)
     for block, _ in _blocks(chunk, w, densify=bool(gamma)):
         sums = add(sums, block, coding, w, shift, gamma or None)
-    return Moments._make([*map(np.asarray, sums[:-1]), tuple(map(np.asarray, sums.gram))])
+    return Moments._make([*map(_on_host, sums[:-1]), tuple(map(_on_host, sums.gram))])
 
 
 def gradient(chunk: Chunk, coding: Coding, w: np.ndarray, u: np.ndarray, gamma: float) -> np.ndarray:
@@ -137,7 +142,7 @@ def gradient(chunk: Chunk, coding: Coding, w: np.ndarray, u: np.ndarray, gamma: 
     total, add = np.zeros(w.shape), _runner(_add_gradient, chunk, w)
     for block, _ in _blocks(chunk, w, densify=bool(gamma)):
         total = add(total, block, coding, w, u, gamma or None)
-    return np.asarray(total)
+    return _on_host(total)
 
 
 def typical_hidden(chunk: Chunk, coding: Coding, w: np.ndarray) -> tuple[int, np.ndarray]:
@@ -148,15 +153,15 @@ def typical_hidden(chunk: Chunk, coding: Coding, w: np.ndarray) -> tuple[int, np
     return 0, np.zeros(w.shape[1])
 
 
-def advance(chunk: Chunk, coding: Coding, w: np.ndarray, u: np.ndarray, keep: int | None) -> Chunk:
-    """The chunk with this module's output stacked on, and only the latest `keep` outputs."""
+def advance(chunk: Chunk, coding: Coding, w: np.ndarray, u: np.ndarray, keep: int) -> Chunk:
+    """The chunk with this module's output stacked on, and only the latest `keep` outputs, or all for 0."""
     outputs, done, run = np.empty((len(chunk.rows), u.shape[1]), w.dtype), 0, _runner(output, chunk, w)
     for block, count in _blocks(chunk, w):
         outputs[done : done + count] = run(block.x, block.lower, coding, w, u).numpy()[:count]
         done += count
     if not (finite := np.isfinite(outputs).all(1)).all():
         raise ValueError(f"the values in row {chunk.rows[finite.argmin()]} of X are so large that the model overflows")
-    return chunk._replace(lower=(*chunk.lower, outputs)[-keep if keep else 0 :])
+    return chunk._replace(lower=(*chunk.lower, outputs)[-keep:])
 
 
 def scored(chunk: Chunk) -> Iterator[tuple[gd.Tensor, gd.Tensor, gd.Tensor]]:
@@ -183,10 +188,14 @@ def _blocks(chunk: Chunk, w: np.ndarray, densify: bool = False) -> Iterator[tupl
         yield Block(x, tuple(outputs[index] for outputs in chunk.lower), *known), count
 
 
+def _on_host(x: Any) -> np.ndarray:
+    return gd.asarray(x).numpy()
+
+
 def _runner(function: Callable[..., Any], chunk: Chunk, w: np.ndarray) -> Callable[..., Any]:
     if len(chunk.rows) * w.shape[1] < _WORTH_COMPILING:
         return functools.partial(_eagerly, function)
-    return _compiled(function, w.shape, w.dtype)
+    return _compiled(function, w.shape, w.dtype, gd.default_device())
 
 
 @functools.lru_cache(maxsize=6)

@@ -5,25 +5,31 @@ it should be a steep line. So it is a positive blend of asinh(y / knee) for seve
 """
 
 from functools import partial
-from typing import Any
 
 import numpy as np
+from scipy.optimize import nnls
 
 import graphdl as gd
-from graphdl import optim
 
-from .blocks import Chunk, Coding, scored, targets
+from .blocks import Chunk, Coding, scored, targets, unscaled
 from .intake import count
-from .shards import Shards
+from .shards import Shards, add_up
 
 KNEES = (0.003, 0.1, 3.0)
-FIRST_GUESS = (0.2, 0.7, 3.0)
+"""Stored blends refer to these, so they must never change."""
+
+_FIRST_GUESS, _LEAST = (0.2, 0.7, 3.0), (0.0, 0.0, 0.01)
+_MOST_PASSES, _TOLERANCE = 40, 1e-7
 
 
-def logits(outputs: gd.Tensor, blend: gd.Tensor | np.ndarray) -> gd.Tensor:
+def logits(outputs: gd.Tensor, blend: np.ndarray) -> gd.Tensor:
     """What the softmax takes."""
+    return gd.sum(_curves(outputs) * blend, 2)
+
+
+def _curves(outputs: gd.Tensor) -> gd.Tensor:
     size = abs(outputs)[:, :, None] / gd.tensor(KNEES, gd.float64)
-    return gd.sign(outputs) * gd.sum(blend * gd.log(size + gd.sqrt(size**2 + 1)), 2)
+    return gd.sign(outputs)[:, :, None] * gd.log(size + gd.sqrt(size**2 + 1))
 
 
 def as_two_classes(rates: gd.Tensor) -> gd.Tensor:
@@ -31,31 +37,38 @@ def as_two_classes(rates: gd.Tensor) -> gd.Tensor:
 
 
 def calibrate(shards: Shards, coding: Coding) -> np.ndarray:
-    """The blend for the latest outputs of the shards."""
-    # As in Platt's scaling, the targets leave as much doubt as this many rows do.
-    doubt, logs = 1 / (shards.total(count) + 2), gd.Variable(np.log(FIRST_GUESS))
+    """The blend for the latest outputs of the shards. The loss is convex in it, so Newton's method needs few passes."""
+    doubt = 1 / (shards.total(count) + 2)  # as in Platt's scaling, so that no probability becomes 0
+    best = trial = np.array(_FIRST_GUESS)
+    lowest = np.inf
+    for _ in range(_MOST_PASSES):
+        weight, *sums = shards.total(partial(_log_loss, coding=coding, blend=trial, doubt=doubt))
+        loss, gradient, hessian = (part / weight for part in sums)
+        if loss > lowest:
+            trial = (best + trial) / 2
+            continue
+        best, lowest = trial, loss
+        # The least of the quadratic model over the allowed blends is a non-negative least-squares problem.
+        root = np.linalg.cholesky(hessian + _TOLERANCE * np.eye(len(KNEES)))
+        trial = _LEAST + nnls(root.T, root.T @ (best - _LEAST) - np.linalg.solve(root, gradient))[0]
+        if gradient @ (best - trial) < _TOLERANCE:
+            break
+    return best
 
-    def closure() -> gd.Tensor:
-        blend = gd.exp(logs.detach()).numpy()
-        weight, loss, gradient = shards.total(partial(_log_loss, coding=coding, blend=blend, doubt=doubt))
-        logs.grad = gradient * blend / weight
-        return gd.tensor(loss / weight)
 
-    optim.LBFGS([logs], max_iter=15, history_size=5, tolerance_grad=1e-5, line_search_fn="strong_wolfe").step(closure)
-    return gd.exp(logs.detach()).numpy()
+def _log_loss(chunk: Chunk, coding: Coding, blend: np.ndarray, doubt: float) -> tuple[np.ndarray, ...]:
+    """The total weight, and the summed loss with its gradient and Hessian."""
 
-
-def _log_loss(chunk: Chunk, coding: Coding, blend: np.ndarray, doubt: float) -> tuple[Any, ...]:
-    def summed(blend: gd.Tensor, outputs: gd.Tensor, y: gd.Tensor, weights: gd.Tensor) -> gd.Tensor:
+    def sums(outputs: gd.Tensor, y: gd.Tensor, weights: gd.Tensor) -> tuple[np.ndarray, ...]:
         if y.ndim == 1:
             truth = targets(y, coding)
         else:  # click rates
-            outputs, truth = as_two_classes(outputs / coding.target_factor + coding.target_mean), as_two_classes(y)
-        truth = (1 - doubt) * truth + doubt * (1 - truth) / (truth.shape[1] - 1)
-        return -gd.sum(weights[:, None] * truth * gd.log_softmax(logits(outputs, blend), 1))
+            outputs, truth = as_two_classes(unscaled(outputs, coding)), as_two_classes(y)
+        truth = weights[:, None] * ((1 - doubt) * truth + doubt * (1 - truth) / (truth.shape[1] - 1))
+        curves = _curves(outputs)
+        logs = gd.log_softmax(gd.sum(curves * blend, 2), 1)
+        centred = (curves - gd.sum(gd.exp(logs)[:, :, None] * curves, 1, keepdims=True)).reshape(-1, len(KNEES))
+        hessian = centred.T @ ((weights[:, None] * gd.exp(logs)).reshape(-1, 1) * centred)
+        return tuple(x.numpy() for x in (weights.sum(), -gd.sum(truth * logs), -truth.reshape(-1) @ centred, hessian))
 
-    loss, gradient = 0.0, np.zeros_like(blend)
-    for block in scored(chunk):
-        value, slope = gd.value_and_grad(summed)(blend, *block)
-        loss, gradient = loss + value.item(), gradient + slope.numpy()
-    return chunk.weights.sum(), loss, gradient
+    return add_up([(0.0,) * 4, *(sums(*block) for block in scored(chunk))])

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import dask
 import dask.array as da
 import numpy as np
+from dask.distributed import futures_of, get_client, wait
+
+import graphdl as gd
 
 from .shards import Shards, add_up, is_dask
 
@@ -35,9 +39,13 @@ class Cluster(Shards):
 
     def update(self, function: Callable[..., Any], *each: Sequence[Any]) -> Self:
         """Here the items of `each` may hold futures."""
-        sent = self._send(function)
+        return self.update_on(self._holders(), function, *each)
+
+    def update_on(self, places: list[Any], function: Callable[..., Any], *each: Sequence[Any]) -> Self:
+        """`update`, with each chunk on the worker named for it."""
+        sent, groups = self._send(function), self._groups(places)
         # Dask lets idle workers steal from a queue, rows and all. So no worker gets more tasks than it has threads.
-        for wave in itertools.zip_longest(*([(worker, i) for i in group] for worker, group in self._groups())):
+        for wave in itertools.zip_longest(*([(worker, i) for i in group] for worker, group in groups)):
             tasks = {
                 i: self._submit(worker, _apply, sent, self.chunks[i], *(items[i] for items in each))
                 for worker, i in filter(None, wave)
@@ -48,7 +56,7 @@ class Cluster(Shards):
         return self
 
     def collect(self, function: Callable[..., Any], *each: Sequence[Any]) -> list[Any]:
-        sent, groups, tasks = self._send(function), self._groups(), []
+        sent, groups, tasks = self._send(function), self._groups(self._holders()), []
         for worker, group in groups:
             arguments = _Sealed([[items[i] for i in group] for items in each])
             tasks.append(self._submit(worker, _collect, sent, arguments, *(self.chunks[i] for i in group)))
@@ -56,26 +64,43 @@ class Cluster(Shards):
         return [results[i] for i in range(len(self.chunks))]
 
     def total(self, function: Callable[..., Any]) -> Any:
-        sent = self._send(function)
-        sums = [
-            self._submit(worker, _total, sent, *(self.chunks[i] for i in group)) for worker, group in self._groups()
-        ]
+        sent, groups = self._send(function), self._groups(self._holders())
+        sums = [self._submit(worker, _total, sent, *(self.chunks[i] for i in group)) for worker, group in groups]
         while len(sums) > _FAN_IN:
             sums = [self._submit(None, _add, *sums[i : i + _FAN_IN]) for i in range(0, len(sums), _FAN_IN)]
         return add_up(self.client.gather(sums))
 
-    def _groups(self) -> list[tuple[str | None, list[int]]]:
+    def even_places(self, sizes: list[int]) -> list[Any]:
+        """A worker for each chunk, so that all threads have about as many rows: its holder, while that has room."""
+        threads, places, loads = self.client.nthreads(), self._holders(), Counter[Any]()
+        share, homeless = sum(sizes) / max(sum(threads.values()), 1), []
+        for i, size in sorted(enumerate(sizes), key=lambda item: -item[1]):
+            if loads[places[i]] + size / 2 <= share * threads.get(places[i], 0):
+                loads[places[i]] += size
+            else:
+                homeless.append(i)
+        for i in homeless:
+            places[i] = min(threads, key=lambda worker: loads[worker] / threads[worker], default=None)
+            loads[places[i]] += sizes[i]
+        return places
+
+    def _holders(self) -> list[Any]:
+        """The worker that has each chunk, or None while a lost one is being made again."""
+        holders = self.client.who_has(self.chunks)
+        return [min(holders.get(chunk.key, ()), default=None) for chunk in self.chunks]
+
+    def _groups(self, places: list[Any]) -> list[tuple[str | None, list[int]]]:
         """The chunks of each worker, dealt out to its threads."""
-        holders, threads, held = self.client.who_has(self.chunks), self.client.nthreads(), defaultdict(list)
-        for i, chunk in enumerate(self.chunks):
-            held[min(holders.get(chunk.key, ()), default=None)].append(i)
+        threads, held = self.client.nthreads(), defaultdict(list)
+        for i, worker in enumerate(places):
+            held[worker].append(i)
         counts = {worker: min(threads.get(worker, 1), len(chunks)) for worker, chunks in held.items()}
         return [(worker, held[worker][i::count]) for worker, count in counts.items() for i in range(count)]
 
     def _send(self, function: Callable[..., Any]) -> Any:
         """The function with its weights, sent once; workers fetch it from each other."""
         with dask.config.set(_NO_WARNING_FOR_WEIGHTS):
-            return self._submit(None, _unseal, _Sealed(function))
+            return self._submit(None, _unseal, _sealed_with_device(function))
 
     def _submit(self, worker: str | None, function: Callable[..., Any], *arguments: Any) -> Any:
         place = {"workers": [worker], "allow_other_workers": True} if worker else {}
@@ -83,10 +108,6 @@ class Cluster(Shards):
 
 
 def active_client() -> Any:
-    try:
-        from distributed import get_client
-    except ImportError:
-        raise ImportError("fitting on Dask data needs dask.distributed: pip install 'graphdl[dask]'") from None
     try:
         return get_client()
     except ValueError:
@@ -149,7 +170,11 @@ def open_rows(prepare: Callable[..., Any], X: Any, **columns: Any) -> Cluster:
         return _in_chunk(prepare, start, X, *map(_join, columns))
 
     each = [start for start, _ in kept.values()], *itertools.starmap(parts, columns.items())
-    return Cluster(client, [held["X"][i] for i in kept]).update(assemble, *each)
+    shards = Cluster(client, [held["X"][i] for i in kept])
+    if futures_of(X):
+        return shards.update(assemble, *each)
+    # Rows that were not persisted have no home yet, and Dask may have loaded them all on one worker.
+    return shards.update_on(shards.even_places([stop - start for start, stop in kept.values()]), assemble, *each)
 
 
 def map_lazily(function: Callable[[Any], np.ndarray], X: Any) -> Any:
@@ -158,7 +183,7 @@ def map_lazily(function: Callable[[Any], np.ndarray], X: Any) -> Any:
     lengths = [math.nan] if hasattr(X, "columns") else X.chunks[0]
     if math.isnan(sum(lengths)):
         lengths = dask.compute(*map(dask.delayed(_length), pieces))
-    sent, parts = dask.delayed(_Sealed(function), traverse=False), []
+    sent, parts = dask.delayed(_sealed_with_device(function), traverse=False), []
     for piece, start, length in zip(pieces, itertools.accumulate(lengths, initial=0), lengths):
         if length:
             results = dask.delayed(_predict)(sent, start, piece)
@@ -177,8 +202,6 @@ def _pieces(x: Any) -> list[Any]:
 
 def _finish(tasks: list[Any]) -> None:
     """Wait for the tasks, and raise the error of the first that failed."""
-    from distributed import wait
-
     wait(tasks)
     for task in tasks:
         if task.status == "error":
@@ -214,6 +237,15 @@ def _in_chunk(function: Callable[..., Any], start: int, *arguments: Any) -> Any:
         return function(*arguments)
     except ValueError as error:
         raise ValueError(f"in the chunk that begins at row {start}, counting from there: {error}") from None
+
+
+def _sealed_with_device(function: Callable[..., Any]) -> _Sealed:
+    return _Sealed(partial(_on_device, gd.default_device(), function))
+
+
+def _on_device(device: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    with gd.device(device):
+        return function(*arguments)
 
 
 def _predict(function: _Sealed, start: int, piece: Any) -> np.ndarray:

@@ -31,6 +31,9 @@ def open_shards(model: Any, data: tuple[Any, ...], reset: bool) -> Shards:
         shards = Local([_check(model, check_rows(model, X, reset=reset), *columns)])
     if not shards.total(count):
         raise ValueError("sample_weight is zero in every row, so there is nothing to learn from")
+    if sample_weight is not None:  # only ratios count, and float32 has a short range
+        largest = max(shards.collect(lambda chunk: chunk.weights.max(initial=0)))
+        shards.update(lambda chunk: chunk._replace(weights=chunk.weights / largest))
     return shards
 
 

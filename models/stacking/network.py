@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 import graphdl as gd
 
-from ..base import Estimator, check_rows, host_generator, rules
+from ..base import Estimator, Rows, check_rows, host_generator, rules
 from ..boltzmann import RBM
 from . import blocks, intake, starts
 from .blocks import Chunk, Coding
@@ -97,7 +97,7 @@ class DeepStackingNetwork(Estimator, ABC):
 
     def _build(self) -> None:
         columns, outputs, width = self.n_features_in_, self.n_outputs_, int(self.n_components)
-        self._keep = None if self.n_stacked is None else int(self.n_stacked)
+        self._keep = int(self.n_stacked or 0)
 
         def state(*shape: int, dtype: Any = self.dtype) -> gd.Variable:
             return gd.Variable(gd.zeros(shape, dtype), trainable=False)
@@ -111,7 +111,7 @@ class DeepStackingNetwork(Estimator, ABC):
 
     def _stacked(self, modules: int) -> int:
         """How many columns of outputs lie under the module that follows so many."""
-        return self.n_outputs_ * min(modules, self.n_stacked or modules)
+        return self.n_outputs_ * int(min(modules, self.n_stacked or modules))
 
     def _fit(self, training: tuple[Any, ...], validation: tuple[Any, ...]) -> Self:
         """Each tuple is X, y, sample_weight, qid."""
@@ -120,6 +120,8 @@ class DeepStackingNetwork(Estimator, ABC):
                 raise ValueError(f"init={self.init!r} copies the RBM, so it needs rbm=True, or no share for it in mix")
             if validation[0] is None and any(x is not None for x in validation):
                 raise ValueError("the other validation arguments need X_val")
+            if validation[0] is not None and validation[1] is None:
+                raise ValueError("X_val needs its targets, as y_val")
             self._require_memory(training[0], 0, 0)
             self.n_outputs_: int = 0
             rows = self._encode(intake.open_shards(self, training, reset=True), reset=True)
@@ -133,7 +135,7 @@ class DeepStackingNetwork(Estimator, ABC):
             mean, factor, spread = intake.column_scale(rows, self.scale)
             coding = Coding(mean, factor, *self._target_scale(rows))
             fresh = partial(starts.at_random, len(mean), int(self.n_components), spread, self._generator)
-            bottom = starts.from_rbm(self._fit_rbm(rows, host), coding) if self.rbm else fresh()
+            bottom = starts.from_rbm(*self._fit_rbm(rows, host), coding, fresh) if self.rbm else fresh()
             self._grow(rows, held, coding, partial(self._start, bottom, fresh))
         return self
 
@@ -141,7 +143,7 @@ class DeepStackingNetwork(Estimator, ABC):
         """Refuse a model whose sums, with the copies that a solve and the optimiser make, cannot fit."""
         width = int(self.n_components)
         gram, weights = 8 * width**2, 8 * width * (inputs + outputs)
-        needs = {"this machine": (5 * gram + (3 * min(self.n_steps, HISTORY) + 8) * weights, local_memory())}
+        needs = {"this machine": (5 * gram + (3 * min(int(self.n_steps), HISTORY) + 8) * weights, local_memory())}
         if is_dask(X):
             from .cluster import worker_memory
 
@@ -154,13 +156,14 @@ class DeepStackingNetwork(Estimator, ABC):
                     f"has {memory / 1e9:,.1f} GB; lower n_components{cure}"
                 )
 
-    def _fit_rbm(self, rows: Shards, host: np.random.Generator) -> RBM:
+    def _fit_rbm(self, rows: Shards, host: np.random.Generator) -> tuple[RBM, Rows]:
         rbm = clone(self.rbm) if isinstance(self.rbm, RBM) else RBM(epochs=_RBM_EPOCHS)
         if rbm.hidden != "binary":
             raise ValueError(f"rbm must have binary hidden units, as the modules are sigmoids, not {rbm.hidden!r} ones")
         seed = int(host.integers(2**63))
         rbm.set_params(n_components=self.n_components, random_state=seed, device=self.device, verbose=self.verbose)
-        return rbm.fit(intake.sample(rows, int(self.rbm_rows), host))
+        sample = intake.sample(rows, int(self.rbm_rows), host)
+        return rbm.fit(sample), sample
 
     def _start(self, bottom: gd.Tensor, fresh: Callable[[], gd.Tensor], below: list[Module]) -> np.ndarray:
         weights = bottom
@@ -225,7 +228,7 @@ class DeepStackingNetwork(Estimator, ABC):
         return point.lower, point.solution.upper[:, : self.n_outputs_].astype(self.dtype)  # the rest is the decoder
 
     def _advance(self, module: Module, coding: Coding) -> Callable[[Chunk], Chunk]:
-        return partial(blocks.advance, coding=coding, w=module[0], u=module[1], keep=self.n_stacked)
+        return partial(blocks.advance, coding=coding, w=module[0], u=module[1], keep=int(self.n_stacked or 0))
 
     def _adopt(self, stack: list[Module], coding: Coding, outputs: Shards) -> None:
         self.n_modules_: int = len(stack)
@@ -248,16 +251,13 @@ class DeepStackingNetwork(Estimator, ABC):
         chunk, coding = Chunk(X, np.arange(X.shape[0])), Coding(*(part.numpy() for part in self._coding))
         for w, u in zip(self._lower, self._upper):
             chunk = blocks.advance(chunk, coding, w.numpy(), u.numpy(), self._keep)
-            yield self._unscaled(gd.tensor(chunk.lower[-1])).numpy()
-
-    def _unscaled(self, outputs: gd.Tensor) -> gd.Tensor:
-        return outputs / self._coding.target_factor + self._coding.target_mean
+            yield blocks.unscaled(gd.tensor(chunk.lower[-1]), coding).numpy()
 
     def _dense_scores(self, x: gd.Tensor) -> gd.Tensor:
         lower: tuple[gd.Tensor, ...] = ()
         for w, u in zip(self._lower, self._upper):
-            lower = (*lower, blocks.output(x, lower, self._coding, w, u))[-self._keep if self._keep else 0 :]
-        return self._unscaled(lower[-1])
+            lower = (*lower, blocks.output(x, lower, self._coding, w, u))[-self._keep :]
+        return blocks.unscaled(lower[-1], self._coding)
 
     def _apply(self, finish: Callable[[Any, np.ndarray], np.ndarray], X: Any, depth: int | None = None) -> Any:
         """`finish(self, outputs)` at some depth, by default the full one. A Dask input gives a lazy Dask array."""

@@ -1,22 +1,32 @@
 """Where the lower weights of a module start. Matrices here have a row for each column of X, then the bias."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import graphdl as gd
 
+from ..base import Rows
 from .blocks import Coding
 
 STRATEGIES = ("previous", "rbm", "random")
 _INPUT_SPREAD, _OUTPUT_SPREAD = 1.5, 0.1
+_LEAST_SPREAD, _PROBE_ROWS = 0.5, 1000
 
 
-def from_rbm(rbm: Any, coding: Coding) -> gd.Tensor:
-    """The weights that give the RBM's hidden values from scaled columns."""
+def from_rbm(rbm: Any, rows: Rows, coding: Coding, fresh: Callable[[], gd.Tensor]) -> gd.Tensor:
+    """The weights that give the RBM's hidden values from scaled columns.
+
+    An RBM that finds no structure in its `rows` has nearly constant units, from which fine-tuning could not get away.
+    Random weights are added to the degree that its units' inputs vary too little.
+    """
     weights, factor = gd.tensor(rbm.components_.T, gd.float64), gd.tensor(coding.factor)[:, None]
     bias = coding.mean @ weights + rbm.intercept_hidden_
-    return gd.concat([gd.where(factor > 0, weights / factor, 0), bias[None]])
+    start = gd.concat([gd.where(factor > 0, weights / factor, 0), bias[None]])
+    inputs = gd.matmul(rows[:: -(-rows.shape[0] // _PROBE_ROWS)].astype(np.float64), weights)
+    lack = 1 - gd.mean(gd.var(inputs, 0)).item() ** 0.5 / _LEAST_SPREAD
+    return start + lack * fresh() if lack > 0 else start
 
 
 def at_random(columns: int, width: int, spread: float, generator: gd.random.Generator) -> gd.Tensor:

@@ -57,7 +57,7 @@ class StumpSelector(SelectorMixin, Estimator):
             labels = check_labels(self, y, presence.shape[0])
             classes = find_classes(labels)
             if np.isin(presence.sum(0), (0, len(labels))).all():
-                warnings.warn("no column of X is 0 in some rows only, so the choice is arbitrary", stacklevel=2)
+                warnings.warn("no column of X is 0 in some rows only, so the choice is arbitrary", stacklevel=3)
             signs = gd.where(encode_labels(labels, classes)[:, None] == gd.arange(len(classes)), 1, -1)
             weights = gd.full(signs.shape, 1 / signs.size, gd.float64)
             matrix = gd.SparseMatrix.from_scipy(presence.astype(np.float64), max(presence.nnz, 1))
