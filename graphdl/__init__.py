@@ -1,5 +1,6 @@
 """graphdl: write a model once in NumPy-like Python; run it define-by-run, or compiled to one native call."""
 
+import math
 import pkgutil
 
 # An installed copy keeps backends/ and models/ inside this package, the checkout keeps them beside it.
@@ -95,6 +96,8 @@ from .state import no_grad
 from .tensor import Tensor, Variable, asarray, tensor
 from .transfer import from_dlpack
 
+e, inf, nan, pi, newaxis = math.e, math.inf, math.nan, math.pi, None
+
 __version__ = "0.1.0"
 
 # fmt: off
@@ -137,6 +140,7 @@ __all__ = [
     "default_device",
     "device",
     "divide",
+    "e",
     "einsum",
     "equal",
     "erf",
@@ -157,6 +161,7 @@ __all__ = [
     "gradients",
     "greater",
     "greater_equal",
+    "inf",
     "int32",
     "int64",
     "isfinite",
@@ -185,7 +190,9 @@ __all__ = [
     "minimum",
     "moveaxis",
     "multiply",
+    "nan",
     "negative",
+    "newaxis",
     "nn",
     "no_compile",
     "no_grad",
@@ -195,6 +202,7 @@ __all__ = [
     "optim",
     "pad",
     "permute_dims",
+    "pi",
     "placeholder",
     "pow",
     "prod",

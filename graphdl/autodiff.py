@@ -128,7 +128,7 @@ def _seed(output: Tensor, gradient: Operand | None, caller: str) -> Tensor:
     return seed.to(output.device)
 
 
-def backward(output: Tensor, gradient: Operand | None = None) -> None:
+def backward(output: Tensor, gradient: Operand | None, inputs: Iterable[Tensor] | None) -> None:
     if not output._flags & GRAD:
         raise located(
             GradientError,
@@ -142,8 +142,14 @@ def backward(output: Tensor, gradient: Operand | None = None) -> None:
     records, leaves = collect([output], modes.trace.floor if modes.trace else 0)
     if any(not isinstance(key, Tensor) for key in leaves):
         raise outside_gradient()
+    targets = None
+    if inputs is not None:
+        targets = {inputs} if isinstance(inputs, Tensor) else set(inputs)
+        if not all(isinstance(x, Tensor) and x._origin is None and x._flags & GRAD for x in targets):
+            raise located(GradientError, "backward: inputs must be trainable Variables, or leaves with requires_grad")
+        leaves = {x: read for x, read in leaves.items() if x in targets}
     with using(recording=False):
-        found = backpropagate(records, [(output, _seed(output, gradient, "backward"))])
+        found = backpropagate(records, [(output, _seed(output, gradient, "backward"))], targets)
         totals = [(x, add_cotangents(get_grad(x), found[x].detach())) for x in leaves if x in found]
     for x, total in totals:
         set_grad(x, total if x._flags & STATEFUL or not isinstance(total, Pieces) else total.dense())

@@ -177,7 +177,10 @@ def _entries(objects: Any, caller: str) -> tuple[dict[str, dict[str, Any]], dict
     holders, values = {}, {}
     for key, entry in entries.items():
         if not isinstance(key, str) or "." in key:
-            raise located(TypeError, f"{caller}: the keys must be strings without a dot, not {key!r}")
+            raise located(
+                TypeError,
+                f"{caller}: the keys must be strings without a dot, not {key!r}; pass modules, not their state_dict()",
+            )
         if _is_plain(entry):
             values[key] = entry
             continue

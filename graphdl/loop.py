@@ -163,7 +163,15 @@ def _traced(
         trace.floor,
     )
     layout: dict[str, Any] = {"carries": len(carried), "xs": len(sliced), "capacity": capacity, "reverse": reverse}
-    node = make_node("scan", value_of(steps), *values[:moving], *captured, body=graph, **layout)
+    node = make_node(
+        "scan",
+        value_of(steps),
+        *values[:moving],
+        *captured,
+        body=graph,
+        backward=modes.walking_back and bool(items),
+        **layout,
+    )
     if modes.trace:
         modes.trace.note(node)
 

@@ -72,7 +72,7 @@ class Operators:
     sum, mean, max, min = _method("sum"), _method("mean"), _method("max"), _method("min")
     var, std, prod = _method("var"), _method("std"), _method("prod")
     argmax, argmin, any, all = _method("argmax"), _method("argmin"), _method("any"), _method("all")
-    astype = _method("astype")
+    astype, squeeze, clip = _method("astype"), _method("squeeze"), _method("clip")
 
     def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
         return NotImplemented if other is None or isinstance(other, str) else FUNCTIONS["equal"](self, other)

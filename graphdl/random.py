@@ -23,7 +23,7 @@ from .ops.elementwise import cos as cosine
 from .ops.reductions import argmax, cumulative_sum
 from .ops.shapes import as_shape, broadcast_to, reshape
 from .ops.windows import gather, scatter
-from .state import modes
+from .state import clock, modes
 from .tensor import Operand, Tensor, Variable, apply, asarray, live_placeholders
 
 __all__ = ["Generator", "bernoulli", "categorical", "default_generator", "multinomial", "normal", "seed", "uniform"]
@@ -40,6 +40,8 @@ class Generator:
 
     def seed(self, seed: int | None) -> None:
         """Restart the stream. Compiled functions that draw from it follow."""
+        if seed is None and modes.trace:
+            modes.trace.note_unrepeatable("it seeds a generator from the operating system")
         self.state.assign(_initial_state(seed))
 
     def uniform(
@@ -67,11 +69,12 @@ class Generator:
         if arrays:
             shape = _common_shape(shape, *(x.shape for x in arrays))
         # A draw remembers its generator only where a Graph may need to repeat it.
-        counter = asarray(self.state) if modes.trace or live_placeholders else self.state.detach()
-        following = counter + 1
-        if accelerators or device not in (None, "cpu"):
-            counter = counter.to(device or (arrays[0].device if arrays else Presumed(modes.device)))
-        self.state.assign(following)
+        with clock.lock:  # or two threads could take the same counter
+            counter = asarray(self.state) if modes.trace or live_placeholders else self.state.detach()
+            following = counter + 1
+            if accelerators or device not in (None, "cpu"):
+                counter = counter.to(device or (arrays[0].device if arrays else Presumed(modes.device)))
+            self.state.assign(following)
         converted = [x if type(x) in (int, float) else asarray(x, dtype) for x in parameters]
         return [apply(_UNIFORM, counter, shape=shape, dtype=dtype), *converted]
 

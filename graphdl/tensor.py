@@ -6,12 +6,13 @@ import functools
 import math
 import operator
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from . import dtypes
+from .alignment import aligned_copy
 from .backend import DEVICES, accelerators, check_device, eager_backend
 from .devices import Presumed, device_of, dlpack_device, meeting_place, moved
 from .errors import DeviceError, GradientError, TraceError, located
@@ -89,9 +90,9 @@ class Tensor(Operators):
     def grad(self, value: Operand | None) -> None:
         set_grad(self, None if value is None else conform(value, self, "grad").detach())
 
-    def backward(self, gradient: Operand | None = None) -> None:
-        """Add the gradient of this scalar (or of its product with `gradient`) to `.grad` of every leaf."""
-        FUNCTIONS["backward"](self, gradient)
+    def backward(self, gradient: Operand | None = None, *, inputs: Iterable[Tensor] | None = None) -> None:
+        """Add the gradient of this scalar, or of its product with `gradient`, to `.grad` of all leaves or `inputs`."""
+        FUNCTIONS["backward"](self, gradient, inputs)
 
     def detach(self) -> Tensor:
         """The same value, with no gradient and no history."""
@@ -216,7 +217,7 @@ class Variable(Tensor):
     as a rate or a counter, is not placed unless a device is named: it moves to whichever program uses it.
     """
 
-    __slots__ = ("_shared", "sparse")
+    __slots__ = ("_shared", "frozen", "sparse")
 
     def __init__(
         self,
@@ -237,13 +238,24 @@ class Variable(Tensor):
         check_device(device)
         super().__init__(moved(data, device) if placed else data, STATEFUL | GRAD * bool(trainable) | PLACED * placed)
         self._shared = True  # whether anything else may hold the buffer, so that it cannot be written in place
-        self.sparse = sparse
+        self.sparse, self.frozen = sparse, False
         if modes.trace:
             modes.trace.note_unrepeatable("it creates a Variable")
 
     @property
     def trainable(self) -> bool:
         return self.requires_grad
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze this Variable, so that it gets no gradient and optimisers pass over it, or thaw it."""
+        if modes.trace:
+            raise located(TraceError, "freeze weights outside the compiled function; inside, use backward(inputs=...)")
+        if requires_grad and self.dtype.kind != "f":
+            raise located(TypeError, f"only floats carry a gradient, not {self.dtype}")
+        if requires_grad != self.trainable:
+            self._flags, self._grad, self.frozen = self._flags ^ GRAD, None, not requires_grad
+            clock.tick()
+        return self
 
     def assign(self, value: Operand) -> Self:
         """Replace the value, keeping shape and dtype. Tensors computed from the old value keep theirs."""
@@ -293,7 +305,7 @@ class Variable(Tensor):
         old = self._value
         fits = old.strides == (row_length * old.itemsize, old.itemsize) if row_length else old.flags.c_contiguous
         if not fits or (self._shared and (writable or old.size == 1)):
-            self._value, self._shared = _aligned_copy(old, row_length) if device == "cpu" else old.copy(), False
+            self._value, self._shared = aligned_copy(old, row_length) if device == "cpu" else old.copy(), False
             clock.epoch += 1
         return self._value
 
@@ -305,7 +317,7 @@ class Variable(Tensor):
 
     def __reduce__(self) -> tuple[Any, ...]:
         make = functools.partial(Variable, device=self.device if self._flags & PLACED else None)
-        return make, (self.numpy(), self.trainable), (None, {"sparse": self.sparse})
+        return make, (self.numpy(), self.trainable), (None, {"sparse": self.sparse, "frozen": self.frozen})
 
     __iadd__, __isub__, __imul__ = _in_place(operator.add), _in_place(operator.sub), _in_place(operator.mul)
     __itruediv__, __ifloordiv__ = _in_place(operator.truediv), _in_place(operator.floordiv)
@@ -330,8 +342,10 @@ def tensor(data: Operand, dtype: Any = None, *, requires_grad: bool = False, dev
 
 
 @public
-def asarray(x: Operand, dtype: Any = None) -> Tensor:
+def asarray(x: Operand, dtype: Any = None, *, device: str | None = None) -> Tensor:
     """`x` as a tensor: a Variable's current value, a copy of host data, or the tensor itself."""
+    if device is not None:
+        return asarray(x, dtype).to(device)
     if type(x) is Tensor and dtype is None and not x._flags & (WEAK if modes.recording else WEAK | GRAD):
         return x
     if isinstance(x, Tensor):
@@ -495,18 +509,3 @@ def set_grad(x: Tensor, gradient: Any) -> None:
     x._grad = gradient
     if changed:
         clock.tick()
-
-
-def _aligned_copy(array: np.ndarray, row_length: int | None) -> np.ndarray:
-    copy = aligned_empty((len(array), row_length) if row_length else array.shape, array.dtype)
-    copy = copy[:, : array.shape[1]] if row_length else copy
-    copy[...] = array
-    return copy
-
-
-def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """An uninitialised array that starts on a cache line."""
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype).reshape(shape)

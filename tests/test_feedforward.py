@@ -280,3 +280,17 @@ def test_a_file_that_does_not_fit_is_refused(change, message, tmp_path):
 def test_bad_arguments_are_named(name, value):
     with pytest.raises(ValueError, match=name):
         MLPClassifier(**{name: value}).fit(X, y)
+
+
+def test_a_large_offset_costs_sparse_rows_no_digits():
+    X = (np.random.default_rng(0).normal(size=(200, 2)) + [1e6, 0]).astype(np.float32)
+    model = MLPClassifier(epochs=20, random_state=0).fit(X, X[:, 0] > 1e6)
+    np.testing.assert_allclose(model.predict_proba(sparse.csr_array(X)), model.predict_proba(X), atol=1e-5)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_a_row_of_almost_no_weight_does_not_set_the_scale(form):
+    X = np.random.default_rng(0).normal(size=(200, 2))
+    y, weights = X[:, 0] > 0, np.ones(200)
+    X[0, 0], weights[0] = 1e5, 1e-12
+    assert MLPClassifier(epochs=20, random_state=0).fit(form(X), y, weights).score(X[1:], y[1:]) > 0.95

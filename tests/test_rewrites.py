@@ -15,7 +15,12 @@ def ops(graph):
 
 
 def summed_products(x):
-    return gd.scan(lambda total, row: (total + row[:, None] @ row[None], None), gd.zeros((3, 3)), x)[0]
+    """x.T @ x, as the gradient of a weight that a loop uses at every step."""
+
+    def total(w):
+        return gd.scan(lambda c, row: (c + gd.sum((row[None] @ w) * row), None), 0.0, x)[0]
+
+    return gd.grad(total)(gd.ones((x.shape[1],) * 2))
 
 
 CASES = {

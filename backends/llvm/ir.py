@@ -11,6 +11,7 @@ import numpy as np
 
 from graphdl.dtypes import bool_, int64, uint8
 
+_MOST_ON_STACK = 16 * 1024
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
 
 
@@ -202,11 +203,12 @@ class Function:
         module.functions[name] = self
         self._entry: list[str] = []
         self._lines: list[str] = []
+        self._exit: list[str] = []
         self._count = 0
         self._block = "entry"
 
     def __str__(self) -> str:
-        return "\n".join([self._header + " {", "entry:", *self._entry, *self._lines, "ret void", "}"])
+        return "\n".join([self._header + " {", "entry:", *self._entry, *self._lines, *self._exit, "ret void", "}"])
 
     def _name(self) -> str:
         self._count += 1
@@ -253,8 +255,21 @@ class Function:
         return self.emit(text) if dtype is None else self.value(text, dtype, lanes)
 
     def scratch(self, dtype: np.dtype, count: int) -> str:
-        name = "%" + self._name()
-        self._entry.append(f"{name} = alloca [{count * dtype.itemsize} x i8], align 64")
+        """Memory for the length of the call, on a cache line. Much comes from the heap: stacks may be small."""
+        name, size = "%" + self._name(), count * dtype.itemsize
+        if size <= _MOST_ON_STACK:
+            self._entry.append(f"{name} = alloca [{size} x i8], align 64")
+            return name
+        self.module.declarations["malloc"] = "declare ptr @malloc(i64)"
+        self.module.declarations["free"] = "declare void @free(ptr)"
+        self._entry += [
+            f"{name}.block = call ptr @malloc(i64 {size + 64})",
+            f"{name}.address = ptrtoint ptr {name}.block to i64",
+            f"{name}.negated = sub i64 0, {name}.address",
+            f"{name}.gap = and i64 {name}.negated, 63",
+            f"{name} = getelementptr i8, ptr {name}.block, i64 {name}.gap",
+        ]
+        self._exit.append(f"call void @free(ptr {name}.block)")
         return name
 
     def offset(self, pointer: str, dtype: np.dtype, elements: Index) -> str:

@@ -12,11 +12,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from graphdl.alignment import aligned_empty
 from graphdl.backend import Program, report_progress
 from graphdl.errors import located, out_of_range
 from graphdl.graph import Graph
 from graphdl.state import clock
-from graphdl.tensor import aligned_empty
 
 from ..lowering import Buffer, HostCall, Launch, Loop, Step, View, all_steps, lower
 from ..numpy.program import evaluate

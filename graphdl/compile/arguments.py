@@ -15,7 +15,7 @@ from ..devices import device_of, dlpack_device
 from ..errors import GradientError, TraceError, located
 from ..node import Type
 from ..ops.sparse import SparseMatrix, is_sparse
-from ..state import modes
+from ..state import Watched, modes
 from ..tape import GRAD, PLACED, SYMBOLIC, WEAK
 from ..tensor import Tensor, Variable, asarray
 from .trace import parameter
@@ -59,12 +59,11 @@ def _fingerprint(x: Any) -> tuple[Any, ...]:
 class Arguments:
     """Collects the run-time inputs of one call."""
 
-    __slots__ = ("arrays", "floats", "on_cpu", "tracked")
+    __slots__ = ("arrays", "on_cpu", "tracked")
 
     def __init__(self) -> None:
         self.arrays: list[np.ndarray] = []
-        self.floats: list[int] = []  # the positions in `arrays` of Python floats
-        self.tracked: dict[Tensor, int] = {}  # and of tensors that carry a gradient
+        self.tracked: dict[Tensor, int] = {}  # the positions in `arrays` of tensors that carry a gradient
         self.on_cpu = 0  # whether a tensor is placed there
 
     def describe(self, x: Any, static: bool = False) -> tuple[Any, ...]:
@@ -80,7 +79,6 @@ class Arguments:
         if kind is Tensor and not static:
             return self._describe_tensor(x)
         if kind is float and not static:
-            self.floats.append(len(self.arrays))
             self.arrays.append(np.array(x))
             return (_FLOAT,)
         if kind is int or kind is bool or kind is str or x is None:
@@ -164,5 +162,6 @@ def _plain_inside(before: tuple[Any, ...], after: tuple[Any, ...]) -> bool:
 def differences(old: tuple[Any, ...], new: tuple[Any, ...]) -> Iterator[tuple[int, bool]]:
     """The positions at which two lists of descriptions differ, each with whether a plain value is the cause."""
     for position, (before, after) in enumerate(zip(old, new)):
-        if before != after:
+        # One method serves many modules, as in a stack of blocks. Each has its own program, as it should.
+        if before != after and not isinstance(getattr(after[-1], "value", None), Watched):
             yield position, _PLAIN in (before[0], after[0]) or _plain_inside(before, after)

@@ -56,15 +56,13 @@ class Compiled:
         self._last_key: Any = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if modes.trace:
-            return self.function(*args, **kwargs)
-        if not modes.compiles:
+        if modes.trace or not modes.compiles:
             return self._uncompiled(args, kwargs, ...)
         call = Arguments()
         try:
             key = self._key(call, args, kwargs)
         except SymbolicArgument:
-            return self.function(*args, **kwargs)
+            return self._uncompiled(args, kwargs, ...)
         variant = self._variant(key)
         if variant.program is not None and variant.runs_directly:
             return variant.result(variant.program.run(call.arrays))
@@ -78,7 +76,9 @@ class Compiled:
                 return SparseMatrix(as_traced(x.values), as_traced(x.rows), as_traced(x.columns), x.shape)
             if is_sparse(x) or not hasattr(type(x), "__array__") or isinstance(x, Variable | str):
                 return x
-            return asarray(x) if item is ... else asarray(x[item] if type(x) is np.ndarray else asarray(x)[item])
+            if item is ... or not np.ndim(x):
+                return x if isinstance(x, Tensor) else asarray(x)
+            return asarray(x[item] if type(x) is np.ndarray else asarray(x)[item])
 
         def converted(name: int | str, x: Any) -> Any:
             return x if name in self._static else tree.map_leaves(as_traced, x)
@@ -99,16 +99,16 @@ class Compiled:
     def scan(self, *args: Any, **kwargs: Any) -> Any:
         """One call for each item of the leading axis of the array arguments, looping natively; the results stacked.
 
-        Other arguments are the same at every step. If a step fails, those before it are kept, and the exception's
-        `completed_steps` says how many.
+        Scalars and other arguments are the same at every step. If a step fails, those before it are kept, and the
+        exception's `completed_steps` says how many.
         """
         if modes.trace:
             raise located(TypeError, "step.scan cannot be traced; inside a compiled function use gd.scan")
         call = Arguments()
         key = self._key(call, args, kwargs)
-        stepped = [i not in call.floats for i in range(len(call.arrays))]
+        stepped = [x.ndim > 0 for x in call.arrays]
         lengths = {x.shape[:1] for x, moves in zip(call.arrays, stepped) if moves}
-        if len(lengths) != 1 or lengths == {()}:
+        if len(lengths) != 1:
             shapes = [x.shape for x, moves in zip(call.arrays, stepped) if moves]
             raise located(ValueError, f"scan: needs arrays that share a leading axis, and got shapes {shapes}")
         ((steps,),) = lengths
@@ -210,7 +210,7 @@ class Compiled:
                 warn(f"{name} was traced {limit} more times: {reason}; {advice}", RetraceWarning)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else _BoundCompiled(self, instance)
+        return self if instance is None else BoundCompiled(self, instance)
 
     def __reduce__(self) -> Any:
         name = getattr(self, "__qualname__", "")
@@ -229,10 +229,14 @@ def _stacked(step: Callable[[int], Any], steps: int) -> Any:
     return tree.unflatten(tree.flatten(results[0])[1], stacked)
 
 
-class _BoundCompiled(functools.partial):
+class BoundCompiled(functools.partial):
     """A compiled method together with its object."""
 
     func: Compiled
+
+    @property
+    def __self__(self) -> Any:
+        return self.args[0]
 
     def scan(self, *args: Any, **kwargs: Any) -> Any:
         return self.func.scan(*self.args, *args, **kwargs)
@@ -315,4 +319,6 @@ def _fed(x: Any, shape: tuple[int, ...], dtype: np.dtype, position: int, device:
     array = dtypes.to_array(x, copy=None) if device_of(x) == "cpu" else x
     if array.shape != shape or not np.can_cast(array.dtype, dtype, "same_kind"):
         raise located(ValueError, f"input {position} must be {dtype} of shape {shape}, not {array.dtype} {array.shape}")
+    if dtype.kind in "iu" and array.dtype != dtype and bool((array.astype(dtype) != array).any()):
+        raise located(OverflowError, f"input {position} holds values that do not fit {dtype}")
     return np.require(array, dtype, ["C", "A"]) if device_of(array) == "cpu" else array.astype(dtype, copy=False)

@@ -4,6 +4,7 @@ A scan's inputs are its length, carries, xs and captured values; its body takes 
 its body's, are the carries and then the ys.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -65,27 +66,34 @@ def prune_loops(graph: Graph) -> Graph:
 
 
 def hoist_summed_products(node: Node) -> Sequence[Value] | None:
-    """A carry that only adds up a @ b over the steps, as a weight's gradient does, becomes one product afterwards."""
-    if node.op.name != "scan" or node.attrs["capacity"] is None:
+    """In a backward loop, a carry that only adds up a @ b, as a weight's gradient does, becomes one product afterwards.
+
+    The factors are stacked. Such a loop reads a history of that order already; any other would grow with its steps.
+    """
+    if node.op.name != "scan" or not node.attrs["backward"]:
         return None
     body, steps = node.attrs["body"], node.attrs["capacity"]
     uses = Counter([*body.outputs, *(value for inner in body.nodes for value in inner.inputs)])
+    factors: dict[int, tuple[Value, ...]] = {}
     for i, (total, new_total) in enumerate(zip(body.inputs[: node.attrs["carries"]], body.outputs)):
         terms = new_total.node.inputs
-        if new_total.node.op.name != "add" or terms[0] != total or uses[total] + uses[new_total] > 2:
-            continue
-        if terms[1].node.op.name != "matmul" or len(total.shape) != 2:
-            continue
-        a, b = terms[1].node.inputs
-        (rows, inner), columns = a.shape, b.shape[1]
-        # Stacking the factors must not cost much more memory than the history that the loop reads already.
-        if inner * (rows + columns) > 8 * rows * columns:
-            continue
-        outputs = [*body.outputs[:i], *body.outputs[i + 1 :], make("permute_dims", a, axes=(1, 0)), b]
-        loop = _rebuilt(node, [j for j in range(len(body.inputs)) if j != i], outputs)
-        loop.attrs["optimized"] = False
-        *others, lefts, rights = loop.outputs
-        left = make("permute_dims", make("reshape", lefts, shape=(steps * inner, rows)), axes=(1, 0))
-        product = make("matmul", left, make("reshape", rights, shape=(steps * inner, columns)))
-        return [*others[:i], make("add", node.inputs[1 + i], product), *others[i:]]
-    return None
+        only_adds = new_total.node.op.name == "add" and terms[0] == total and uses[total] + uses[new_total] == 2
+        if only_adds and terms[1].node.op.name == "matmul" and len(total.shape) == 2:
+            a, b = terms[1].node.inputs
+            if b.shape[0] * sum(total.shape) <= 8 * math.prod(total.shape):  # else a step's product is large enough
+                factors[i] = make("permute_dims", a, axes=(1, 0)), b
+    if not factors:
+        return None
+    kept = [x for i, x in enumerate(body.outputs) if i not in factors]
+    loop = _rebuilt(
+        node,
+        [i for i in range(len(body.inputs)) if i not in factors],
+        kept + [x for pair in factors.values() for x in pair],
+    )
+    loop.attrs["optimized"] = False
+    results, stacks = loop.outputs[: len(kept)], iter(loop.outputs[len(kept) :])
+    for i in factors:
+        left, right = (make("reshape", x, shape=(steps * x.shape[1], x.shape[2])) for x in (next(stacks), next(stacks)))
+        product = make("matmul", make("permute_dims", left, axes=(1, 0)), right)
+        results.insert(i, make("add", node.inputs[1 + i], product))
+    return results

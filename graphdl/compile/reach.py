@@ -98,6 +98,8 @@ class _Search:
             self._queue += [(x.__self__, "self"), (getattr(x, "__func__", None), path)]
         elif isinstance(x, property | functools.partial | staticmethod | classmethod | functools.cached_property):
             self._queue += [(getattr(x, name, None), path) for name in ("fget", "func", "args", "keywords", "__func__")]
+        elif isinstance(x, np.vectorize):
+            self._queue.append((x.pyfunc, path))
         elif isinstance(x, weakref.ref):
             self._watch(path, x)
         elif isinstance(x, operator.attrgetter | operator.methodcaller):
@@ -119,6 +121,10 @@ class _Search:
             self._queue += [(item, path) for item in x.flat]
         if hasattr(type(x), "columns"):
             self.guards.contents.append(Guard(path, lambda: tuple(x.columns)))
+        if hasattr(type(x), "index"):  # pandas never edits one in place
+            self.guards.contents.append(Guard(path, lambda: x.index))
+        if isinstance(x, np.ma.MaskedArray):
+            self.guards.contents.append(Guard(path, lambda: np.ma.getmaskarray(x), same_content, np.array))
 
     def _visit_contents(self, x: Any, path: str) -> None:
         guards = self.guards.contents
@@ -143,6 +149,7 @@ class _Search:
             declared = (name for base in type(x).__mro__ if _is_engines(base) for name in vars(base))
             self.names.update(name for name in declared if not name.startswith("__"))
         if isinstance(x, type):
+            self.names.update(getattr(x, "__match_args__", ()))  # `case Point(x, y)` reads these without naming them
             self._queue.append((getattr(x, "__init__", None), path))
         else:
             self._add_owner(x, path)
@@ -192,6 +199,7 @@ class _Search:
             # A library's wrapper, such as the result of `grad`, may hold the user's function.
             contents = [_contents(cell) for cell in cells.values()]
             self._queue += [(x, "function") for x in (*contents, getattr(function, "__wrapped__", None)) if callable(x)]
+            self._queue.append((getattr(function, "registry", None), "function"))  # of functools.singledispatch
             return
         found, space = names_in(function.__code__), function.__globals__
         self.names |= found.used

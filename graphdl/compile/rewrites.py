@@ -166,6 +166,16 @@ def transpose_operands_of_products(node: Node) -> Value | None:
     return make("matmul", make("permute_dims", b, axes=(1, 0)), make("permute_dims", a, axes=(1, 0)))
 
 
+def scatter_onto_the_sum(node: Node) -> Value | None:
+    """x + (zeros with some rows added) as x with those rows added, which a loop can do in place."""
+    if node.op.name != "add":
+        return None
+    x, rows = node.inputs[0], node.inputs[1].node
+    if rows.op.name != "scatter" or not rows.attrs["add"] or scalar_of(rows.inputs[0]) != 0 or x.node.op is not INPUT:
+        return None
+    return make("scatter", x, *rows.inputs[1:], add=True)
+
+
 def optimize_loop_bodies(node: Node) -> Sequence[Value] | None:
     if node.op.name != "scan" or node.attrs.get("optimized"):
         return None
@@ -181,6 +191,7 @@ RULES: list[Rule] = [
     drop_neutral_operands,
     plain_products,
     transpose_operands_of_products,
+    scatter_onto_the_sum,
     optimize_loop_bodies,
     hoist_summed_products,
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import random
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -64,6 +65,10 @@ class Variant:
         if _host_random_state() != host_random:
             trace.note_unrepeatable("it draws from Python's or NumPy's global generator, not from gd.random")
         self.unrepeatable = trace.unrepeatable
+        used = tuple({*trace.initial, *trace.assigned})
+        self.guards.every_epoch.append(
+            Guard("which weights are frozen", lambda: bytes(w.frozen for w in used), operator.eq)
+        )
 
         parameters = stand_ins.parameters + pending
         graph = Graph.of_values([x._value for x in parameters], outputs, trace.assigned, trace.checks)

@@ -6,21 +6,23 @@ Shapes are static, so to leave the batch size free we trace at three sizes and f
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from .. import tree
 from ..compile.function import compile
 from ..errors import located
 from ..graph import Graph
 from ..nn.module import Module
 from ..node import CONSTANT, INPUT, VARIABLE, Node, Value
 from ..state import no_grad
-from ..tensor import Operand, asarray
+from ..tensor import Operand, Tensor, asarray
 from .operators import CONVERTERS, Writer
 
-_BATCH_SIZES = (1031, 1033, 1049)  # primes, to coincide with no layer's size; too large for constants to be folded
+_BATCH_SIZES = (1031, 1033, 100_003)  # primes, to coincide with no layer's size; too large for constants to be folded
 _OPSET, _IR_VERSION = 18, 9
 
 
@@ -55,12 +57,37 @@ def export_onnx(
                 traced.graph(*(np.zeros((size, *x.shape[1:]) if size else x.shape, x.dtype) for x in examples))
                 for size in (_BATCH_SIZES if free_batch else (None,))
             ]
+            model = _model(graphs)
+            onnx.checker.check_model(model, full_check=True)
+            for size in {1, 7, min(len(examples[0]), _BATCH_SIZES[0])} if free_batch else ():
+                _compare(model, function, examples, size)
     finally:
         for module, training in modules:
             module.training = training
-    model = _model(graphs)
-    onnx.checker.check_model(model, full_check=True)
     onnx.save_model(model, path, format="protobuf")
+
+
+def _compare(model: Any, function: Callable[..., Any], examples: list[Tensor], size: int) -> None:
+    """Formulas fitted to large batches may fail on small ones, as with x[:100] or max(len(x) - 1, 1)."""
+    from onnx.reference import ReferenceEvaluator
+
+    inputs = [np.resize(x.numpy(), (size, *x.shape[1:])) for x in examples]
+    inputs = [x + np.random.default_rng(0).random(x.shape, x.dtype) if x.dtype.kind == "f" else x for x in inputs]
+    try:
+        expected = [
+            asarray(x).numpy() for x in tree.flatten(function(*map(asarray, inputs)))[0] if isinstance(x, Tensor)
+        ]
+    except (IndexError, ValueError):
+        return  # the function itself takes no such batch
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        try:
+            found: Any = ReferenceEvaluator(model).run(None, {f"input{i}": x for i, x in enumerate(inputs)})
+        except (IndexError, RuntimeError, TypeError, ValueError):
+            found = []
+    same = [np.shape(a) == b.shape and np.allclose(a, b, 1e-2, 1e-3, equal_nan=True) for a, b in zip(found, expected)]
+    if len(same) != len(expected) or not all(same):
+        message = f"export_onnx: the function works differently on a batch of {size}; pass free_batch=False"
+        raise located(ExportError, message)
 
 
 def _model(graphs: list[Graph]) -> Any:

@@ -10,6 +10,7 @@ from ..ops.products import matmul
 from ..ops.shapes import reshape
 from ..ops.sparse import is_sparse
 from ..tensor import Operand, Tensor, Variable, asarray
+from .arguments import fraction
 from .module import Module
 
 
@@ -81,20 +82,20 @@ class Identity(Module):
         return asarray(x)
 
 
-def _drop_probability(p: float) -> float:
-    if not 0 <= p <= 1:
-        raise located(ValueError, f"dropout: p is the probability of dropping, in [0, 1], not {p}")
-    return float(p)
+def _drop_probability(p: float | Tensor) -> Any:
+    return fraction(p, "dropout: p is the probability of dropping")
 
 
-def dropout(x: Operand, p: float = 0.5, training: bool = True, generator: random.Generator | None = None) -> Tensor:
+def dropout(
+    x: Operand, p: float | Tensor = 0.5, training: bool = True, generator: random.Generator | None = None
+) -> Tensor:
     """Zero each element with probability `p`, and scale the others by 1 / (1 - p)."""
     p = _drop_probability(p)
-    if not training or p == 0:
+    if not training or (not isinstance(p, Tensor) and p == 0):
         return asarray(x)
     x = floating(x)
     dropped = (generator or random.default_generator).uniform(x.shape, device=x.device if accelerators else None) < p
-    return where(dropped, 0, x * (1 / (1 - p) if p < 1 else 0))
+    return where(dropped, 0, x * (asarray(1 / (1 - p), x.dtype) if isinstance(p, Tensor) or p < 1 else 0))
 
 
 class Dropout(Module):

@@ -10,6 +10,7 @@ from ..ops.creation import arange, zeros
 from ..ops.elementwise import check_range, exp, floating, log, softplus, where
 from ..ops.reductions import log_softmax
 from ..tensor import Operand, Tensor, asarray
+from .arguments import fraction
 from .module import as_tuple
 
 
@@ -20,7 +21,7 @@ def cross_entropy(
     *,
     ignore_index: int | None = -100,
     reduction: str = "mean",
-    label_smoothing: float = 0.0,
+    label_smoothing: float | Tensor = 0.0,
 ) -> Tensor:
     """-log softmax(input)[target], for integer labels, or for class probabilities in the shape of `input`.
 
@@ -36,9 +37,7 @@ def cross_entropy(
             f"labels of shape {logits.shape[:-1]} or float probabilities of their own shape, not {target.shape}",
         )
     classes = logits.shape[-1]
-    if not 0 <= label_smoothing <= 1:
-        raise located(ValueError, f"cross_entropy: label_smoothing must lie in [0, 1], not {label_smoothing}")
-    smoothing = float(label_smoothing)
+    smoothing = fraction(label_smoothing, "cross_entropy: label_smoothing is a share of the probability")
     if weight is not None and (weight := asarray(weight, logits.dtype)).shape != (classes,):
         raise located(
             ValueError, f"cross_entropy: weight needs one entry for each of {classes} classes, not {weight.shape}"
@@ -55,7 +54,7 @@ def cross_entropy(
     counts: Any = 1.0 if weight is None else where(is_label, weight, 0).sum(-1)
     if weight is not None:
         losses = counts * losses
-    if smoothing:
+    if isinstance(smoothing, Tensor) or smoothing:
         spread = _expected_surprise(logits, 1.0 if weight is None else weight)
         losses = (1 - smoothing) * losses + smoothing / classes * spread
     if ignored is not None:

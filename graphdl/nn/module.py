@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import textwrap
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 
 from ..backend import check_device
+from ..compile.function import BoundCompiled, Compiled
 from ..errors import located
 from ..state import Watched
 from ..tensor import Operand, Tensor, Variable, conform
@@ -24,12 +26,20 @@ def parts_of(x: Any) -> Parts:
     return x.items() if isinstance(x, dict) else enumerate(x) if isinstance(x, list | tuple) else ()
 
 
+def _module_behind(x: Any) -> Any:
+    """A compiled module, or a module's method, counts as that module: its weights must be trained and saved too."""
+    inner = x.function if isinstance(x, Compiled) else x
+    owner = inner.__self__ if isinstance(inner, types.MethodType | BoundCompiled) else inner
+    return owner if isinstance(owner, Module) else x
+
+
 def walk(root: Any, parts: Callable[[Any], Parts] = parts_of, path: str = "") -> Iterator[tuple[str, Any]]:
     """`root` and every object inside it, each once, with its dotted path."""
     seen: dict[int, Any] = {}
     stack = [(path, root)]
     while stack:
         path, item = stack.pop()
+        item = _module_behind(item)
         if id(item) not in seen:
             seen[id(item)] = item  # kept alive, so that no other object gets its id
             yield path, item
@@ -123,6 +133,13 @@ class Module(Watched):
 
     def eval(self) -> Self:
         return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze every parameter inside, or thaw the frozen ones. `parameters` leaves out those that are frozen."""
+        for _, x in walk(self):
+            if isinstance(x, Variable) and (x.trainable or x.frozen):
+                x.requires_grad_(requires_grad)
+        return self
 
     def zero_grad(self) -> None:
         for parameter in self.parameters():

@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 
 from ..backend import accelerators
+from ..errors import GradientError, located
 from ..node import Shape
 from ..operators import public
+from ..state import modes
 from ..tensor import Operand, Tensor, asarray
 from .shapes import as_shape, broadcast_to
 
@@ -58,6 +60,8 @@ def arange(
     start: float, /, stop: float | None = None, step: float = 1, dtype: Any = None, *, device: str | None = None
 ) -> Tensor:
     """Evenly spaced values in [start, stop). The bounds fix the shape, so they cannot be traced."""
+    if modes.recording and any(isinstance(x, Tensor) and x.requires_grad for x in (start, stop, step)):
+        raise located(GradientError, "arange: the bounds get no gradient; write start + step * gd.arange(n)")
     bounds: list[Any] = [x.item() if isinstance(x, Tensor) else x for x in (start, stop, step)]
     return _on(device, asarray(np.arange(*bounds), dtype))
 

@@ -32,6 +32,7 @@ class Pieces:
         self.shape: Shape = like.shape
         self.dtype: np.dtype = like.dtype
         self.parts = parts  # each has a place: a window, row indices, or None for the whole
+        self.size = sum(values.size for _, values in parts)
 
     def rows(self) -> tuple[Tensor, Tensor] | None:
         """(indices, values) if every part is a set of rows. Indices may repeat."""
@@ -67,13 +68,13 @@ def add_cotangents(total: Any, new: Any) -> Any:
         total = Pieces(total, [(None, total)])
     if type(new) is Pieces:
         total.parts += new.parts
+        total.size += new.size
     elif total.parts[0][0] is None:
         total.parts[0] = (None, total.parts[0][1] + new)
     else:
         total.parts.insert(0, (None, new))
-    # Once the parts outweigh the whole, they save nothing. Looking at powers of two keeps this linear.
-    count = len(total.parts)
-    if count & (count - 1) == 0 and sum(values.size for _, values in total.parts) > 4 * math.prod(total.shape):
+    # Once the parts outweigh the whole, they save nothing.
+    if total.size + len(total.parts) > 4 * math.prod(total.shape):
         return total.dense()
     return total
 

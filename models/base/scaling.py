@@ -28,19 +28,22 @@ class Scaler(nn.Module):
         self.density = gd.Variable(np.zeros(columns), trainable=False)
         self.factor = gd.Variable(np.ones(columns), trainable=False)
 
-    def update(self, X: Rows, rows: np.ndarray | None = None) -> None:
-        """Add `X[rows]` to the statistics, a block at a time."""
+    def update(self, X: Rows, rows: np.ndarray | None = None, weights: np.ndarray | None = None) -> None:
+        """Add `X[rows]` to the statistics, a block at a time. `weights` count relative to their mean."""
         rows = np.arange(X.shape[0]) if rows is None else rows
+        shares = np.ones(len(rows)) if weights is None else weights[rows] / weights[rows].mean()
         seen = self.count.item()
         count = seen + len(rows)
         # Sums about a typical value keep their digits, and are exactly 0 for a constant column.
-        origin = self.mean.numpy() if seen else (X[rows[:1]].toarray() if sparse.issparse(X) else X[rows[:1]])[0]
+        typical = X[rows[[shares.argmax()]]]
+        origin = self.mean.numpy() if seen else (typical.toarray() if sparse.issparse(X) else typical)[0]
         origin = origin.astype(np.float64)
         sums, width = (_sparse_sums, X.nnz // X.shape[0] + 1) if sparse.issparse(X) else (_dense_sums, X.shape[1])
         block = max(_BLOCK_VALUES, X.shape[1]) // width
         with np.errstate(over="ignore", invalid="ignore"):
             total, squares, filled = np.zeros((3, X.shape[1])) + sum(
-                sums(X[rows[start : start + block]], origin) for start in range(0, len(rows), block)
+                sums(X[rows[start : start + block]], origin, shares[start : start + block])
+                for start in range(0, len(rows), block)
             )
             variance = np.maximum((squares + seen * self.variance.numpy()) / count - (total / count) ** 2, 0)
         if not np.isfinite(variance).all():
@@ -62,24 +65,26 @@ class Scaler(nn.Module):
         return gd.where(self.factor > 0, z / self.factor, 0) + self.mean
 
     def product(self, x: Any, weight: gd.Tensor) -> gd.Tensor:
-        """`self(x) @ weight`. Sparse `x` stays sparse: the mean comes off after the product, in the dtype of `x`."""
+        """`self(x) @ weight`. Sparse `x` stays sparse: the mean comes off after the product, in float64."""
         if not isinstance(x, gd.SparseMatrix):
             return self(x) @ weight
-        values = gd.astype(x.values * gd.take(self.factor, x.columns), x.dtype)
-        offset, wide = gd.astype(self.mean * self.factor, x.dtype), gd.astype(weight, x.dtype)
+        values = x.values * gd.take(self.factor, x.columns)
+        offset, wide = self.mean * self.factor, gd.astype(weight, gd.float64)
         return gd.astype(gd.SparseMatrix(values, x.rows, x.columns, x.shape) @ wide - offset @ wide, weight.dtype)
 
 
-def _dense_sums(block: np.ndarray, origin: np.ndarray) -> np.ndarray:
+def _dense_sums(block: np.ndarray, origin: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """For each column: the sum of x - origin, the sum of its squares, and how many x are not 0."""
     shifted = block - origin
+    if (shares != 1).any():
+        return np.array([shares @ shifted, shares @ shifted**2, shares @ (block != 0)])
     return np.array([shifted.sum(0), np.einsum("ij,ij->j", shifted, shifted), (block != 0).sum(0, dtype=np.int32)])
 
 
-def _sparse_sums(block: Rows, origin: np.ndarray) -> np.ndarray:
-    shifted = block.data - origin[block.indices]
+def _sparse_sums(block: Rows, origin: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    shifted, each = block.data - origin[block.indices], np.repeat(shares, np.diff(block.indptr))
     stored, total, squares, filled = (
-        np.bincount(block.indices, values, len(origin)) for values in (None, shifted, shifted**2, block.data != 0)
+        np.bincount(block.indices, each * values, len(origin)) for values in (1, shifted, shifted**2, block.data != 0)
     )
-    absent = block.shape[0] - stored
+    absent = np.where(np.bincount(block.indices, None, len(origin)) < len(shares), shares.sum() - stored, 0)
     return np.array([total - absent * origin, squares + absent * origin**2, filled])

@@ -104,7 +104,7 @@ class FeedForward(Estimator, ABC):
         """Bring the running statistics up to date. Weights count relative to their mean over all calls."""
         for scaler, values in ((self._network.scaler, X), (self._learner.targets, y)):
             if scaler is not None:
-                scaler.update(values, rows)
+                scaler.update(values, rows, weights)
         seen, self.n_samples_seen_ = self.n_samples_seen_, self.n_samples_seen_ + len(rows)
         self._mean_weight.assign((seen * self._mean_weight.item() + weights[rows].sum()) / self.n_samples_seen_)
 

@@ -61,8 +61,8 @@ class Network(nn.Module):
         z = (x.astype(first.dtype) @ first if self.scaler is None else self.scaler.product(x, first)) + self.biases[0]
         for weight, bias in zip(self.weights[1:], self.biases[1:]):
             h = self.activation(z)
-            if dropout is not None:  # nn.dropout would make the rate a constant of the program
-                h = gd.where(self.generator.uniform(h.shape) < dropout, 0, h * (1 / (1 - dropout)))
+            if dropout is not None:
+                h = nn.dropout(h, dropout, generator=self.generator)
             z = h @ weight + bias
         return z
 
