@@ -29,6 +29,7 @@ CUDA_TESTS = Path(__file__).parent / "cuda"
 BACKENDS = ["numpy", "llvm"] if DEVICE == "cpu" else ["cupy"]
 CPU_ONLY = {
     "test_native_functions_are_accurate_over_their_whole_range",  # of the CPU's own exp, log and so on
+    "test_misuse",  # of the names of backends, which `backend_on_cuda` handles here
 }
 collect_ignore = ["cuda"] if DEVICE == "cpu" else []
 if DEVICE == "cuda-host":
