@@ -164,12 +164,11 @@ def made_up_posts(count: int = 600) -> tuple[list[str], np.ndarray]:
     return [" ".join(random.choice(themes[x].split() + common, random.integers(2, 40))) for x in labels], labels
 
 
-def show_topics(posts: list[str], units: int, **options: Any) -> None:
-    vectorizer = CountVectorizer(token_pattern="[a-z]{3,}", stop_words="english", max_df=0.5, max_features=2000)
-    # Units that are seldom on are easier to read, though the likelihood is worse for it.
-    model = ReplicatedSoftmax(
-        units, log_counts=True, algorithm="cd", sparsity_target=0.05, sparsity_cost=1.0, **options
-    )
+def show_topics(posts: list[str], units: int, max_df: float, **options: Any) -> None:
+    vectorizer = CountVectorizer(token_pattern="[a-z]{3,}", stop_words="english", max_df=max_df, max_features=2000)
+    # These settings make the units easier to read, at a cost in likelihood.
+    readable = {"algorithm": "cd", "mode_penalty": 0, "sparsity_target": 0.1, "sparsity_cost": 0.1}
+    model = ReplicatedSoftmax(units, log_counts=True, **readable | options)
     make_pipeline(vectorizer, model).fit(posts)
     for unit, words in enumerate(model.top_words(vectorizer.get_feature_names_out(), 8)):
         print(f"unit {unit:2}:", *words)
@@ -203,7 +202,7 @@ def compare(corpus: Corpus, quick: bool, seed: int) -> dict[str, RetrievalCurves
     lda = LDA(few, sweeps, seed)
     likelihood_row(f"LDA, {few} topics", lda, "1091", lambda counts: lda.score_samples(counts, particles))
     likelihood_row(f"Replicated Softmax, {few} units", ReplicatedSoftmax(few, **shared), "953")
-    likelihood_row(f"Over-Replicated Softmax, {few} units, M=20", OverReplicatedSoftmax(few, **shared), "958*")
+    likelihood_row(f"Over-Replicated Softmax, {few} units, M=10", OverReplicatedSoftmax(few, **shared), "958*")
     two_layers = OverReplicatedSoftmax(many, hidden_words=100, full_epochs=0, **{"epochs": 20} | for_features)
     for name, model, published in [
         ("TF-IDF", TfidfTransformer(), ""),
@@ -225,7 +224,7 @@ def plot_retrieval(curves: dict[str, RetrievalCurves], lengths: np.ndarray, path
     for name, curve in curves.items():
         overall.semilogx(curve.recall, curve.mean("label"), label=name)
         at_one_percent = curve.precision[:, np.abs(curve.recall - 0.01).argmin()]
-        by_length.semilogx([np.median(lengths[x]) for x in bands], [at_one_percent[x].mean() for x in bands], "o-")
+        by_length.plot([np.median(lengths[x]) for x in bands], [at_one_percent[x].mean() for x in bands], "o-")
     overall.set(xlabel="recall", ylabel="precision", title="Test posts as queries, mean over groups", ylim=(0, None))
     by_length.set(xlabel="words in the query (medians of tenths)", title="At a recall of 0.01, by length")
     overall.legend(loc="lower left")
@@ -241,11 +240,11 @@ def main() -> None:
     options = parser.parse_args()
     if options.quick:
         posts, labels = made_up_posts()
-        show_topics(posts, 4, epochs=30, learning_rate=0.02, random_state=options.seed)
+        show_topics(posts, 4, 0.5, epochs=30, learning_rate=0.02, random_state=options.seed)
         counts = CountVectorizer().fit_transform(posts)
         corpus = Corpus(counts[:400], labels[:400], counts[400:], labels[400:])
     else:
-        show_topics(load_newsgroups()[0][0], 20, epochs=30, random_state=options.seed)
+        show_topics(load_newsgroups()[0][0], 20, 0.1, epochs=20, random_state=options.seed)
         train, test, _ = load_newsgroups_counts()
         corpus = Corpus(*train, *test)
     corpus = corpus.with_log_counts()

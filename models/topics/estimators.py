@@ -100,10 +100,7 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable):
                 f"vocabulary must list the {self.n_features_in_} words in the order of the columns, "
                 "as vectorizer.get_feature_names_out() does"
             )
-        unigram, weights = self._learner.unigram, self._learner.weights.detach()
-        # In standard deviations of the word's count: the weight alone would favour the noise of rare words.
-        gains = gd.sqrt(unigram) * (weights - unigram @ weights).T
-        return names[gd.argsort(gains, 1, descending=not off)[:, :n_words].numpy()]
+        return names[gd.argsort(self._learner.weights.detach().T, 1, descending=not off)[:, :n_words].numpy()]
 
     @property
     def components_(self) -> np.ndarray:
@@ -208,7 +205,7 @@ class OverReplicatedSoftmax(TopicModel):
     described in docs/topics.md.
     """
 
-    hidden_words: float = 20
+    hidden_words: float = 10
     hidden_words_mode: str = "fixed"
     full_epochs: int | str = "auto"
     mean_field_steps: int = 5
@@ -240,8 +237,10 @@ class OverReplicatedSoftmax(TopicModel):
         extra = {"fixed": np.full(len(lengths), value), "ratio": value * lengths, "total": value - lengths}[mode]
         return np.maximum(np.round(extra), 0).astype(np.int64)
 
-    def _stages(self) -> list[tuple[str | None, int | str]]:
-        return [("pretraining", self.epochs), *([("full", self.full_epochs)] if self.full_epochs else [])]
+    def _stages(self, budget: int) -> list[tuple[str | None, Any]]:
+        full = budget - budget // 4 if self.full_epochs == "auto" else self.full_epochs
+        first = self.epochs if self.epochs != "auto" else budget // 4 if full else budget
+        return [("pretraining", first), ("full", full)] if full else [("pretraining", first)]
 
     def _inference(self, rows: int) -> list[np.ndarray]:
         return [np.full(rows, self.mean_field_steps, np.int64)] if self.inference == "mean_field" else []

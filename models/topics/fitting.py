@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from scipy import sparse
@@ -18,7 +18,6 @@ from .counts import check_counts
 from .learner import Learner, Recipe
 
 _AUTO_UPDATES, _AUTO_EPOCHS = 4000, (4, 100)
-_FULL_STAGE_SHARE = 0.25
 _UPDATES_TO_HALF_RATE = 2000
 _MAX_EXACT_TABLE = 1 << 26
 _ALWAYS_PADDED = 256
@@ -67,15 +66,15 @@ class Trainable(Estimator):
         "learning_rate": AUTO | rules.POSITIVE,
         "epochs": AUTO | rules.integer(1),
     }
-    _structure = ("n_components", "log_counts", "center", "batch_size")
+    _structure: ClassVar[tuple[str, ...]] = ("n_components", "log_counts", "center", "batch_size")
 
     def _extra(self, lengths: np.ndarray) -> np.ndarray:
         """The number of unobserved words in documents of these lengths."""
         return np.zeros_like(lengths)
 
-    def _stages(self) -> list[tuple[str | None, int | str]]:
-        """The name and the epochs of each stage of `fit`. The stage "full" uses mean field."""
-        return [(None, self.epochs)]
+    def _stages(self, budget: int) -> list[tuple[str | None, Any]]:
+        """The name and epochs of each stage of `fit`, where "auto" has a `budget`. The stage "full" uses mean field."""
+        return [(None, budget if self.epochs == "auto" else self.epochs)]
 
     def _build(self) -> None:
         sizes = self.n_features_in_, int(self.n_components), self.batch_size_
@@ -116,8 +115,9 @@ class Trainable(Estimator):
             self._partitions = {}
             if documents:
                 self._observe(counts, lengths)
-                for name, epochs in [(stage, 1)] if partial else self._stages():
-                    self._descend(self._batches(counts, lengths, name == "full"), name, epochs, partial)
+                budget = int(np.clip(round(_AUTO_UPDATES / math.ceil(documents / self.batch_size_)), *_AUTO_EPOCHS))
+                for name, epochs in [(stage, 1)] if partial else self._stages(budget):
+                    self._descend(self._batches(counts, lengths, name == "full"), name, int(epochs), partial)
         return self
 
     def _observe(self, counts: sparse.csr_array, lengths: np.ndarray) -> None:
@@ -137,10 +137,7 @@ class Trainable(Estimator):
         weights = np.ones(len(lengths)) if self.weighting == "document" else draws / draws[lengths > 0].mean()
         return LengthBatches(counts, lengths, extra, draws, weights, self.batch_size_)
 
-    def _descend(self, batches: LengthBatches, stage: str | None, epochs: Any, partial: bool) -> None:
-        if epochs == "auto":
-            epochs = np.clip(round(_AUTO_UPDATES / batches.steps), *_AUTO_EPOCHS)
-            epochs = round(_FULL_STAGE_SHARE * epochs) if stage == "full" else epochs
+    def _descend(self, batches: LengthBatches, stage: str | None, epochs: int, partial: bool) -> None:
         # "auto" is a fixed prior on the weights, which counts for less as documents come in.
         decay = 0.1 / self.n_documents_seen_ if self.weight_decay == "auto" else self.weight_decay
         penalties = map(float, (decay, self.mode_penalty, self.sparsity_target, self.sparsity_cost))
@@ -150,7 +147,7 @@ class Trainable(Estimator):
 
         def run_epoch(epoch: int) -> Iterator[tuple[int, float]]:
             sweeps = last if partial else first + (last - first + 1) * epoch // epochs
-            done = int(self._learner.optimizer.param_groups[0].state[0].step) if partial else epoch * batches.steps
+            done = self._learner.steps_taken() if partial else epoch * batches.steps
             for batch in batches.chunks(host_generator(self._generator)):
                 steps = done + np.arange(len(batch.draws))
                 pace = 1 / (1 + steps / _UPDATES_TO_HALF_RATE) if partial else 1 - steps / (epochs * batches.steps)
@@ -160,7 +157,7 @@ class Trainable(Estimator):
                 yield int(np.count_nonzero(batch.lengths)), float(gaps.mean())
 
         cure = f"lower learning_rate from {rate:.3g}"
-        self._train(run_epoch, epochs=int(epochs), rows=len(batches), stage=stage, cure=cure)
+        self._train(run_epoch, epochs=epochs, rows=len(batches), stage=stage, cure=cure)
 
     def _rate(self) -> float:
         if self.learning_rate != "auto":

@@ -78,7 +78,7 @@ class Learner(nn.Module):
         """One update. It returns the root mean square gap between the units' mean activities in model and data."""
         with gd.no_grad():
             hidden = self.set_gradients(batch, sweeps, updates, recipe)
-            gap = gd.sqrt(gd.mean(self.hidden_shift.grad**2))
+            gap = gd.sqrt(gd.mean(gd.square(self.hidden_shift.grad)))
             for group, pace in zip(self.optimizer.param_groups, (1, _HIDDEN_BIAS_PACE)):
                 group["lr"] = rate * pace
             self.optimizer.step()
@@ -163,6 +163,9 @@ class Learner(nn.Module):
         allowed = usual_score + gd.log(_FREE_SHARE + _FREE_MULTIPLE * self.unigram)
         force = strength * self.unigram * gd.maximum(model.lone_word_scores() - allowed, 0)
         return force[:, None] * (gd.astype(model.weights + model.hidden_bias > 0, gd.float32) - self._offset())
+
+    def steps_taken(self) -> int:
+        return int(vars(self.optimizer.param_groups[0].state[0])["step"])
 
     def _offset(self) -> Any:
         return self.hidden_mean if self.center else 0
