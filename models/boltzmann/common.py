@@ -82,7 +82,7 @@ class Boltzmann(Estimator):
 
     def _observe(self, X: Rows) -> None:
         if self.scale:
-            self._stack.scale.update(X)
+            self._stack.scale.learn(X)
         self._require_support(X)
 
     def _require_support(self, X: Rows) -> None:

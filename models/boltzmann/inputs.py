@@ -30,16 +30,16 @@ def suitable_units(X: Rows) -> str:
 class InputScale(Scaler):
     """(x - mean) * factor, chosen for the type of the visible units. No factor is 0, so densities carry over.
 
-    Only for Gaussian units is `mean` the mean, and only their statistics run on over several calls of `update`.
+    Only for Gaussian units is `mean` the mean, and only their statistics run on over several calls of `learn`.
     """
 
     def __init__(self, columns: int, units: str) -> None:
         super().__init__(columns)
         self.units = UNITS[units]
 
-    def update(self, X: Rows, rows: np.ndarray | None = None) -> None:
+    def learn(self, X: Rows) -> None:
         if self.units is Gaussian:
-            super().update(X)
+            self.update(X)
             factor = self.factor.numpy()
             self._set_widths(np.divide(1, factor, out=np.zeros_like(factor), where=factor > 0))
         elif not self.count.item():

@@ -1,0 +1,81 @@
+"""784-500-500-2000 on MNIST: fine-tuned by back-propagation, without pre-training, and by the up-down algorithm.
+
+The two lower layers are the same for both kinds of fine-tuning, so they are trained once. `--quick` uses
+scikit-learn's bundled digits and a smaller network.
+"""
+
+import argparse
+import copy
+from pathlib import Path
+
+import numpy as np
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+
+from graphdl.models import DBN, DBNClassifier, load
+from graphdl.models.boltzmann.plots import plot_filters, plot_learning_curves, plot_samples
+from graphdl.models.datasets import load_mnist
+
+PARTS = "backprop", "baseline", "up-down"
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--only", choices=PARTS, nargs="+", default=PARTS)
+parser.add_argument("--layers", type=Path, help="a file for the two lower layers: read if it exists, else written")
+parser.add_argument("--plots", type=Path, help="a folder for pictures")
+parser.add_argument("--up-down-epochs", type=int, default=14)
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--quick", action="store_true")
+options = parser.parse_args()
+
+if options.quick:
+    images, labels = load_digits(return_X_y=True)
+    X, X_test, y, y_test = train_test_split(images / 16, labels, random_state=0)
+    sizes, batch_size = (100, 100, 200), 20
+else:
+    (X, y), (X_test, y_test) = load_mnist()
+    sizes, batch_size = (500, 500, 2000), 100
+common = {"batch_size": batch_size, "random_state": options.seed, "verbose": not options.quick}
+classifier = DBNClassifier(sizes, epochs=20, dropout=0.2, label_smoothing=0.1, **common)
+if options.plots:
+    options.plots.mkdir(parents=True, exist_ok=True)
+
+
+def report(name: str, model: DBN | DBNClassifier, published: str) -> None:
+    print(f"{name}: test error {np.mean(model.predict(X_test) != y_test):.2%} (published for MNIST: {published})")
+
+
+def lower_layers() -> DBN:
+    if options.layers and options.layers.exists():
+        model = load(options.layers)
+        if model.layer_sizes_ != (X.shape[1], *sizes[:2]):
+            parser.error(f"{options.layers} holds layers of other sizes, {model.layer_sizes_}")
+        return model.set_params(**common)
+    model = DBN(sizes[:2], epochs=20, sample_visible=False, **common).fit(X)
+    if options.layers:
+        model.save(options.layers)
+    return model
+
+
+if {"backprop", "up-down"} & set(options.only):
+    lower = lower_layers()
+    if options.plots:
+        plot_filters(lower).figure.savefig(options.plots / "filters.png", dpi=150)
+
+if "backprop" in options.only:
+    pretrained = copy.deepcopy(lower).add_layer(X, sizes[2], init="random", epochs=10)
+    report("pre-trained, then back-propagation", classifier.fit(X, y, pretrained=pretrained), "1.2%")
+
+if "baseline" in options.only:
+    report("no pre-training", classifier.set_params(pretraining=None).fit(X, y), "2.4%")
+
+if "up-down" in options.only:
+    network = lower.add_layer(X, sizes[2], y=y, init="random", epochs=12)
+    report("greedy, with label units", network, "2.49%")
+    network.set_params(weight_decay=2e-5).wake_sleep(X, y, epochs=options.up_down_epochs, learning_rate=0.05)
+    report(f"after {options.up_down_epochs} epochs of up-down", network, "1.25% after 359")
+    drawn = network.sample(10, y=network.classes_, mean=True)
+    agreement = np.mean(network.predict(drawn) == network.classes_.repeat(10))
+    print(f"of 10 digits drawn for each class, the network reads {agreement:.0%} as that class")
+    if options.plots:
+        plot_samples(drawn).figure.savefig(options.plots / "digits.png", dpi=150)
+        plot_learning_curves(network).savefig(options.plots / "curves.png", dpi=150)
