@@ -53,7 +53,7 @@ def measure(client, rows, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=80_000)
+    parser.add_argument("--rows", type=int, default=60_000)
     parser.add_argument("--width", type=int, default=500)
     parser.add_argument("--steps", type=int, default=5, help="at least 2")
     options = parser.parse_args()

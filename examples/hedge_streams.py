@@ -1,6 +1,6 @@
 """HedgeClassifier at its defaults beside river's models: test-then-train accuracy from raw features.
 
-It needs pip install 'graphdl[river,data]'. `--quick` keeps to the short streams, which need no download.
+It needs the river and data extras. `--quick` keeps to the short streams, which need no download.
 """
 
 import argparse

@@ -1,27 +1,35 @@
 """Models built on the engine, as scikit-learn estimators."""
 
-from . import boltzmann, hedge, sequences, stacking, topics
 from .base.estimator import Estimator, load
 from .base.training import DivergenceError
-from .boltzmann import *
+from .boltzmann import DBN, RBM, DBNClassifier, DBNRegressor
 from .feedforward import LinearClassifier, MLPClassifier, MLPRegressor
-from .hedge import *
-from .sequences import *
-from .stacking import *
-from .topics import *
+from .hedge import HedgeClassifier
+from .sequences import SequenceTagger, TextClassifier, TreeClassifier
+from .stacking import DSNClassifier, DSNRanker, DSNRegressor, StumpSelector
+from .topics import OverReplicatedSoftmax, ReplicatedSoftmax
 
 __all__ = [
+    "DBN",
+    "RBM",
+    "DBNClassifier",
+    "DBNRegressor",
+    "DSNClassifier",
+    "DSNRanker",
+    "DSNRegressor",
     "DivergenceError",
+    "HedgeClassifier",
     "LinearClassifier",
     "MLPClassifier",
     "MLPRegressor",
+    "OverReplicatedSoftmax",
+    "ReplicatedSoftmax",
+    "SequenceTagger",
+    "StumpSelector",
+    "TextClassifier",
+    "TreeClassifier",
     "load",
 ]
-__all__ += boltzmann.__all__
-__all__ += hedge.__all__
-__all__ += sequences.__all__
-__all__ += stacking.__all__
-__all__ += topics.__all__
 
 ESTIMATORS: dict[str, type[Estimator]] = {
     name: kind for name in __all__ if isinstance(kind := globals()[name], type) and issubclass(kind, Estimator)

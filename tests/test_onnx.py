@@ -97,6 +97,9 @@ def test_a_fixed_batch_allows_what_a_free_one_cannot(tmp_path):
     [
         (lambda x: gd.sort(x), r"`argsort`(.|\n)*test_onnx.py"),
         (lambda x: nn.dropout(x), "`uniform`"),
+        (lambda x: x - x[:100].mean(0), "free_batch=False"),
+        (lambda x: x[:2000] * 2, "free_batch=False"),
+        (lambda x: x / max(len(x) - 1, 1), "free_batch=False"),
         (lambda x: W.assign(W + x.sum()) + 0, "assigns to a Variable"),
     ],
 )

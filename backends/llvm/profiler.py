@@ -26,13 +26,13 @@ class Profiler(NativeProgram):
         return super()._commands(steps)
 
     def _listed(self, steps: list[Step]) -> list[tuple[Step | None, list[int]]]:
-        def stamp(row: int) -> tuple[None, list[int]]:
+        def stamp(row: int) -> tuple[Step | None, list[int]]:
             return None, [self._runtime.stamp, self._stored([self._counts[i].ctypes.data for i in (row, -1)]), 1, 1]
 
         listed = [stamp(0)]
         for step, entry in zip(steps, super()._listed(steps)):
             listed += [entry, stamp(self._rows[step])]
-        return listed  # type: ignore[return-value]
+        return listed
 
     def _bind(self, workspace: Workspace) -> None:
         for variable, buffer in self.plan.variables.items():

@@ -1,19 +1,25 @@
 """Public data sets: read from the folder in GRAPHDL_DATA, else downloaded once and checked. One module a family."""
 
 from .images import load_mnist
+from .newsgroups import load_newsgroups, load_newsgroups_counts
+from .retrieval import load_mq2008, load_spoken_digits
+from .streams import load_elec2, load_weather, make_cd1, make_cd2, make_syn8
 from .tables import load_abalone
+from .text import load_atis, load_ewt, load_sst
 
-__all__ = ["load_abalone", "load_mnist"]
-from . import newsgroups, retrieval, streams, text
-from .streams import *
-
-__all__ += streams.__all__
-from .text import *
-
-__all__ += text.__all__
-from .newsgroups import *
-
-__all__ += newsgroups.__all__
-from .retrieval import *
-
-__all__ += retrieval.__all__
+__all__ = [
+    "load_abalone",
+    "load_atis",
+    "load_elec2",
+    "load_ewt",
+    "load_mnist",
+    "load_mq2008",
+    "load_newsgroups",
+    "load_newsgroups_counts",
+    "load_spoken_digits",
+    "load_sst",
+    "load_weather",
+    "make_cd1",
+    "make_cd2",
+    "make_syn8",
+]

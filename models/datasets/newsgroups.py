@@ -11,8 +11,6 @@ from sklearn.feature_extraction.text import CountVectorizer
 
 from .files import fetch, local_file
 
-__all__ = ["load_newsgroups", "load_newsgroups_counts"]
-
 Posts = tuple[list[str], np.ndarray]
 Counts = tuple[sparse.csr_array, np.ndarray]
 

@@ -7,8 +7,6 @@ from sklearn.datasets import load_svmlight_file
 
 from .files import FOLDER_VARIABLE, local_file
 
-__all__ = ["load_mq2008", "load_spoken_digits"]
-
 MQ2008_SOURCE = (
     "MQ2008 from https://www.microsoft.com/en-us/research/project/letor-learning-rank-information-retrieval/letor-4-0/"
 )

@@ -13,8 +13,6 @@ from graphdl import nn
 
 from .files import Split, fetch, local_file
 
-__all__ = ["load_elec2", "load_weather", "make_cd1", "make_cd2", "make_syn8"]
-
 ELEC2_FEATURES = ("date", "day", "period", "nswprice", "nswdemand", "vicprice", "vicdemand", "transfer")
 ELEC2_OPENML_ID = 151
 WEATHER_URL = "https://raw.githubusercontent.com/scikit-multiflow/streaming-datasets/master/weather.csv"

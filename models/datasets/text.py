@@ -13,8 +13,6 @@ import numpy as np
 from ..sequences.trees import Tree
 from .files import fetch, local_file
 
-__all__ = ["load_atis", "load_ewt", "load_sst"]
-
 ATIS_URL = "https://raw.githubusercontent.com/yvchen/JointSLU/master/data/"
 ATIS_FILES = {
     "atis.train.w-intent.iob": "sha256:e0a1e3de978345b4fbfa4f2eefa8bb974460f0f7f38330e179ccaecc80d68178",

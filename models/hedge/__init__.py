@@ -1,7 +1,7 @@
 """Hedge backpropagation: a neural classifier for streams. See docs/hedge.md."""
 
 from .classifier import HedgeClassifier
-from .history import AlphaHistory as AlphaHistory
-from .plots import plot_alpha as plot_alpha
+from .history import AlphaHistory
+from .plots import plot_alpha
 
-__all__ = ["HedgeClassifier"]
+__all__ = ["AlphaHistory", "HedgeClassifier", "plot_alpha"]

@@ -1,7 +1,7 @@
 """Recurrent and recursive models of text. See docs/sequences.md."""
 
 from .estimators import SequenceTagger, TextClassifier, TreeClassifier
-from .trees import Tree as Tree
-from .words import tokenize as tokenize
+from .trees import Tree
+from .words import tokenize
 
-__all__ = ["SequenceTagger", "TextClassifier", "TreeClassifier"]
+__all__ = ["SequenceTagger", "TextClassifier", "Tree", "TreeClassifier", "tokenize"]
