@@ -15,7 +15,11 @@ Step = Callable[..., Any]
 def mlp_step(task: MLP) -> Step:
     layers: list[nn.Module] = []
     for fan_in, fan_out in zip(task.sizes, task.sizes[1:]):
-        layers += [nn.Linear(fan_in, fan_out, dtype=task.dtype), nn.ReLU(), nn.Dropout(task.dropout)]
+        layers += [
+            nn.Linear(fan_in, fan_out, dtype=task.dtype),
+            nn.Tanh() if task.tanh else nn.ReLU(),
+            nn.Dropout(task.dropout),
+        ]
     net = nn.Sequential(*layers[:-2])
     opt = optim.Adam(net.parameters(), lr=1e-3)
 

@@ -19,7 +19,7 @@ def mlp_step(task: MLP) -> tuple[Step, Any]:
     def cost(layers: Any, key: Any, x: Any, y: Any) -> Any:
         *hidden, (last, last_bias) = layers
         for i, (weight, bias) in enumerate(hidden):
-            x = jax.nn.relu(x @ weight + bias)
+            x = (jnp.tanh if task.tanh else jax.nn.relu)(x @ weight + bias)
             if task.dropout:
                 x *= jax.random.bernoulli(jax.random.fold_in(key, i), keep, x.shape) / keep
         return jnp.mean(cross_entropy(x @ last + last_bias, y))

@@ -16,7 +16,8 @@ def mlp_step(task: MLP, accelerate: Step) -> Step:
     net = nn.Sequential()
     for fan_in, fan_out in zip(task.sizes, task.sizes[1:]):
         if len(net):
-            net.extend([nn.ReLU(), nn.Dropout(task.dropout)] if task.dropout else [nn.ReLU()])
+            net.append(nn.Tanh() if task.tanh else nn.ReLU())
+            net.extend([nn.Dropout(task.dropout)] if task.dropout else [])
         net.append(nn.Linear(fan_in, fan_out, dtype=getattr(torch, task.dtype)))
     opt = torch.optim.Adam(net.parameters(), lr=1e-3, fused=True)
     forward = accelerate(lambda x, y: cross_entropy(net(x), y))

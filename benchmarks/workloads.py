@@ -15,12 +15,13 @@ rng = np.random.default_rng(0)
 
 
 class MLP(NamedTuple):
-    """ReLU layers with dropout, cross-entropy and Adam."""
+    """ReLU or tanh layers with dropout, cross-entropy and Adam."""
 
     sizes: tuple[int, ...]
     batch: int
     dropout: float = 0.0
     dtype: str = "float32"
+    tanh: bool = False
 
     def data(self) -> tuple[np.ndarray, ...]:
         steps = max(4, min(STEPS, int(3e10 / (self.batch * max(self.sizes) ** 2)), int(1e9 / max(self.sizes) ** 2)))
@@ -69,6 +70,8 @@ Workload = MLP | Hedge | RBM
 WORKLOADS: dict[str, Workload] = {
     "mlp-small": MLP((64, 128, 10), 32),
     "mlp": MLP((784, 512, 512, 10), 128, 0.2),
+    # Random labels leave most ReLU units at zero, which products skip. With tanh there is nothing to skip.
+    "mlp-tanh": MLP((784, 512, 512, 10), 128, 0.2, tanh=True),
     "hedge": Hedge(),
     "rbm": RBM(),
 }

@@ -91,6 +91,10 @@ def products(a, b, a_transposed, b_transposed):
     return [a @ b, gd.maximum(a_transposed.T @ b + b[0], 0), a @ b_transposed.T, a[0] @ b, a @ b_transposed[0]]
 
 
+def products_with_zeros(a, b, a_transposed, b_transposed):
+    return products(gd.where(a > 1, a, 0), b, gd.where(a_transposed > 1, a_transposed, 0), b_transposed)[:3]
+
+
 def walks(x):
     rows = gd.tensor([-1, 0, -1])
     reductions = [f(x, axis) for f in (gd.sum, gd.max, gd.cumulative_sum) for axis in (0, 1)]
@@ -112,6 +116,8 @@ def training(w, v, x):
 def samples():
     for m, k, n, dtype in [(7, 17, 33, "float32"), (49, 1031, 67, "float32"), (9, 515, 3, "float64")]:
         yield Sample(products, (m, k), (k, n), (k, m), (n, k), dtype=dtype)
+    for m, k, n, dtype in [(37, 131, 350, "float32"), (33, 583, 133, "float64")]:
+        yield Sample(products_with_zeros, (m, k), (k, n), (k, m), (n, k), dtype=dtype)
     for shape, dtype in [((19, 37), "float32"), ((3, 1029), "float64"), ((17, 5), "uint8"), ((5, 3), "bool")]:
         yield Sample(walks, shape, dtype=dtype)
     for batch, width in [(1, 35), (50, 256)]:
@@ -147,6 +153,7 @@ def print_digest():
     """Of kernels that are large enough to be shared out, on data whose sums depend on their order."""
     large = [
         Sample(products, (130, 1100), (1100, 150), (1100, 130), (150, 1100), style="smooth"),
+        Sample(products_with_zeros, (130, 1100), (1100, 350), (1100, 130), (350, 1100), style="smooth"),
         Sample(walks, (701, 1031), style="smooth"),
         Sample(lambda x: [gd.sum(gd.exp(x)), gd.softmax(x, 0)], (1031, 701), style="smooth"),
         Sample(training, (300, 512), (10, 512), (128, 300), style="smooth", variables=2),

@@ -197,3 +197,17 @@ def test_native_functions_are_accurate_over_their_whole_range(name, dtype):
             error = np.abs(actual - exact) / np.spacing(np.abs(rounded))
             error = np.where(np.isfinite(rounded) & ~flushed, error, 0)
             assert error.max() <= ulps, f"{error.max():.1f} units at {x[error.argmax()]!r}"
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(70, 64, 400), (33, 331, 200), (1100, 65, 129)])
+def test_a_product_of_mostly_zeros_still_meets_nan_and_infinity(backend, dtype, rows, depth, columns):
+    rng = np.random.default_rng(0)
+    product = gd.compile(lambda a, b, transposed: (a @ b, a @ transposed.T + 1), backend=backend)
+    for density in (0, 0.1, 0.5, np.linspace(0, 1, rows)[:, None]):
+        a = (rng.integers(1, 5, (rows, depth)) * (rng.random((rows, depth)) < density)).astype(dtype)
+        b = rng.integers(-4, 5, (depth, columns)).astype(dtype)
+        a[-2, 5], b[0, 3], b[-1, -1], b[depth // 2, 100] = NAN, NAN, INF, -INF
+        with np.errstate(invalid="ignore"):
+            expected = np.einsum("ik,kj->ij", a, b)
+        np.testing.assert_array_equal(product(a, b, b.T.copy()), [expected, expected + 1])

@@ -7,9 +7,12 @@ does not depend on how the units are shared out.
 from __future__ import annotations
 
 import math
+from contextlib import nullcontext
+from typing import NamedTuple
 
+from . import zeros
 from .emitter import Emitter, Lanes, Work, cycles_of, lanes_for
-from .ir import Index
+from .ir import Index, Register
 from .tiles import Packing, Tile
 
 _DEPTH_BYTES = 4096  # the most of a row of A that one pass takes; longer sums go in blocks
@@ -20,6 +23,13 @@ _FAR_BYTES = 512  # processors do not foresee strides this long, so we prefetch
 
 def emit_matmul(emitter: Emitter) -> Work:
     return _Product(emitter).emit()
+
+
+class _Sums(NamedTuple):
+    """Where a panel's sums lie if `found` is true, since `zeros.SparseRows` has then made them."""
+
+    found: Register
+    start: str
 
 
 class _Product:
@@ -54,41 +64,75 @@ class _Product:
         f = self.function
         self.sums = f.scratch(self.dtype, (self.tile_rows if self.passes == 1 else self.block_rows) * self.panel)
         self.packed = f.scratch(self.dtype, self.pass_depth * self.panel) if self.packs else ""
+        self.band = zeros.VECTORS * self.lanes
+        large = self.rows >= 32 and self.columns >= self.band and self.depth >= zeros.STEPS and self.cycles > 4e4
+        self.skips_zeros = large and self.a_step == 1
 
     def emit(self) -> Work:
-        f, last_width = self.function, self.columns - (self.panels - 1) * self.panel
-
         def unit(*position: Index) -> None:
             *batch, block, panel = position
             start = block * self.block_rows
-            stop = f.least(start + self.block_rows, self.rows)
-            if last_width == self.panel or self.panels == 1:
-                self._panel(batch, start, stop, panel * self.panel, last_width)
-                return
-            is_last = f.index(panel).eq(self.panels - 1)
-            with f.when(~is_last):
-                self._panel(batch, start, stop, panel * self.panel, self.panel)
-            with f.when(is_last):
-                self._panel(batch, start, stop, self.columns - last_width, last_width)
+            stop = self.function.least(start + self.block_rows, self.rows)
+            (self._band_or_panel if self.skips_zeros else self._any_panel)(batch, start, stop, panel * self.panel)
 
         units = self.emitter.for_each_unit([*self.batch, -(-self.rows // self.block_rows), self.panels], unit)
         return Work(units, self.cycles)
 
-    def _panel(self, batch: list[Index], start: Index, stop: Index, column: Index, width: int) -> None:
+    def _band_or_panel(self, batch: list[Index], start: Index, stop: Index, column: Index) -> None:
+        """Where the rows are mostly zero, the first unit of a band of panels does the work of them all."""
+        f, dtype, column = self.function, self.dtype, self.function.index(column)
+        a, rows = self.emitter.address(0, [*batch, start, 0, 0]), f.index(stop - start)
+        first = column - column % self.band
+        sparse = zeros.is_mostly_zero(f, a, dtype, rows, self.depth, self.a_row)
+        sparse &= first + self.band // 2 < self.columns
+        left = f.least(first, self.columns - self.band)  # the last band overlaps the one before it
+        sums = f.scratch(dtype, self.block_rows * self.band + self.lanes)
+        with f.when(~sparse | column.eq(first)):
+            with f.when(sparse):
+                routine = zeros.SparseRows(dtype, self.lanes, self.depth, self.a_row, self.b_column, self.b_step)
+                b, packed = self.emitter.address(1, [*batch, 0, left, 0]), f.scratch(dtype, zeros.STEPS * self.band)
+                f.call(f.module.routine(routine), [*(f"ptr {x}" for x in (a, b, packed, sums)), rows])
+            f.loop(
+                column,
+                sparse.select(left + self.band, column + 1),
+                self.panel,
+                lambda j: self._any_panel(batch, start, stop, j, _Sums(sparse, f.offset(sums, dtype, j - left))),
+            )
+
+    def _any_panel(
+        self, batch: list[Index], start: Index, stop: Index, column: Index, made: _Sums | None = None
+    ) -> None:
+        f, last_width = self.function, self.columns - (self.panels - 1) * self.panel
+        if last_width == self.panel or self.panels == 1:
+            self._panel(batch, start, stop, column, last_width, made)
+            return
+        is_last = f.index(column).eq(self.columns - last_width)
+        with f.when(~is_last):
+            self._panel(batch, start, stop, column, self.panel, made)
+        with f.when(is_last):
+            self._panel(batch, start, stop, self.columns - last_width, last_width, made)
+
+    def _panel(
+        self, batch: list[Index], start: Index, stop: Index, column: Index, width: int, made: _Sums | None
+    ) -> None:
         f, dtype = self.function, self.dtype
+
+        def multiply(routine: Packing | Tile, arguments: list[str | Register]) -> None:
+            with f.when(~made.found) if made else nullcontext():
+                f.call(f.module.routine(routine), arguments)
 
         def one_pass(k: Index, depth: int) -> None:
             b, b_step, loaded = self.emitter.address(1, [*batch, 0, column, k]), self.b_step, width
             if self.packs:
                 packing = Packing(dtype, self.lanes, width, depth, self.b_column, self.b_step, self.panel)
-                f.call(f.module.routine(packing), [f"ptr {b}", f"ptr {self.packed}"])
+                multiply(packing, [f"ptr {b}", f"ptr {self.packed}"])
                 b, b_step, loaded = self.packed, self.panel, -(-width // self.lanes) * self.lanes
             layout = self.a_row, self.a_step, b_step, self.panel, self.passes > 1, self.prefetches
 
             def one_tile(row: Index) -> None:
                 count = f.least(stop - row, self.tile_rows) if self.rows % self.tile_rows else self.tile_rows
                 sums = f.offset(self.sums, dtype, 0 if self.passes == 1 else (row - start) * self.panel)
-                arguments = [
+                arguments: list[str | Register] = [
                     f"ptr {self.emitter.address(0, [*batch, row, 0, k])}",
                     f"ptr {b}",
                     f"ptr {sums}",
@@ -96,10 +140,14 @@ class _Product:
                 ]
                 for rows in {self.tile_rows, self.rows % self.tile_rows} - {0}:
                     with f.when(f.index(count).eq(rows)):
-                        f.call(f.module.routine(Tile(dtype, self.lanes, rows, loaded, depth, *layout)), arguments)
+                        multiply(Tile(dtype, self.lanes, rows, loaded, depth, *layout), arguments)
 
                 def finish(i: Index) -> None:
-                    self._finish_row([*batch, row + i], column, width, f.offset(sums, dtype, i * self.panel))
+                    place = f.offset(sums, dtype, i * self.panel)
+                    if made:
+                        other = f.offset(made.start, dtype, (row + i - start) * self.band)
+                        place = f.assign(f"select {made.found}, ptr {other}, ptr {place}")
+                    self._finish_row([*batch, row + i], column, width, place)
 
                 if isinstance(k, int) and k + depth == self.depth:
                     f.loop(0, count, 1, finish)

@@ -39,8 +39,8 @@ def host_target(most_bits: int | None = None) -> Target:
         raise RuntimeError(f"the llvm backend serves x86-64 and AArch64, not {triple}; pass backend='numpy'")
     present = llvm.get_host_cpu_features()
     for bits, registers, needed in (
-        (512, 32, ["avx512f", "avx512dq", "avx512bw", "avx512vl", "fma", "bmi2"]),
-        (256, 16, ["avx2", "fma"]),
+        (512, 32, ["avx512f", "avx512dq", "avx512bw", "avx512vl", "fma", "bmi", "bmi2", "popcnt"]),
+        (256, 16, ["avx2", "fma", "bmi", "popcnt"]),
         (128, 16, ["sse4.1"]),
     ):
         if bits <= most_bits and all(present.get(name) for name in needed):

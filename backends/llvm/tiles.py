@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .ir import Function, Index, Module, Register
-from .transpose import transposed
+from .transpose import Square
 
 _STEPS_AHEAD = 16
 
@@ -83,16 +83,16 @@ class Packing(NamedTuple):
                 if self.b_column == 1:
                     f.prefetch(f.offset(source, dtype, _STEPS_AHEAD * self.b_step))
 
-        def transpose(j: Index, columns: int, k: Index, rows: int) -> None:
-            source = f.offset("%b", dtype, k + j * self.b_column)
-            block = [f.load(f.offset(source, dtype, i * self.b_column), dtype, lanes, rows) for i in range(columns)]
-            block += [f.constant(0, dtype).splat(lanes)] * (lanes - columns)
-            target = f.offset("%packed", dtype, k * self.packed_row + j)
-            for i, vector in enumerate(transposed(block)[:rows]):
-                f.store(f.offset(target, dtype, i * self.packed_row), vector)
-
         def transpose_columns(j: Index, columns: int) -> None:
-            f.in_vectors(self.depth, lanes, lambda k, rows: transpose(j, columns, k, rows))
+            square = Square(dtype, lanes, columns, min(lanes, self.depth))
+
+            def transpose(k: Index) -> None:
+                k = f.least(k, self.depth - square.width)  # the last square overlaps the one before it
+                source = f.offset("%b", dtype, k + j * self.b_column)
+                target = f.offset("%packed", dtype, k * self.packed_row + j)
+                square.call(f, source, self.b_column, target, self.packed_row)
+
+            f.loop(0, self.depth, lanes, transpose)
 
         if self.b_step == 1 and self.b_column != 1:
             f.in_vectors(self.width, lanes, transpose_columns)

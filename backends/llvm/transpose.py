@@ -1,22 +1,46 @@
 """Transposing in registers, for a copy whose source and target are contiguous along different axes."""
 
 import math
+from typing import NamedTuple
+
+import numpy as np
 
 from ..lowering import Kernel
 from .emitter import Emitter, Work
-from .ir import Index, Register
+from .ir import Function, Index, Module
 from .target import Target
 
 _BLOCK = 128  # the side of a unit of work, so that it uses several lines of each page that it touches
 
 
-def transposed(rows: list[Register]) -> list[Register]:
-    """Interleaving the two halves of a square block, log2(size) times, transposes it."""
-    size, half = len(rows), len(rows) // 2
-    low = [i // 2 + size * (i % 2) for i in range(size)]
-    for _ in range(size.bit_length() - 1):
-        rows = [rows[i].shuffle(rows[i + half], [j + shift for j in low]) for i in range(half) for shift in (0, half)]
-    return rows
+class Square(NamedTuple):
+    """target[:width, :lanes] = source[:height, :width].T, padded with zeros.
+
+    Its shuffles are slow to compile, so strides are arguments and one routine serves a whole module.
+    """
+
+    dtype: np.dtype
+    lanes: int
+    height: int
+    width: int
+
+    def call(self, f: Function, source: str, source_row: int, target: str, target_row: int) -> None:
+        f.call(f.module.routine(self), [f"ptr {source}", f.index(source_row), f"ptr {target}", f.index(target_row)])
+
+    def define(self, module: Module, name: str) -> None:
+        f = Function(module, name, "ptr %source, i64 %source_row, ptr %target, i64 %target_row", "noinline")
+        dtype, lanes, half = self.dtype, self.lanes, self.lanes // 2
+        source_row, target_row = f.argument("source_row"), f.argument("target_row")
+        rows = [
+            f.load(f.offset("%source", dtype, source_row * i), dtype, lanes, self.width) for i in range(self.height)
+        ]
+        rows += [f.constant(0, dtype).splat(lanes)] * (lanes - self.height)
+        # Interleaving the two halves of a square, log2(lanes) times, transposes it.
+        low = [i // 2 + lanes * (i % 2) for i in range(lanes)]
+        for _ in range(lanes.bit_length() - 1):
+            rows = [rows[i].shuffle(rows[i + half], [j + by for j in low]) for i in range(half) for by in (0, half)]
+        for i, row in enumerate(rows[: self.width]):
+            f.store(f.offset("%target", dtype, target_row * i), row)
 
 
 def is_transpose(kernel: Kernel, target: Target) -> bool:
@@ -29,16 +53,16 @@ def is_transpose(kernel: Kernel, target: Target) -> bool:
 
 
 def emit_transpose(emitter: Emitter) -> Work:
-    f, dtype = emitter.function, emitter.kernel.accesses[0].dtype
+    reads, writes = emitter.kernel.accesses
+    f, dtype = emitter.function, reads.dtype
     *outer, height, width = emitter.kernel.shape
     lanes = emitter.target.vector_bits // (8 * dtype.itemsize)
 
     def square(position: list[Index], top: Index, left: Index) -> None:
         # The last square of a row or column overlaps the one before it, and so needs no tail.
         top, left = f.least(top, height - lanes), f.least(left, width - lanes)
-        columns = [f.load(emitter.address(0, [*position, top, left + j]), dtype, lanes) for j in range(lanes)]
-        for i, row in enumerate(transposed(columns)):
-            f.store(emitter.address(1, [*position, top + i, left]), row)
+        source, target = (emitter.address(i, [*position, top, left]) for i in (0, 1))
+        Square(dtype, lanes, lanes, lanes).call(f, source, reads.strides[-1], target, writes.strides[-2])
 
     def unit(*place: Index) -> None:
         *position, down, across = place
