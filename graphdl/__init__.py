@@ -93,8 +93,9 @@ from .ops.shapes import broadcast_to, expand_dims, matrix_transpose, moveaxis, p
 from .ops.sparse import SparseMatrix
 from .ops.windows import concat, flip, pad, split, stack
 from .state import no_grad
-from .tensor import Tensor, Variable, asarray, tensor
+from .tensor import Tensor, asarray, tensor
 from .transfer import from_dlpack
+from .variable import Variable
 
 e, inf, nan, pi, newaxis = math.e, math.inf, math.nan, math.pi, None
 

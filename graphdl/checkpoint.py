@@ -23,7 +23,7 @@ from .optim.lr_scheduler import Schedule
 from .optim.optimizer import Optimizer, ParamGroup
 from .random import Generator, default_generator
 from .state import clock, modes
-from .tensor import Variable
+from .variable import Variable
 
 __all__ = ["VERSION", "read", "restore", "save", "variables", "write"]
 

@@ -14,7 +14,8 @@ from .devices import backend_for, claims_of
 from .errors import BACKWARD_MARK, located
 from .node import CONSTANT, INPUT, VARIABLE, Node, Type, Value
 from .tape import Record
-from .tensor import Tensor, Variable
+from .tensor import Tensor
+from .variable import Variable
 
 if TYPE_CHECKING:
     from .graph import Graph

@@ -15,7 +15,8 @@ from .node import INPUT, VARIABLE, Node, Shape, Value, ancestors, constant, leaf
 from .ops.shapes import as_shape
 from .printing import describe
 from .tape import GRAD, SYMBOLIC
-from .tensor import Operand, Tensor, Variable, asarray, conform, value_of
+from .tensor import Operand, Tensor, asarray, conform, value_of
+from .variable import Variable
 
 if TYPE_CHECKING:
     import networkx

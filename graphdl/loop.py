@@ -17,7 +17,8 @@ from .ops.creation import zeros, zeros_like
 from .ops.elementwise import check_range
 from .ops.windows import pad, stack
 from .state import modes
-from .tensor import GRAD, SYMBOLIC, Operand, Tensor, Variable, asarray, get_grad, read, record, value_of
+from .tensor import GRAD, SYMBOLIC, Operand, Tensor, asarray, get_grad, record, value_of
+from .variable import Variable
 
 Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
 """One step on flat lists: (carries, xs) -> (carries, ys)."""
@@ -105,7 +106,7 @@ def _no_steps(step: Step, carries: list[Tensor], items: list[Tensor], spare: int
     sources: dict[Any, Tensor] = dict(zip(carried + sliced, carries + items))
     for key, x in itertools.chain(*(found.items() for found in reached)):
         if isinstance(key, Variable) or not x._flags & SYMBOLIC:
-            sources.setdefault(key, read(key) if isinstance(key, Variable) else x)
+            sources.setdefault(key, key._read() if isinstance(key, Variable) else x)
     results = carries + [zeros((spare, *y.shape), y.dtype) for y in ys]
     if any(x.requires_grad for x in sources.values()):
         attrs = {"reached": [{i for i, key in enumerate(sources) if key in found} for found in reached]}
@@ -149,7 +150,7 @@ def _traced(
 
     fixed = [w for w in trace.initial if w not in trace.assigned]
     body = Subgraph([*carried, *sliced, *(trace.initial[w] for w in fixed)], new + ys, trace.floor, trace.compiling)
-    operands = [*carries, *map(read, written), *items, *map(read, fixed)]
+    operands = [*carries, *(w._read() for w in written), *items, *(w._read() for w in fixed)]
     differentiable = modes.recording and any(x.requires_grad for x in operands + body.captured)
     history = [x._value for x in carried] if differentiable and capacity is not None else []
 

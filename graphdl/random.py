@@ -24,7 +24,8 @@ from .ops.reductions import argmax, cumulative_sum
 from .ops.shapes import as_shape, broadcast_to, reshape
 from .ops.windows import gather, scatter
 from .state import clock, modes
-from .tensor import Operand, Tensor, Variable, apply, asarray, live_placeholders
+from .tensor import Operand, Tensor, apply, asarray, live_placeholders
+from .variable import Variable
 
 __all__ = ["Generator", "bernoulli", "categorical", "default_generator", "multinomial", "normal", "seed", "uniform"]
 

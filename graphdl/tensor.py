@@ -1,27 +1,27 @@
-"""Tensor, Variable, and `apply`: the one function through which every op runs, eager or traced."""
+"""Tensor, and `apply`: the one function through which every op runs, eager or traced."""
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from . import dtypes
-from .alignment import aligned_copy
-from .backend import DEVICES, accelerators, check_device, eager_backend
+from .backend import DEVICES, accelerators, eager_backend
 from .devices import Presumed, device_of, dlpack_device, meeting_place, moved
-from .errors import DeviceError, GradientError, TraceError, located
+from .errors import GradientError, TraceError, located
 from .lifting import add_node, history, lift, stand_in
 from .lifting import live_placeholders as live_placeholders
 from .node import OPS, Op, Shape, Type, Value
 from .operators import FUNCTIONS, Operators, public
 from .state import clock, modes
 from .tape import GRAD, NUMBERS, PLACED, SPENT, STATEFUL, SYMBOLIC, WEAK, Record
+
+if TYPE_CHECKING:
+    from .variable import Variable
 
 Operand = Any
 """A tensor, an array, a nested list or a Python number."""
@@ -96,7 +96,7 @@ class Tensor(Operators):
 
     def detach(self) -> Tensor:
         """The same value, with no gradient and no history."""
-        x = read(self)
+        x = self._read()
         return Tensor(x._value, x._flags & (SYMBOLIC | WEAK | PLACED))
 
     def to(self, device: str | None) -> Tensor:
@@ -107,14 +107,14 @@ class Tensor(Operators):
         return FUNCTIONS["to_dlpack"](self, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        data = read(self)._value
+        data = self._read()._value
         return (DEVICES["cpu"].dlpack_codes[0], 0) if device_of(data) == "cpu" else data.__dlpack_device__()
 
     def to_dot(self) -> str:
         """Graphviz source for a picture of the dynamic graph that `backward` would go through."""
         from .drawing import tape_to_dot
 
-        return tape_to_dot(read(self))
+        return tape_to_dot(self._read())
 
     def draw(self, path: str | os.PathLike[str]) -> None:
         """Write that picture, in the format of the file's ending: .svg, .png, .pdf, or .dot for the source."""
@@ -132,9 +132,13 @@ class Tensor(Operators):
     def tolist(self) -> Any:
         return self._data(".tolist()").tolist()
 
+    def _read(self) -> Tensor:
+        """The current value, as a tensor that later updates leave alone. Only a Variable has any to fear."""
+        return self
+
     def _data(self, use: str) -> np.ndarray:
         if self._flags & SYMBOLIC:
-            raise _unreadable(use)
+            raise unreadable(use)
         return moved(self._value, "cpu") if accelerators else self._value
 
     def _only(self, use: str) -> np.ndarray:
@@ -171,7 +175,7 @@ class Tensor(Operators):
         return format(self.item(), spec) if spec else repr(self)
 
     def __repr__(self) -> str:
-        if self._flags & SYMBOLIC or (modes.trace and isinstance(self, Variable)):
+        if self._flags & SYMBOLIC or (modes.trace and type(self) is not Tensor):
             return f"{type(self).__name__}(traced {Type(self.shape, self.dtype)})"
         prefix = type(self).__name__ + "("
         text = np.array2string(self.numpy(), separator=", ", prefix=prefix)
@@ -206,125 +210,6 @@ class Tensor(Operators):
         return _weak(result) if self._flags & WEAK and _is_weak(other) else result
 
 
-def _in_place(function: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Variable]:
-    return lambda self, other: self.assign(function(self, other))
-
-
-class Variable(Tensor):
-    """The only mutable thing: a parameter, or with `trainable=False` plain state.
-
-    With `sparse=True`, optimisers update only the rows whose gradient is not zero. A single untrained number, such
-    as a rate or a counter, is not placed unless a device is named: it moves to whichever program uses it.
-    """
-
-    __slots__ = ("_shared", "frozen", "sparse")
-
-    def __init__(
-        self,
-        value: Operand,
-        trainable: bool = True,
-        *,
-        dtype: Any = None,
-        sparse: bool = False,
-        device: str | None = None,
-    ) -> None:
-        data = dtypes.to_array(value._data("a new Variable") if isinstance(value, Tensor) else value, dtype)
-        if trainable and data.dtype.kind != "f":
-            raise located(TypeError, f"a trainable Variable holds floats, not {data.dtype}; pass trainable=False")
-        placed = bool(trainable or data.ndim or (device is not None and type(device) is not Presumed))
-        if device is None:
-            known = isinstance(value, Tensor) and (value._flags & PLACED or device_of(value._value) != "cpu")
-            device = device_of(value._value) if known else modes.device
-        check_device(device)
-        super().__init__(moved(data, device) if placed else data, STATEFUL | GRAD * bool(trainable) | PLACED * placed)
-        self._shared = True  # whether anything else may hold the buffer, so that it cannot be written in place
-        self.sparse, self.frozen = sparse, False
-        if modes.trace:
-            modes.trace.note_unrepeatable("it creates a Variable")
-
-    @property
-    def trainable(self) -> bool:
-        return self.requires_grad
-
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freeze this Variable, so that it gets no gradient and optimisers pass over it, or thaw it."""
-        if modes.trace:
-            raise located(TraceError, "freeze weights outside the compiled function; inside, use backward(inputs=...)")
-        if requires_grad and self.dtype.kind != "f":
-            raise located(TypeError, f"only floats carry a gradient, not {self.dtype}")
-        if requires_grad != self.trainable:
-            self._flags, self._grad, self.frozen = self._flags ^ GRAD, None, not requires_grad
-            clock.tick()
-        return self
-
-    def assign(self, value: Operand) -> Self:
-        """Replace the value, keeping shape and dtype. Tensors computed from the old value keep theirs."""
-        new = conform(value, self, "assign")
-        if modes.trace:
-            modes.trace.assign(self, value_of(new))
-        elif new._flags & SYMBOLIC:
-            raise located(TraceError, "assign needs data; to update from a placeholder use Graph(updates={w: value})")
-        else:
-            self.store(new._value)
-        return self
-
-    def move_to(self, device: str) -> Self:
-        """Keep the value, and any pending gradient, on `device` from now on."""
-        check_device(device)
-        with clock.lock:
-            if device_of(self._value) != device or not self._flags & PLACED:
-                pending = self._grad if self._grad is None or isinstance(self._grad, Tensor) else self._grad.dense()
-                self._value, self._shared = moved(self._value, device), True
-                self._flags |= PLACED
-                self._grad = None if pending is None else Tensor(moved(pending._value, device), PLACED)
-                clock.epoch += 1
-        return self
-
-    def store(self, array: np.ndarray) -> None:
-        """For backends: take on an array of the right type that nobody will write to."""
-        with clock.lock:
-            if accelerators:
-                array = moved(array, device_of(self._value))
-            if array.size == 1 and not self._shared:
-                self._value[...] = array  # a new rate at every step must not make compiled calls bind again
-            else:
-                self._value, self._shared = (_private(array), False) if array.size == 1 else (array, True)
-                clock.epoch += 1
-
-    def buffer(self, writable: bool, row_length: int | None = None, device: str = "cpu") -> np.ndarray:
-        """For backends, which hold `clock.lock`: the storage on `device`, valid until the epoch moves.
-
-        It is in C order, with rows that lie `row_length` elements apart if that is given.
-        """
-        if accelerators and (here := device_of(self._value)) != device:
-            if self._flags & PLACED:
-                raise located(
-                    DeviceError, f"a Variable has moved to {here!r} since this was compiled; compile it again"
-                )
-            self._value, self._shared = moved(self._value, device), True
-        old = self._value
-        fits = old.strides == (row_length * old.itemsize, old.itemsize) if row_length else old.flags.c_contiguous
-        if not fits or (self._shared and (writable or old.size == 1)):
-            self._value, self._shared = aligned_copy(old, row_length) if device == "cpu" else old.copy(), False
-            clock.epoch += 1
-        return self._value
-
-    def _data(self, use: str) -> np.ndarray:
-        if modes.trace:
-            raise _unreadable(use)
-        with clock.lock:
-            return np.array(moved(self._value, "cpu") if accelerators else self._value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        make = functools.partial(Variable, device=self.device if self._flags & PLACED else None)
-        return make, (self.numpy(), self.trainable), (None, {"sparse": self.sparse, "frozen": self.frozen})
-
-    __iadd__, __isub__, __imul__ = _in_place(operator.add), _in_place(operator.sub), _in_place(operator.mul)
-    __itruediv__, __ifloordiv__ = _in_place(operator.truediv), _in_place(operator.floordiv)
-    __imod__, __ipow__, __imatmul__ = _in_place(operator.mod), _in_place(operator.pow), _in_place(operator.matmul)
-    __iand__, __ior__, __ixor__ = _in_place(operator.and_), _in_place(operator.or_), _in_place(operator.xor)
-
-
 def tensor(data: Operand, dtype: Any = None, *, requires_grad: bool = False, device: str | None = None) -> Tensor:
     """A tensor that holds a copy of `data`. With `requires_grad`, a new leaf for `backward`."""
     result = asarray(data, dtype)
@@ -349,7 +234,7 @@ def asarray(x: Operand, dtype: Any = None, *, device: str | None = None) -> Tens
     if type(x) is Tensor and dtype is None and not x._flags & (WEAK if modes.recording else WEAK | GRAD):
         return x
     if isinstance(x, Tensor):
-        x = read(x)
+        x = x._read()
         dropped = WEAK if modes.recording else WEAK | GRAD | SPENT
         if x._flags & dropped:
             x = Tensor(x._value, x._flags & ~dropped, x._origin, x._position)
@@ -364,21 +249,6 @@ def asarray(x: Operand, dtype: Any = None, *, device: str | None = None) -> Tens
     return Tensor(moved(data, modes.device) if accelerators and not modes.trace else data)
 
 
-def read(x: Tensor) -> Tensor:
-    """A Variable's current value, as a tensor that later updates leave alone. Any other tensor as it is."""
-    if not isinstance(x, Variable):
-        return x
-    if modes.trace:
-        return modes.trace.read(x)
-    with clock.lock:
-        if accelerators and not x._flags & PLACED and device_of(x._value) != "cpu":
-            return Tensor(moved(x._value, "cpu"), x._flags, x)  # or it would draw eager work to a program's device
-        if not x._shared:
-            x._shared = True
-            clock.epoch += 1
-        return Tensor(x._value, x._flags, x)
-
-
 def apply(op: Op, *operands: Operand, **attrs: Any) -> Any:
     """Run `op`, or add it to the graph if an operand is symbolic, and put it on the tape if it needs to be there."""
     flags, values = 0, []
@@ -388,7 +258,7 @@ def apply(op: Op, *operands: Operand, **attrs: Any) -> Any:
             if op.signature and type(x) in NUMBERS:
                 values.append(x)
                 continue
-            x = read(x) if type(x) is Variable else asarray(x)
+            x = x._read() if isinstance(x, Tensor) else asarray(x)
             inputs = [*inputs] if inputs is operands else inputs
             inputs[len(values)] = x
         flags |= x._flags
@@ -453,11 +323,7 @@ def record(
 
 def value_of(x: Tensor) -> Value:
     """`x` as a value of a static graph."""
-    return lift(read(x))
-
-
-def _private(array: Any) -> Any:
-    return np.array(array) if device_of(array) == "cpu" else array.copy()
+    return lift(x._read())
 
 
 def _weak(x: Tensor) -> Tensor:
@@ -484,7 +350,7 @@ def conform(value: Operand, like: Tensor, use: str) -> Tensor:
     return FUNCTIONS["broadcast_to"](asarray(new, like.dtype), like.shape)
 
 
-def _unreadable(use: str) -> TraceError:
+def unreadable(use: str) -> TraceError:
     return located(
         TraceError,
         f"{use} needs the data of a traced value, which exists only when the graph runs; select with gd.where, "

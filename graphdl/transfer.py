@@ -12,7 +12,7 @@ from .node import Op
 from .operators import FUNCTIONS
 from .state import modes
 from .tape import ALIAS, GRAD, PLACED, SPENT, SYMBOLIC
-from .tensor import Tensor, read, record, tensor
+from .tensor import Tensor, record, tensor
 
 _TRANSFER = Op(ALIAS, rules=[lambda g, out, x: to(g, x.device)])
 
@@ -24,7 +24,7 @@ def to(x: Tensor, device: str | None) -> Tensor:
     placed = 0 if type(device) is Presumed else PLACED
     if modes.trace:
         modes.trace.claim(device, "a tensor sent there")
-        x = read(x)
+        x = x._read()
         # The graph has its device now, and takes its constants along.
         return x if x._flags & (SYMBOLIC | PLACED) != PLACED else _as(x, x._value, 0)
     if x._flags & SYMBOLIC:
@@ -33,7 +33,7 @@ def to(x: Tensor, device: str | None) -> Tensor:
         return x
     if device_of(x._value) == device and x._flags & PLACED >= placed:
         return x
-    x = read(x)
+    x = x._read()
     return _as(x, moved(x._value, device), placed)
 
 
@@ -62,7 +62,7 @@ def to_dlpack(x: Tensor, *, copy: bool | None = None, **options: Any) -> Any:
         x._data("DLPack")  # which refuses, unless it is a constant
     if x._flags & (GRAD | SPENT) == GRAD and modes.recording:
         raise located(GradientError, "DLPack would drop this tensor's gradient; pass x.detach()")
-    data = read(x)._value
+    data = x._read()._value
     return (np.array(data, order="C") if device_of(data) == "cpu" else data.copy()).__dlpack__(**options)
 
 

@@ -8,7 +8,7 @@ import time
 import numpy as np
 
 from graphdl.profile import KernelTime, Profile
-from graphdl.tensor import Variable
+from graphdl.variable import Variable
 
 from ..lowering import HostCall, Launch, Loop, Step, all_steps
 from .program import NativeProgram, Workspace

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from graphdl.compile.rewrites import rewrite
 from graphdl.graph import Graph
-from graphdl.tensor import Variable
+from graphdl.variable import Variable
 
 from .expansions import EXPANSIONS
 from .fusion import fuse

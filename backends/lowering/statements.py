@@ -13,7 +13,7 @@ from graphdl import dtypes
 from graphdl.compile.rewrites import rewrite
 from graphdl.graph import Graph
 from graphdl.node import CONSTANT, VARIABLE, Node, Shape, Value
-from graphdl.tensor import Variable
+from graphdl.variable import Variable
 
 from .expansions import EXPANSIONS
 from .kernel import HostCall, Loop, Step

@@ -11,7 +11,6 @@ from graphdl.errors import located
 from graphdl.graph import Graph
 from graphdl.node import CONSTANT, INPUT, VARIABLE, Node, Value
 from graphdl.state import clock
-from graphdl.tensor import read
 
 from .kernels import KERNELS
 
@@ -54,7 +53,7 @@ class NumpyProgram(Program):
             if node.op is CONSTANT:
                 values[Value(node)] = node.attrs["value"]
             elif node.op is VARIABLE:
-                values[Value(node)] = read(node.attrs["variable"])._value
+                values[Value(node)] = node.attrs["variable"]._read()._value
             elif node.op is not INPUT:
                 operands = [values[value] for value in node.inputs]
                 results = self._loop(node, *operands) if node in self._bodies else evaluate(node, operands)

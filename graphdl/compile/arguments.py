@@ -17,7 +17,8 @@ from ..node import Type
 from ..ops.sparse import SparseMatrix, is_sparse
 from ..state import Watched, modes
 from ..tape import GRAD, PLACED, SYMBOLIC, WEAK
-from ..tensor import Tensor, Variable, asarray
+from ..tensor import Tensor, asarray
+from ..variable import Variable
 from .trace import parameter
 
 _ARRAY, _FLOAT, _ALIAS, _SPARSE, _NESTED, _PLAIN = "array", "float", "alias", "sparse", "nested", "plain"

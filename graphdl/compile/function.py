@@ -22,7 +22,8 @@ from ..ops.windows import stack
 from ..profile import Profile
 from ..state import clock, modes
 from ..tape import SYMBOLIC
-from ..tensor import Tensor, Variable, asarray
+from ..tensor import Tensor, asarray
+from ..variable import Variable
 from .arguments import Arguments, SymbolicArgument, differences
 from .rewrites import optimize
 from .variant import Outdated, Variant, without_gradient

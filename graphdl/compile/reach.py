@@ -29,7 +29,8 @@ import numpy as np
 
 from ..ops.sparse import is_sparse
 from ..state import Watched
-from ..tensor import Tensor, Variable
+from ..tensor import Tensor
+from ..variable import Variable
 from .bytecode import names_in
 from .guards import ATOMS, Guard, Guards, same_content, same_items
 

@@ -11,7 +11,8 @@ from ..devices import claim
 from ..errors import TraceError, located
 from ..node import INPUT, VARIABLE, Node, Value, leaf, serials
 from ..state import modes, using
-from ..tensor import GRAD, STATEFUL, SYMBOLIC, Tensor, Variable
+from ..tensor import GRAD, STATEFUL, SYMBOLIC, Tensor
+from ..variable import Variable
 
 MAX_NODES = 50_000
 """The most ops that one trace may hold."""

@@ -21,7 +21,7 @@ from ..lifting import live_placeholders
 from ..ops.windows import dense
 from ..state import clock
 from ..tape import GRAD, PLACED, SPENT, STATEFUL, SYMBOLIC, refusal
-from ..tensor import Tensor, asarray, read, set_grad, value_of
+from ..tensor import Tensor, asarray, set_grad, value_of
 from .arguments import Arguments, StandIns
 from .guards import Guard, first_failure
 from .reach import find_guards
@@ -166,7 +166,7 @@ class Variant:
                 raise Outdated
             pending = [for_program(dense(holder_of(x)._grad)._value, self.device) for x in self._grads_read]
             arrays = call.arrays + pending
-            saved = [read(w) for w in self._variables] if self._subgraph else []
+            saved = [w._read() for w in self._variables] if self._subgraph else []
             outputs = program.run(arrays)
             results, left = outputs[: len(self._carries)], iter(outputs[len(self._carries) :])
             for x, is_set in written:

@@ -7,7 +7,8 @@ from ..errors import located
 from ..ops import elementwise
 from ..ops.creation import full
 from ..ops.elementwise import erf, expm1, floating, sigmoid, tanh, where
-from ..tensor import Operand, Tensor, Variable, asarray
+from ..tensor import Operand, Tensor, asarray
+from ..variable import Variable
 from .module import Module
 
 

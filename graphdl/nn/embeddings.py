@@ -9,7 +9,8 @@ from ..ops.creation import arange, ones, zeros
 from ..ops.elementwise import check_range, isnan, maximum, where
 from ..ops.reductions import cumulative_sum
 from ..ops.windows import concat, gather, scatter
-from ..tensor import Operand, Tensor, Variable, asarray
+from ..tensor import Operand, Tensor, asarray
+from ..variable import Variable
 from .module import Module
 
 _MODES = ("sum", "mean", "max")

@@ -7,7 +7,7 @@ import math
 
 from ..errors import located
 from ..random import Generator, default_generator
-from ..tensor import Variable
+from ..variable import Variable
 
 _GAINS = {"linear": 1.0, "sigmoid": 1.0, "tanh": 5 / 3, "relu": math.sqrt(2), "selu": 0.75}
 

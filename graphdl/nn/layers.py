@@ -9,7 +9,8 @@ from ..ops.elementwise import floating, where
 from ..ops.products import matmul
 from ..ops.shapes import reshape
 from ..ops.sparse import is_sparse
-from ..tensor import Operand, Tensor, Variable, asarray
+from ..tensor import Operand, Tensor, asarray
+from ..variable import Variable
 from .arguments import fraction
 from .module import Module
 

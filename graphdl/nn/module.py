@@ -13,7 +13,8 @@ from ..backend import check_device
 from ..compile.function import BoundCompiled, Compiled
 from ..errors import located
 from ..state import Watched
-from ..tensor import Operand, Tensor, Variable, conform
+from ..tensor import Operand, Tensor, conform
+from ..variable import Variable
 
 Parts = Iterable[tuple[Any, Any]]
 """What an object holds, as (name, part) pairs."""

@@ -15,7 +15,8 @@ from ..ops.creation import arange, zeros
 from ..ops.elementwise import check_range, sigmoid, tanh, where
 from ..ops.shapes import moveaxis
 from ..ops.windows import concat, split, stack
-from ..tensor import Operand, Tensor, Variable, asarray
+from ..tensor import Operand, Tensor, asarray
+from ..variable import Variable
 from .activations import relu
 from .layers import _drop_probability, dropout
 from .module import Module

@@ -11,7 +11,8 @@ from ..nn.module import as_tuple
 from ..ops.creation import arange, zeros
 from ..ops.elementwise import clip, minimum, sqrt
 from ..ops.windows import Pieces, dense, gather, scatter, stack
-from ..tensor import Operand, Tensor, Variable, asarray, get_grad, set_grad
+from ..tensor import Operand, Tensor, asarray, get_grad, set_grad
+from ..variable import Variable
 
 
 class Gradient(NamedTuple):

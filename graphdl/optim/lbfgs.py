@@ -13,7 +13,8 @@ from ..ops.creation import zeros, zeros_like
 from ..ops.elementwise import minimum, where
 from ..ops.windows import concat, dense, split
 from ..state import modes, no_grad, using
-from ..tensor import Tensor, Variable, asarray, get_grad
+from ..tensor import Tensor, asarray, get_grad
+from ..variable import Variable
 from .line_search import Point, strong_wolfe
 from .optimizer import Optimizer
 from .scalars import count, number

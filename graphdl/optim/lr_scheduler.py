@@ -12,7 +12,8 @@ from ..errors import located
 from ..nn.module import Parts
 from ..node import serials
 from ..state import Watched, modes
-from ..tensor import Operand, Variable, asarray
+from ..tensor import Operand, asarray
+from ..variable import Variable
 from .optimizer import Optimizer
 from .scalars import Scalar, advance, choose, cos, count, number, scalar
 

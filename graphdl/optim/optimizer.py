@@ -17,7 +17,8 @@ from ..nn.module import Parts, as_tuple
 from ..ops.elementwise import check_range, where
 from ..ops.windows import gather, scatter
 from ..state import Watched, modes, no_grad
-from ..tensor import Tensor, Variable, asarray, set_grad
+from ..tensor import Tensor, asarray, set_grad
+from ..variable import Variable
 from .gradients import Gradient, pending
 from .scalars import Scalar, advance, number, scalar
 

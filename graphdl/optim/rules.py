@@ -6,7 +6,8 @@ from ..errors import located
 from ..nn.module import as_tuple
 from ..ops.elementwise import clip, maximum, sqrt
 from ..state import no_grad
-from ..tensor import Operand, Tensor, Variable, asarray
+from ..tensor import Operand, Tensor, asarray
+from ..variable import Variable
 from .optimizer import Optimizer
 from .scalars import Scalar, choose, number, root
 

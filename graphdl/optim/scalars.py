@@ -11,7 +11,8 @@ from .. import dtypes
 from ..errors import located
 from ..ops import elementwise
 from ..state import modes
-from ..tensor import SYMBOLIC, WEAK, Tensor, Variable, asarray, value_of
+from ..tensor import SYMBOLIC, WEAK, Tensor, asarray, value_of
+from ..variable import Variable
 
 Scalar = Any
 """A Python number, or a traced tensor that stands for a Python float."""
