@@ -211,11 +211,15 @@ def test_a_pretrained_network_must_have_seen_the_same_columns():
     table = pd.DataFrame(X[:, 20:23], columns=list("abc"))
     with pytest.raises(ValueError, match="same order"):
         DBNClassifier().fit(table[list("cab")], y, pretrained=DBN(3, epochs=1).fit(table))
+    with pytest.raises(ValueError, match="column 0 of X holds 255, and the binary visible units"):
+        DBNClassifier().fit(table * 255, y, pretrained=DBN(3, epochs=1).fit(table))
 
 
 def test_arguments_that_would_do_nothing_are_refused(plain):
     for arguments, options, message in (
         ({"hidden_layer_sizes": (9,)}, {"pretrained": plain}, r"pretrained model has the layers \(32, 32\)"),
+        ({"visible": "gaussian"}, {"pretrained": plain}, "pretrained model has the units"),
+        ({"hidden": ("binary", "gaussian")}, {"pretrained": plain}, "pretrained model has the units"),
         ({}, {"pretrained": plain, "X_unlabeled": X}, "X_unlabeled belongs to unsupervised pre-training"),
         ({"pretraining": None, "partial_supervision": "first"}, {}, "partial_supervision belongs to"),
         ({"partial_supervision": (3,)}, {}, "names layer 3, but there are only 2"),

@@ -102,8 +102,9 @@ def test_annealing_agrees_with_enumeration_on_a_trained_machine():
     exact, estimate = model.log_partition(), model.log_partition("ais")
     assert (exact.method, estimate.method) == ("exact", "ais")
     assert abs(estimate.value - exact.value) < 3 * estimate.error < 0.2
-    with pytest.warns(ConvergenceWarning, match="raise ais_steps"):
+    with pytest.warns(ConvergenceWarning, match="raise ais_steps") as caught:
         model.set_params(ais_steps=1, ais_chains=1000).log_partition("ais")
+    assert caught[0].filename == __file__
 
 
 def test_a_large_machine_is_scored_by_annealing_and_never_from_a_stale_log_z():
@@ -153,8 +154,9 @@ def test_values_that_the_units_cannot_take_are_named(bits):
         bits.partial_fit(wrong)
     with pytest.raises(ValueError, match=message):
         RBM(visible="binary", scale=False).fit(wrong)
-    with pytest.warns(UserWarning, match=message):
+    with pytest.warns(UserWarning, match=message) as caught:
         assert np.isneginf(bits.score_samples(wrong)).tolist() == [False, False, True]
+    assert caught[0].filename == __file__
     with pytest.raises(ValueError, match="column 0 of X holds -1, and the exponential"):
         RBM(visible="exponential").fit(-wrong)
 
@@ -186,8 +188,17 @@ def test_divergence_names_its_cure(rate):
 
 
 def test_a_blow_up_that_stays_finite_is_reported():
-    with pytest.warns(ConvergenceWarning, match="diverged: the loss rose to .* lower learning_rate from 0.3"):
-        RBM(random_state=0, learning_rate=0.3, epochs=2).fit(DIGITS[:640])
+    with pytest.warns(ConvergenceWarning, match="diverged: the loss rose to .* lower learning_rate from 0.3") as caught:
+        make_pipeline(RBM(random_state=0, learning_rate=0.3, epochs=2), "passthrough").fit(DIGITS[:640])
+    assert caught[0].filename == __file__
+
+
+def test_features_in_a_table_go_back_down_only_in_their_order(bits):
+    model = pickle.loads(pickle.dumps(bits)).set_output(transform="pandas")
+    features = model.transform(EVERY_ROW)
+    np.testing.assert_allclose(model.inverse_transform(features), bits.reconstruct(EVERY_ROW), rtol=1e-5)
+    with pytest.raises(ValueError, match="same order"):
+        model.inverse_transform(features.iloc[:, ::-1])
 
 
 def test_it_serves_in_pipelines_and_searches():

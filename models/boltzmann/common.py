@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +18,7 @@ from graphdl.random import Generator
 
 from ..base import Batches, Estimator, Rows, check_rows, make_generator, map_rows, rules
 from . import likelihood
+from .alerts import warn
 from .inputs import InputScale, suitable_units
 from .learning import ContrastiveDivergence, Head, Settings, default_rate
 from .machine import Machine
@@ -146,8 +146,7 @@ class Boltzmann(Estimator):
         # Scaled values are near 1. A falling rate can stop a blow-up short of infinity, with the weights in ruins.
         worst = max((record["loss"] for record in self.history_[len(self.history_) - epochs :]), default=0)
         if self.scale and worst > 100 * sum(self.layer_sizes_):
-            message = f"{type(self).__name__} diverged: the loss rose to {worst:.3g}; {cure}"
-            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+            warn(f"{type(self).__name__} diverged: the loss rose to {worst:.3g}; {cure}", ConvergenceWarning)
 
     def _rows(self, X: Any) -> Rows:
         check_is_fitted(self)
@@ -212,6 +211,9 @@ class Generative(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzmann):
     def inverse_transform(self, X: Any) -> np.ndarray:
         """The mean of the visible units for these values of the top hidden units, in the units of the data."""
         check_is_fitted(self)
+        given, names = list(getattr(X, "columns", ())), self.get_feature_names_out().tolist()
+        if given != names and set(given) == set(names):
+            raise ValueError("the columns of X must be in the same order as transform gave them")
         X = check_array(X, input_name="X")
         if X.shape[1] != self.layer_sizes_[-1]:
             raise ValueError(f"X has {X.shape[1]} columns, but the top layer has {self.layer_sizes_[-1]} units")
@@ -238,7 +240,7 @@ class Generative(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzmann):
 
     def _log_weights(self, function: Callable[..., gd.Tensor], X: Rows) -> np.ndarray:
         if complaint := self._stack.scale.complaint(X):
-            warnings.warn(f"{complaint}, so such rows have probability 0", stacklevel=4)
+            warn(f"{complaint}, so such rows have probability 0")
             return map_rows(gd.compile(function), X, block=32)
         return self._map(function, X)
 

@@ -70,13 +70,12 @@ class InputScale(Scaler):
         return gd.all((v >= low - _ROUNDING) & (v <= high + _ROUNDING), 1)
 
     def complaint(self, X: Rows) -> str | None:
-        """A description of the first column of `X` that leaves the range of the units. NaN is passed over."""
+        """A description of the first column of `X` that leaves the range of the units."""
         if self.units is Gaussian:
             return None
         origin, factor = self.mean.numpy(), self.factor.numpy()
         low, high = (origin + end / factor for end in self.units.support)
-        extremes = (X.nanmin(0), X.nanmax(0)) if sparse.issparse(X) else (np.fmin.reduce(X), np.fmax.reduce(X))
-        for values in map(_column, extremes):
+        for values in _column(X.min(0)), _column(X.max(0)):
             if (wrong := np.flatnonzero(np.abs(values - values.clip(low, high)) * factor > _ROUNDING)).size:
                 i = wrong[0]
                 return (

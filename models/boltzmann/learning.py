@@ -153,14 +153,15 @@ class ContrastiveDivergence(Learner):
 
     def run_chain(self, v: gd.Tensor, settings: Settings) -> gd.Tensor:
         """Where `gibbs_steps` from `v` lead."""
-        machine = self.machine
 
-        def step(v: gd.Tensor, _: None = None) -> tuple[gd.Tensor, None]:
-            a = machine.sweep(v, self.generator)
-            sample = settings.sample_visible or self.must_sample
-            return machine.visible.fantasy(a, self.generator) if sample else machine.visible.mean(a), None
+        def step(v: gd.Tensor, _: None) -> tuple[gd.Tensor, None]:
+            return self._next_visible(self.machine.sweep(v, self.generator), settings), None
 
         return gd.scan(step, v, length=settings.gibbs_steps)[0]
+
+    def _next_visible(self, a: gd.Tensor, settings: Settings) -> gd.Tensor:
+        units = self.machine.visible
+        return units.fantasy(a, self.generator) if settings.sample_visible or self.must_sample else units.mean(a)
 
     def contrast(
         self, v: gd.Tensor, share: gd.Tensor, settings: Settings, relabel: bool = False
@@ -170,9 +171,7 @@ class ContrastiveDivergence(Learner):
         a = machine.relabelled_sweep(v, generator) if relabel else machine.sweep(v, generator)
         reconstruction = machine.visible.mean(a)
         if self.chains is None:
-            end = (
-                machine.visible.fantasy(a, generator) if settings.sample_visible or self.must_sample else reconstruction
-            )
+            end = self._next_visible(a, settings)
             if settings.gibbs_steps > 1:
                 end = self.run_chain(end, settings._replace(gibbs_steps=settings.gibbs_steps - 1))
             end_share = share

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 import graphdl as gd
 from graphdl.random import Generator
 
+from .alerts import warn
 from .machine import Machine
 from .units import Binary
 
@@ -83,5 +83,5 @@ def by_annealing(machine: Machine, chains: int, steps: int, generator: Generator
             f"only {chains / spread:.1f} of {chains} annealing chains count, so log Z may be too low, and likelihoods "
             f"too high, by more than the error bar; raise ais_steps from {steps}"
         )
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        warn(message, ConvergenceWarning)
     return LogPartition(value.item(), math.sqrt(max(spread - 1, 0) / (chains - 1)), "ais")

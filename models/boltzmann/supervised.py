@@ -89,6 +89,7 @@ class Supervised(Layered, ABC):
                 self._start_layers(data.X)
             else:
                 self._copy_layers(pretrained)
+                self._require_support(X)
             if isinstance(self._predictor.target, Numbers):
                 self._predictor.target.scaler.update(y, rows)
             if pretrained is None:
@@ -106,6 +107,13 @@ class Supervised(Layered, ABC):
             sizes = tuple(np.atleast_1d(self.hidden_layer_sizes).tolist())
             if sizes not in (Layered.hidden_layer_sizes, theirs := pretrained.layer_sizes_[1:]):
                 raise ValueError(f"hidden_layer_sizes is {sizes}, but the pretrained model has the layers {theirs}")
+            lowest, *upper = pretrained.units_
+            hidden = [self.hidden] * len(upper) if isinstance(self.hidden, str) else list(self.hidden)
+            if self.visible not in (Layered.visible, lowest) or (self.hidden != Layered.hidden and hidden != upper):
+                raise ValueError(
+                    f"visible is {self.visible!r} and hidden is {self.hidden!r}, "
+                    f"but the pretrained model has the units {pretrained.units_}"
+                )
         if pretrained is not None or self.pretraining not in ("rbm", "autoencoder"):
             reason = f"pretraining={self.pretraining!r}" if pretrained is None else "a pretrained model"
             if X_unlabeled is not None or self.partial_supervision:
