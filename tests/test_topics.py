@@ -6,6 +6,7 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import sparse
 from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
@@ -190,6 +191,7 @@ def test_bad_arguments_are_named():
         "stage must be": lambda: OverReplicatedSoftmax().partial_fit(X, stage="fine"),
         "average must be": lambda: model.perplexity(X, "mean"),
         "whole numbers": lambda: model.sample([2.5]),
+        "random_state must be": lambda: model.sample(2, random_state="seed"),
         "get_feature_names_out": lambda: model.top_words({"a": 0}),
         "n_words must be": lambda: model.top_words(n_words=-1),
         "likelihood must be": lambda: model.set_params(likelihood="guess").perplexity(X),
@@ -205,6 +207,7 @@ def test_from_texts_to_top_words():
     pipeline = make_pipeline(CountVectorizer(), small()).fit(texts)
     vocabulary, model = pipeline[0].get_feature_names_out(), pipeline[1]
     assert len(pipeline.get_feature_names_out()) == 6
+    np.testing.assert_array_equal(model.sample(pipeline[0].transform(texts).sum(1)).sum(1), X.sum(1))
     activity = np.array([pipeline.transform(texts)[theme == Y].mean(0) for theme in range(3)])
     unit = np.ptp(activity, axis=0).argmax()
     for off in (False, True):
@@ -226,6 +229,8 @@ def test_retrieval_by_hand():
     np.testing.assert_allclose(by_share.precision, [[1, 1 / 3], [0, 2 / 3], [0, 1 / 3]])
     with pytest.raises(ValueError, match="has the label 1"):
         retrieval_curves(queries, [1, 2, 1], database, labels[1])
+    with pytest.raises(ValueError, match="same order"):
+        retrieval_curves(pd.DataFrame(queries)[[1, 0]], labels[0], pd.DataFrame(database), labels[1])
 
 
 def test_ties_favour_no_label():

@@ -269,7 +269,8 @@ def test_annealing_agrees_with_enumeration(likelihood, lengths):
     weights = random_weights(30, 10, 0.2)
     model = model_of(*weights, likelihood=likelihood, ais_steps=400)
     np.testing.assert_allclose(model.log_partition(lengths), exact_log_z(lengths, *weights), atol=0.2)
-    assert model.log_partition(5)[0] == model.log_partition([5, 0])[0] or likelihood == "ais_per_length"
+    alone = model_of(*weights, likelihood=likelihood, ais_steps=400).log_partition(30)
+    assert alone == model.log_partition(lengths)[lengths == 30]
     if likelihood == "ais":
         np.testing.assert_allclose(model.log_partition(10**5), exact_log_z([10**5], *weights), atol=0.2)
 

@@ -42,7 +42,9 @@ def _native(rows: np.ndarray) -> np.ndarray:
 
 
 def check_lengths(lengths: Any, most: int) -> np.ndarray:
-    values = np.atleast_1d(lengths)
+    values = np.atleast_1d(np.asarray(lengths))
+    if values.shape[1:] == (1,):  # X.sum(1) of what CountVectorizer gives
+        values = values[:, 0]
     numeric = values.ndim == 1 and values.size and values.dtype.kind in "iuf"
     if not numeric or not ((values >= 0) & (values <= most) & (values == np.round(values))).all():
         raise ValueError(f"lengths must be one or more whole numbers from 0 to {most:,}, not {lengths!r}")

@@ -70,15 +70,15 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable):
         partition = self._partition()
         if self.likelihood != "ais_per_length":
             return partition(totals)[positions]
-        annealer, sizes = self._annealer(self._evaluation_generator()), (self.ais_steps, self.ais_chains)
-        runs = [annealer.log_partition(int(total), *sizes) for total in check_lengths(totals, MAX_BATCH_WORDS)]
+        runs = [self._annealed_alone(int(total)) for total in check_lengths(totals, MAX_BATCH_WORDS)]
         return np.maximum(runs, partition.from_modes(totals))[positions]
 
     def sample(self, lengths: Any, *, steps: int = 200, random_state: Any = None) -> sparse.csr_array:
         """The counts of one new document for each of `lengths`. Unless the likelihood is exact, each takes `steps`."""
         self._check_ready()
+        _check("steps", steps, rules.integer(1))
+        _check("random_state", random_state, rules.COMMON["random_state"])
         lengths, generator = check_lengths(lengths, MAX_BATCH_WORDS), make_generator(random_state)
-        _check_positive("steps", steps)
         totals = lengths + self._extra(lengths)
         if self._is_exact():
             states = sampling.exact_states(self._partition(), totals, generator)
@@ -92,7 +92,7 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable):
         `vocabulary` is `vectorizer.get_feature_names_out()`. Without it, words are column names or numbers.
         """
         check_is_fitted(self)
-        _check_positive("n_words", n_words)
+        _check("n_words", n_words, rules.integer(1))
         if vocabulary is None:
             vocabulary = getattr(self, "feature_names_in_", np.arange(self.n_features_in_))
         if (names := np.asarray(vocabulary)).shape != (self.n_features_in_,):
@@ -158,6 +158,13 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable):
                 self._partitions[key] = AnnealedPartition(annealer, starts, self.ais_steps, self.ais_chains)
         return self._partitions[key]
 
+    def _annealed_alone(self, total: int) -> float:
+        """log Z from a run for one length. Its stream is its own, so the other lengths make no difference."""
+        sizes = total, self.ais_steps, self.ais_chains
+        if (key := ("alone", *sizes)) not in self._partitions:
+            self._partitions[key] = self._annealer(self._evaluation_generator()).log_partition(*sizes)
+        return self._partitions[key]
+
     def _log_weights(self, counts: sparse.csr_array, lengths: np.ndarray) -> np.ndarray:
         """log p + log Z."""
         return map_rows(gd.compile(self._parameters().log_weight), counts, lengths)
@@ -169,8 +176,7 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable):
 
     def _mean_log_probability(self, X: Any, average: str) -> float:
         self._check_ready()
-        if average not in ("document", "corpus"):
-            raise ValueError(f"average must be 'document' or 'corpus', not {average!r}")
+        _check("average", average, rules.one_of("document", "corpus"))
         counts, lengths = self._counts(X)
         if not (used := lengths > 0).any():
             raise ValueError("all the documents of X are empty, and perplexity is an average over words")
@@ -222,8 +228,7 @@ class OverReplicatedSoftmax(TopicModel):
 
     def partial_fit(self, X: Any, y: Any = None, *, stage: str | None = None) -> Self:
         """One more pass of "pretraining" or "full" training. By default it goes on with the last stage."""
-        if stage not in (None, "pretraining", "full"):
-            raise ValueError(f"stage must be 'pretraining', 'full' or None, not {stage!r}")
+        _check("stage", stage, rules.one_of("pretraining", "full", None))
         history = getattr(self, "history_", None)
         return self._fit(X, stage or (history[-1]["stage"] if history else "pretraining"), partial=True)
 
@@ -257,6 +262,6 @@ class OverReplicatedSoftmax(TopicModel):
         return map_rows(gd.compile(function), counts, lengths, self._extra(lengths), block=block)
 
 
-def _check_positive(name: str, value: Any) -> None:
-    if not (rule := rules.integer(1)).accepts(value):
+def _check(name: str, value: Any, rule: rules.Rule) -> None:
+    if not rule.accepts(value):
         raise ValueError(f"{name} must be {rule.description}, not {value!r}")

@@ -49,6 +49,8 @@ def retrieval_curves(
     levels = np.geomspace(0.001, 1, 13) if recall is None else np.atleast_1d(recall).astype(np.float64)
     if levels.ndim != 1 or not ((levels > 0) & (levels <= 1)).all():
         raise ValueError(f"recall must be a list of shares in (0, 1], not {recall!r}")
+    if all(hasattr(x, "columns") for x in (queries, database)) and list(queries.columns) != list(database.columns):
+        raise ValueError("the queries and the database must have the same columns, in the same order")
     queries, database, labels = normalize(queries), normalize(database), column_or_1d(query_labels)
     if queries.shape[1] != database.shape[1]:
         raise ValueError(f"the queries have {queries.shape[1]} features, but the database has {database.shape[1]}")
