@@ -1,6 +1,7 @@
 """HedgeClassifier as a user of streams meets it."""
 
 import copy
+import enum
 import pickle
 
 import numpy as np
@@ -176,6 +177,32 @@ def test_a_model_of_named_features_matches_tables_by_name(trained):
     for call, x in ((trained.predict, X), (trained.predict_one, X[0])):
         with pytest.raises(ValueError, match="by name"):
             call(x)
+
+
+def test_rows_of_a_nullable_table_in_another_order(trained):
+    table = pd.DataFrame(stream(4)[0], columns=list("abc"))
+    table.loc[1, "b"] = np.nan
+    expected, held = (
+        [trained.predict_proba_one(x) for x in dicts(table.to_numpy())],
+        table[list("cba")].astype("Float64"),
+    )
+    assert [trained.predict_proba_one(row) for _, row in held.iterrows()] == expected
+    assert [trained.predict_proba_one(row) for row in held.itertuples(index=False)] == expected
+    with pytest.raises(ValueError, match=r"1-d array, not an array of shape \(1, 3\)"):
+        trained.predict_one(table[:1])
+    with pytest.raises(ValueError, match="none of the model's features"):
+        trained.predict(table.rename(columns=str.upper))
+
+
+@pytest.mark.parametrize(
+    "labels", [[5, 2**63 + 1, 2**63 + 2], list(enum.Enum("Side", {"A": "a", "B": "b", "C": "c"}, type=str))]
+)
+def test_labels_that_numpy_would_alter_come_back_as_they_were(trained, labels, tmp_path):
+    model, (X, y) = small(), stream()
+    replay(model, dicts(X), [labels[i] for i in y])
+    model.save(tmp_path / "model")
+    for twin in model, load(tmp_path / "model"):
+        assert [twin.predict_one(x) for x in dicts(X)] == [labels[trained.predict_one(x)] for x in dicts(X)]
 
 
 def test_a_model_of_arrays_refuses_what_it_cannot_place():

@@ -132,6 +132,8 @@ class HedgeClassifier(ClassifierMixin, OneAtATime):
         names = _column_names(X, rows)
         if learning:
             self._add_features(in_fixed_order(name for name in names if name not in self._features.places))
+        elif self._features.places.keys().isdisjoint(names):
+            raise ValueError(f"X has the columns {names[:5]}, but none of the model's features {self.features_[:5]}")
         return Table(rows, np.array([self._features.places.get(name, -1) for name in names]))
 
     def _read_stream(

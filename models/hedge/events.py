@@ -15,7 +15,11 @@ from ..base import encode_labels
 
 def is_named(x: Any) -> bool:
     """Whether an event is a dict, or something like one such as a pandas Series."""
-    return hasattr(x, "items")
+    return hasattr(x, "items") and getattr(x, "ndim", 1) == 1
+
+
+def is_pandas_na(value: Any) -> bool:
+    return type(value).__name__ == "NAType"
 
 
 def as_row(x: Any) -> list[Any]:
@@ -65,6 +69,8 @@ class Features:
                 return self._pick(x) + self._padding, ()
             except KeyError:
                 pass
+        if isinstance(x, tuple) and hasattr(x, "_fields") and self.places.keys() >= set(x._fields):
+            x = dict(zip(x._fields, x))
         if not is_named(x):
             values = as_row(x)
             self.require_order(len(values))
@@ -111,7 +117,7 @@ class Labels:
             if isinstance(label, Real) and label % 1 != 0:
                 raise ValueError(f"Unknown label type: {label!r} is continuous; pass the labels as integers or strings")
         require_one_type([*self.names, *plain(new)])
-        return Labels(np.concatenate([self.array, new]) if self.names else new)
+        return Labels(_faithful(np.concatenate([self.array, new]) if self.names else new, self.names + plain(new)))
 
     def encode(self, y: np.ndarray) -> np.ndarray:
         return np.array([self.places[label] for label in plain(y)])
@@ -126,7 +132,12 @@ def as_labels(y: Any) -> np.ndarray:
     """One label as an array of one."""
     if isinstance(y, list | tuple | dict | set | np.ndarray) or np.ndim(y):
         raise ValueError(f"the label must be one string or integer, not {y!r:.50}")
-    return np.array([y])
+    return _faithful(np.array([y]), [y])
+
+
+def _faithful(array: np.ndarray, labels: list[Any]) -> np.ndarray:
+    """`array`, or `labels` as objects if NumPy has changed them, as it does to 64-bit hashes and string enums."""
+    return array if plain(array) == labels else np.array(labels, object)
 
 
 def require_one_type(labels: Sequence[Any], what: str = "the labels") -> None:

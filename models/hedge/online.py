@@ -12,7 +12,7 @@ import numpy as np
 
 import graphdl as gd
 
-from .events import as_labels, as_row, in_fixed_order, is_named
+from .events import as_labels, as_row, in_fixed_order, is_named, is_pandas_na
 from .learner import StreamLearner
 
 
@@ -56,6 +56,8 @@ class OneAtATime(StreamLearner):
         try:
             array = np.fromiter(values, np.float64, len(values))
         except (TypeError, ValueError, OverflowError):
+            if any(map(is_pandas_na, values)):
+                return self._call(function, [None if is_pandas_na(value) else value for value in values], weight)
             self._refuse(values)
         try:
             return function(array)
