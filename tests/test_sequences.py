@@ -98,6 +98,29 @@ def test_texts_are_classified_whatever_their_form(classifier):
     assert_array_equal(clone(classifier).fit(tokens, pd.Categorical(LABELS)).predict_proba(TEXTS), expected)
 
 
+def test_the_rows_of_a_table_are_split_even_without_spaces():
+    X, y = ["Great!", "Awful!", "很好看", "很难看"], [1, 0, 1, 0]
+    model, rows = TextClassifier("bag", epochs=30, random_state=0), [[text] for text in X]
+    expected = model.fit(X, y).predict_proba(X)
+    assert_array_equal(model.predict_proba(rows), expected)
+    assert_array_equal(model.fit(rows, y).predict_proba(X), expected)
+    tokens = [["don't"], ["don", "'", "t"]]
+    assert model.fit(tokens, [0, 1]).predict(tokens).tolist() == [0, 1]
+
+
+def test_rows_that_are_not_trained_on_lend_no_words():
+    extra = ["zebra", "yak", "zebra", "yak"] * 99
+    for model, X, y, label in (
+        (TextClassifier("bag", epochs=2, random_state=0), [text.split() for text in TEXTS], LABELS, "no"),
+        (SequenceTagger(epochs=2, **SMALL), SENTENCES, TAGS, ["ADV"] * len(extra)),
+    ):
+        expected = model.fit(X, y).predict_proba([["the", *extra[:2]]])
+        model.fit([extra, *X], [label, *y], [0] + [1] * len(X))
+        assert_array_equal(model.predict_proba([["the", *extra[:2]]]), expected)
+    model = TextClassifier("bag", epochs=1, early_stopping=True, validation_fraction=0.25)
+    assert len(model.fit(list("abcdefgh"), [0, 1] * 4).vocabulary_) == 6
+
+
 def test_a_bag_ignores_unseen_words_and_takes_any_length(classifier):
     empty, unseen, good, longer = classifier.predict_proba(["", "zebra 斑马", "good", "good " + "zebra " * 2999])
     assert_array_equal(empty, unseen)

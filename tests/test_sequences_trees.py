@@ -141,6 +141,14 @@ def test_y_takes_the_phrases_along_only_if_it_repeats_the_roots(model):
     assert_array_equal(relabelled.predict_proba(bare), clone(model).fit(bare, y).predict_proba(bare))
 
 
+def test_labels_in_the_trees_may_be_spelt_unlike_y(model):
+    trees = [Tree("1", [Tree("0", "bad"), "plot"]), Tree("0", "film"), Tree("1", "zebra")]
+    expected = clone(model).fit(trees[:2]).predict_proba(["bad", "zebra"])
+    numbered = clone(model).fit(trees, [1, 0, 1], sample_weight=[1, 1, 0])
+    assert_array_equal(numbered.predict_proba(["bad", "zebra"]), expected)
+    assert numbered.score(trees) == numbered.score(trees, [1, 0, 1])
+
+
 def test_a_tree_is_classified_alike_in_any_company(model):
     crowd = ["", "猫", *TREES * 20]
     assert_allclose(model.predict_proba(crowd)[2], model.predict_proba(TREES[:1])[0], atol=1e-6)

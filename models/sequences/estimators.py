@@ -30,6 +30,7 @@ from .words import (
     read_rows,
     read_text,
     read_tokens,
+    tokenize,
 )
 
 _LONGEST_MEAN_SENTENCE = 32  # longer texts are documents, for which a recurrent encoder is too slow a default
@@ -56,23 +57,31 @@ class TextClassifier(ClassifierMixin, RowClassifier):
         """Learn the vocabulary of the texts `X`, and a new model of their labels."""
         with self._fitting():
             texts = _read_texts(X)
+            if all(len(text) == 1 for text in texts):  # the rows of a one-column table
+                texts = [tokenize(cell) for (cell,) in texts]
             y = check_labels(self, y, len(texts))
-            self._learn_words(chain(*texts))
-            classes, ids, lengths = find_classes(y), self._word_ids(chain(*texts)), _lengths(texts)
+            classes = find_classes(y)
+            plan = self._plan(np.ones(len(y), np.int64), classes, encode_labels(y, classes), sample_weight)
+            studied = [texts[row] for row in plan.rows]
+            self._learn_words(chain(*studied))
+            lengths = _lengths(studied)
             suited = "lstm" if lengths.mean() <= _LONGEST_MEAN_SENTENCE else "bag"
             self.encoder_: str = suited if self.encoder == "auto" else self.encoder
-            has_bigrams = self.bigrams and self.encoder_ == "bag"
-            self.bigrams_ = find_bigrams(ids, lengths) if has_bigrams else np.zeros((0, 2), np.int64)
-            self._fit(self._corpus(ids, lengths), classes, encode_labels(y, classes), sample_weight)
+            self.bigrams_ = np.zeros((0, 2), np.int64)
+            if self.bigrams and self.encoder_ == "bag":
+                self.bigrams_ = find_bigrams(self._word_ids(chain(*studied)), lengths)
+            self._fit(self._corpus(texts), plan)
         return self
 
-    def _corpus(self, ids: np.ndarray, lengths: np.ndarray) -> Corpus:
+    def _corpus(self, texts: list[list[str]]) -> Corpus:
+        ids, lengths = self._word_ids(chain(*texts)), _lengths(texts)
         pairs = [look_up_bigrams(ids, lengths, self.bigrams_)] if len(self.bigrams_) else []
         return Corpus(np.column_stack([ids, *pairs]), lengths, by_token=False)
 
     def _row_scores(self, X: Any) -> np.ndarray:
-        texts = _read_texts(X)
-        return self._scores(self._corpus(self._word_ids(chain(*texts)), _lengths(texts)))
+        # A row of a one-column table must not pass for one unknown word.
+        texts = [tokenize(row[0]) if len(row) == 1 and not self._word_ids(row)[0] else row for row in _read_texts(X)]
+        return self._scores(self._corpus(texts))
 
 
 @dataclass(repr=False, eq=False)
@@ -97,12 +106,14 @@ class SequenceTagger(WordModel):
         with self._fitting():
             sentences = _read_sentences(X)
             tags = _read_tags(y, sentences)
-            self._learn_words(chain(*sentences))
-            # An affix of a single word says nothing that the word does not.
-            found = chain.from_iterable(map(affixes, set(chain(*sentences)))) if self.affixes else ()
-            self.affixes_ = make_vocabulary(found, min_count=2)
             classes = np.array(find_classes(tags).tolist())
-            self._fit(self._corpus(sentences), classes, encode_labels(tags, classes), sample_weight)
+            plan = self._plan(_lengths(sentences), classes, encode_labels(tags, classes), sample_weight)
+            words = [word for row in plan.rows for word in sentences[row]]
+            self._learn_words(words)
+            # An affix of a single word says nothing that the word does not.
+            found = chain.from_iterable(map(affixes, set(words))) if self.affixes else ()
+            self.affixes_ = make_vocabulary(found, min_count=2)
+            self._fit(self._corpus(sentences), plan)
         return self
 
     def _corpus(self, sentences: list[list[str]]) -> Corpus:
@@ -167,9 +178,11 @@ class TreeClassifier(ClassifierMixin, RowClassifier):
         """
         with self._fitting():
             trees = _read_trees(X)
-            self._learn_words(word for tree in trees for word in tree.words())
-            forest = Forest(trees, self._word_ids)
-            self._fit(forest, *self._node_targets(forest, y), sample_weight)
+            forest = Forest(trees)
+            plan = self._plan(forest.sizes, *self._node_targets(forest, y), sample_weight)
+            self._learn_words(word for row in plan.rows for word in trees[row].words())
+            forest.number_words(self._word_ids)
+            self._fit(forest, plan)
         return self
 
     def _node_targets(self, forest: Forest, y: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -185,9 +198,8 @@ class TreeClassifier(ClassifierMixin, RowClassifier):
         y = check_labels(self, y, len(forest.roots))
         classes = find_classes(y)
         codes[forest.roots] = encode_labels(y, classes)
-        # A label read from brackets is 3, where y may say "3" or 3.0.
-        known = {label: code for code, label in enumerate(classes.tolist())}
-        own = np.array([-1 if x is None else known.get(x, known.get(str(x), -1)) for x in forest.labels])
+        known = {_as_written(label): code for code, label in enumerate(classes.tolist())}
+        own = np.array([-1 if label is None else known.get(_as_written(label), -1) for label in forest.labels])
         return classes, own if (own == codes)[forest.roots].all() else codes
 
     def _row_scores(self, X: Any) -> np.ndarray:
@@ -198,11 +210,18 @@ class TreeClassifier(ClassifierMixin, RowClassifier):
         """The share of trees that get the label `y`, or without it the label of their root."""
         if y is None:
             check_is_fitted(self)
-            forest = Forest(X := _read_trees(X), self._word_ids)
+            forest = Forest(X := _read_trees(X))
             y = [forest.labels[root] for root in forest.roots]
             if None in y:
                 raise ValueError(f"row {y.index(None)} of X has no label at its root; pass y")
+            known = {_as_written(label): label for label in self.classes_.tolist()}
+            y = [known.get(_as_written(label), label) for label in y]
         return super().score(X, y, sample_weight)
+
+
+def _as_written(label: Any) -> str:
+    """One form for the 3 of brackets, the "3" of NLTK and the 3.0 of a table."""
+    return str(int(label) if isinstance(label, int | float | np.floating) and label % 1 == 0 else label)
 
 
 def _listed(sizes: Any) -> list[int]:

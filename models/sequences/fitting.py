@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
@@ -24,6 +24,15 @@ Examples = Corpus | Forest
 """Rows that come in batches. Row i has `sizes[i]` outputs, and these are numbered through all the rows."""
 
 _AUTO_EPOCHS, _AUTO_STEPS, _MOST_AUTO_EPOCHS = 5, 1000, 200
+
+
+class Plan(NamedTuple):
+    """The rows to train on, those held out, and each output's class and weight."""
+
+    rows: np.ndarray
+    held: np.ndarray | None
+    codes: np.ndarray
+    weights: np.ndarray
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -78,25 +87,28 @@ class WordModel(Estimator, ABC):
         lowercase = self._built_with["lowercase"]
         return (spelling(word, lowercase) for word in words)
 
-    def _fit(self, examples: Examples, classes: np.ndarray, codes: np.ndarray, sample_weight: Any) -> None:
-        """`codes` holds the class of each output, or -1 if it has none."""
+    def _plan(self, sizes: np.ndarray, classes: np.ndarray, codes: np.ndarray, sample_weight: Any) -> Plan:
+        """Row i has `sizes[i]` outputs. `codes` holds the class of each output, or -1 if it has none.
+
+        Learn words from the plan's `rows` alone: those of other rows would keep their random vectors.
+        """
         self.classes_ = classes
-        self._build()
-        owners, known = np.repeat(np.arange(len(examples.sizes)), examples.sizes), np.maximum(codes, 0)
-        weights = check_weights(sample_weight, len(examples.sizes))[owners] * (codes >= 0)
+        owners, known = np.repeat(np.arange(len(sizes)), sizes), np.maximum(codes, 0)
+        weights = check_weights(sample_weight, len(sizes))[owners] * (codes >= 0)
         weights *= class_weights(self.class_weight, classes, known, weights)[known]
         if len(np.unique(known[weights > 0])) < 2:
             raise ValueError("a classifier needs at least two classes, but the weights leave at most one class")
-        rows, stopping = np.unique(owners[weights > 0]), None
+        rows, held = np.unique(owners[weights > 0]), None
         if self.early_stopping:
-            groups = known[rows] if (examples.sizes == 1).all() else None
+            groups = known[rows] if (sizes == 1).all() else None
             rows, held = hold_out(rows, self.validation_fraction, self._generator, groups)
-            stopping = EarlyStopping(lambda: self._mean_loss(examples, held, known, weights), self.patience, self.tol)
-        self._descend(examples, rows, known, weights, stopping)
+        return Plan(rows, held, known, weights)
 
-    def _descend(
-        self, examples: Examples, rows: np.ndarray, codes: np.ndarray, weights: np.ndarray, stopping: Any
-    ) -> None:
+    def _fit(self, examples: Examples, plan: Plan) -> None:
+        self._build()
+        (rows, held, codes, weights), stopping = plan, None
+        if held is not None:
+            stopping = EarlyStopping(lambda: self._mean_loss(examples, held, codes, weights), self.patience, self.tol)
         learner = Learner(self._network, Noise(float(self.dropout), float(self.word_dropout), self._generator))
         step, batch_size = gd.compile(learner.step), min(int(self.batch_size), len(rows))
         epochs = self._epochs(math.ceil(len(rows) / batch_size))

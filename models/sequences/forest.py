@@ -30,10 +30,10 @@ class Forest:
     """Trees made binary, as arrays with one entry a node. A tree's nodes lie together, and its root is the last.
 
     A node with more than two children joins them from the left. One with a single child is that child, and the
-    outer label wins. A tree without words is one unknown word. `look_up` gives the ids of a list of words.
+    outer label wins. A tree without words is one unknown word. Without `look_up`, call `number_words` before use.
     """
 
-    def __init__(self, trees: Sequence[Tree], look_up: Callable[[list[str]], Any]) -> None:
+    def __init__(self, trees: Sequence[Tree], look_up: Callable[[list[str]], Any] | None = None) -> None:
         self._words: list[str] = []
         self.labels: list[Any] = []
         self._nodes: list[tuple[int, int, int]] = []  # left child, right child and height; for a leaf its word, twice
@@ -42,8 +42,13 @@ class Forest:
         self.sizes = np.diff(self.roots, prepend=-1)
         nodes = np.array(self._nodes, np.int64).reshape(-1, 3)
         self._children, self._heights = nodes[:, :2], nodes[:, 2]
+        del self._nodes
+        if look_up:
+            self.number_words(look_up)
+
+    def number_words(self, look_up: Callable[[list[str]], Any]) -> None:
+        """`look_up` gives the ids of a list of words."""
         self._ids = np.asarray(look_up(self._words), np.int64)
-        del self._nodes, self._words
 
     def _add_tree(self, tree: Tree) -> int:
         stack: list[int | None] = []  # None stands for a phrase without words

@@ -126,6 +126,4 @@ def read_text(text: Any) -> list[str]:
     if not is_sequence(text):
         advice = "decode it first" if isinstance(text, bytes) else "drop the row, or put '' for a missing text"
         raise ValueError(f"expected a string or a list of tokens, not {text!r:.40}; {advice}")
-    tokens = read_tokens(text)
-    # A row of a one-column table must not pass for a sentence of one long word.
-    return tokenize(tokens[0]) if len(tokens) == 1 and " " in tokens[0] else tokens
+    return read_tokens(text)
