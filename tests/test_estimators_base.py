@@ -1,6 +1,7 @@
 """The pieces of graphdl.models.base, one by one."""
 
 import datetime
+import enum
 import json
 import tracemalloc
 from dataclasses import dataclass
@@ -208,3 +209,23 @@ def test_numbered_columns_in_another_order_are_refused():
     base.check_rows(model, table, reset=True)
     with pytest.raises(ValueError, match="same order"):
         base.check_rows(model, table[[2, 0, 1]], reset=False)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        list(enum.Enum("Move", {"DOWN": "down", "UP": "up"}, type=str)),
+        [-1, 2**63 + 1],
+        pd.Series([False, True], dtype="boolean"),
+        pd.Series([3, 2**53 + 1], dtype="Int64"),
+    ],
+)
+def test_labels_come_back_as_they_were(labels):
+    expected = labels if isinstance(labels, list) else labels.tolist()
+    found = models.LinearClassifier(random_state=0).fit([[0], [1]], labels).predict([[0], [1]]).tolist()
+    assert [(label, type(label)) for label in found] == [(label, type(label)) for label in expected]
+
+
+def test_a_missing_value_in_a_column_of_objects_is_named():
+    with pytest.raises(ValueError, match="<NA>' in row 1, column 'a'"):
+        models.LinearClassifier().fit(pd.DataFrame({"a": [1, pd.NA]}, dtype=object), [0, 1])

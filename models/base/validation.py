@@ -40,8 +40,11 @@ def check_rows(estimator: Any, X: Any, *, reset: bool, allow_nan: bool = False) 
 def check_labels(estimator: Any, y: Any, rows: int) -> np.ndarray:
     """One label a row."""
     _require(estimator, y)
-    if isinstance(y, list | tuple) and len({isinstance(label, str) for label in y}) > 1:
-        y = np.array(y, object)  # NumPy would turn NaN into the text "nan"
+    if isinstance(y, list | tuple) and (plain := np.array(y)).dtype.kind in "Uf" and plain.ndim == 1:
+        # NumPy would turn NaN beside text into "nan", cut an Enum's name short and round huge integers.
+        y = plain if plain.tolist() == list(y) else np.array(y, object)
+    elif hasattr(getattr(y, "dtype", None), "numpy_dtype"):
+        y = y.to_numpy()  # scikit-learn would make floats of pandas' nullable booleans and integers
     return _check_length(column_or_1d(y, warn=True), "y", rows)
 
 
@@ -99,13 +102,13 @@ def _as_numbers(rows: np.ndarray) -> np.ndarray:
 
 
 def _refuse_text(X: Any, columns: list[Any] | None) -> None:
-    """Name the first cell of `X` that holds text or a date, if it is a table and there is one."""
+    """Name the first cell of `X` that holds text, a date or pandas' NA, if it is a table and there is one."""
     try:
         table = np.asarray(X, object)
     except (ValueError, TypeError):
         return
     for (row, column), cell in np.ndenumerate(table if table.ndim == 2 else np.empty((0, 0))):
-        if hasattr(cell, "isoformat") or (isinstance(cell, str) and not _reads_as_number(cell)):
+        if hasattr(cell, "isoformat") or repr(cell) == "<NA>" or (isinstance(cell, str) and not _reads_as_number(cell)):
             raise ValueError(
                 f"X must hold numbers, but has {str(cell)[:50]!r} in {_place(row, column, columns)}; "
                 "correct the value, or encode the column first (categories with OneHotEncoder)"
