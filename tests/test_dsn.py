@@ -234,12 +234,19 @@ def test_a_width_that_cannot_fit_is_refused_before_the_rows_are_read():
         ({}, {"X_val": X}, "as y_val"),
         ({}, {"X_val": X, "y_val": LABELS + 1}, "label 3, which y lacks"),
         ({}, {"X_val": X[:, :2], "y_val": LABELS}, "has 2 features"),
+        ({}, {"X_val": X, "y_val": LABELS[1:]}, "development rows.* has 599"),
         ({}, {"sample_weight": np.zeros(600)}, "zero in every row"),
     ],
 )
 def test_bad_arguments_are_named(options, arguments, message):
     with pytest.raises(ValueError, match=message):
         DSNClassifier(**QUICK | options).fit(X, LABELS, **arguments)
+
+
+def test_development_targets_in_another_order_are_refused():
+    y = pd.DataFrame(X[:, :2], columns=["height", "weight"])
+    with pytest.raises(ValueError, match="y_val must be in the same order"):
+        DSNRegressor(**QUICK).fit(X, y, X_val=X, y_val=y[["weight", "height"]])
 
 
 @pytest.mark.parametrize("k", [1, 3, 20])
@@ -262,8 +269,9 @@ def test_the_ranker_ranks_and_holds_out_whole_queries(monkeypatch):
         model.score(X, GRADES)
     with pytest.raises(ValueError, match="from 0 to 1"):
         model.predict_click_rate(X)
-    with pytest.raises(ValueError, match="none missing"):
-        model.fit(X, GRADES, qid=pd.Series(QUERIES).where(QUERIES != 7))
+    for gappy in pd.Series(QUERIES).where(QUERIES != 7), ["a"] * 599 + [np.nan]:
+        with pytest.raises(ValueError, match="none missing"):
+            model.fit(X, GRADES, qid=gappy)
     with pytest.raises(ValueError, match="cannot be negative"):
         model.fit(X, GRADES - 1, qid=QUERIES)
 

@@ -90,6 +90,20 @@ def test_a_data_frame_with_queries_that_span_partitions(client):
         model.fit(frame[columns], frame.clicked.map_partitions(lambda part: part[::-1]))
 
 
+def test_columns_of_a_sorted_frame_keep_their_rows_together(client):
+    def in_any_order(part):  # as Dask's sorts and joins leave rows with equal keys
+        return part.sample(frac=1, ignore_index=True)
+
+    table = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "label": X[:, 0] > 0, "user": np.arange(400) % 5})
+    frame = dd.from_pandas(table, npartitions=2).map_partitions(in_any_order).sort_values("user").reset_index(drop=True)
+    here, there = ((rows[["a", "b"]], rows.label) for rows in (table, frame))
+    options = SMALL | {"n_modules": 1, "n_steps": 0, "rbm": False, "validation_fraction": None}
+    classifier, regressor = (kind(**options).fit(*here) for kind in (DSNClassifier, DSNRegressor))
+    assert_same_model(clone(classifier).fit(*there), classifier)
+    for model in classifier, regressor:
+        assert model.score(*there) == pytest.approx(model.score(*here))
+
+
 def test_sparse_chunks_with_development_rows_on_this_machine(client):
     rows, y = X * (abs(X) > 1), X[:, :2] ** 2
     options = SMALL | {"n_modules": 1, "rbm": False}

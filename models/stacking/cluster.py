@@ -193,11 +193,21 @@ def map_lazily(function: Callable[[Any], np.ndarray], X: Any) -> Any:
     return da.concatenate(parts)
 
 
+def fetch(*columns: Any) -> list[Any]:
+    """The columns on this machine. They come from one computation, and so share one order of rows."""
+    computed = dask.compute(*(_pieces(column) if is_dask(column) else [] for column in columns))
+    return [np.concatenate(pieces) if pieces else column for pieces, column in zip(computed, columns)]
+
+
 def _pieces(x: Any) -> list[Any]:
-    """Whole rows, as one delayed value a chunk."""
-    if not isinstance(x, da.Array):
-        return x.to_delayed()
-    return (x.rechunk({1: -1}) if x.ndim == 2 and x.numblocks[1] > 1 else x).to_delayed().ravel().tolist()
+    """Whole rows, as one delayed value a chunk.
+
+    Optimised, X and y would each get their own copy of a sort or a join, and those need not order rows alike.
+    """
+    if isinstance(x, da.Array) and x.ndim == 2 and x.numblocks[1] > 1:
+        x = x.rechunk({1: -1})
+    pieces = x.to_delayed(optimize_graph=False)
+    return pieces.ravel().tolist() if isinstance(x, da.Array) else pieces
 
 
 def _finish(tasks: list[Any]) -> None:

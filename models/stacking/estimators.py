@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 import graphdl as gd
@@ -86,6 +87,11 @@ class DSNClassifier(ClassifierMixin, _Pointwise):
         """The probability of each of `classes_`, calibrated on the development rows."""
         return self._apply(DSNClassifier._probabilities, X)
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of rows that get their label."""
+        labels, y, sample_weight = self._predictions_beside(X, y, sample_weight)
+        return float(accuracy_score(y, labels, sample_weight=sample_weight))
+
 
 class _Real(RegressorMixin, DeepStackingNetwork):
     def _values(self, outputs: np.ndarray) -> np.ndarray:
@@ -101,6 +107,11 @@ class _Real(RegressorMixin, DeepStackingNetwork):
     def staged_predict(self, X: Any) -> Iterator[Any]:
         """What `predict` would give after each module."""
         return self._staged(_Real._values, X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R^2, averaged over the targets."""
+        values, y, sample_weight = self._predictions_beside(X, y, sample_weight)
+        return float(r2_score(y, values, sample_weight=sample_weight))
 
 
 class DSNRegressor(MultiOutputMixin, _Real, _Pointwise):
@@ -185,10 +196,11 @@ class DSNRanker(_Real):
         """The mean NDCG@k of the queries, which all count alike. A model that was fitted without `qid` gives R^2."""
         check_is_fitted(self)
         if qid is not None:
-            return ndcg(column_or_1d(y), self.predict(X), qid, self.k)
+            scores, y, qid = self._predictions_beside(X, y, qid)
+            return ndcg(column_or_1d(y), scores, qid, self.k)
         if self.has_queries_:
             raise ValueError(
                 "score needs qid, as fit had; in a search, call sklearn.set_config(enable_metadata_routing=True) "
                 "and set_fit_request(qid=True).set_score_request(qid=True)"
             )
-        return float(super().score(X, y, sample_weight))
+        return super().score(X, y, sample_weight)

@@ -56,7 +56,7 @@ def _check(model: Any, X: Rows, y: Any, sample_weight: Any, qid: Any) -> Chunk:
 
 
 def check_queries(qid: Any, rows: int) -> np.ndarray:
-    qid = np.asarray(qid)
+    qid = np.asarray(qid, object if isinstance(qid, list | tuple) else None)  # or NaN among text would become "nan"
     if qid.shape != (rows,):
         raise ValueError(f"qid must name the query of each of the {rows} rows, but has shape {qid.shape}")
     try:

@@ -84,6 +84,10 @@ class DeepStackingNetwork(Estimator, ABC):
     def _encode(self, shards: Shards, reset: bool) -> Shards:
         """The shards with labels and queries as positions. With `reset`, also set `n_outputs_` and its like."""
 
+    @abstractmethod
+    def predict(self, X: Any) -> Any:
+        """A result for each row."""
+
     def _target_scale(self, shards: Shards) -> tuple[np.ndarray, np.ndarray]:
         return intake.target_scale(shards)
 
@@ -129,7 +133,7 @@ class DeepStackingNetwork(Estimator, ABC):
             self._require_memory(training[0], self.n_features_in_ + self._stacked(self.n_modules - 1), widened)
             host, held = host_generator(self._generator), None
             if validation[0] is not None:
-                held = self._encode(intake.open_shards(self, validation, reset=False), reset=False)
+                held = self._open_development(validation, training[1])
             elif self.validation_fraction:
                 held = intake.hold_out(rows, float(self.validation_fraction), host.random())
             mean, factor, spread = intake.column_scale(rows, self.scale)
@@ -138,6 +142,15 @@ class DeepStackingNetwork(Estimator, ABC):
             bottom = starts.from_rbm(*self._fit_rbm(rows, host), coding, fresh) if self.rbm else fresh()
             self._grow(rows, held, coding, partial(self._start, bottom, fresh))
         return self
+
+    def _open_development(self, validation: tuple[Any, ...], y: Any) -> Shards:
+        names, known = (list(getattr(table, "columns", ())) for table in (validation[1], y))
+        if names != known and set(names) == set(known):
+            raise ValueError(f"the columns of y_val must be in the same order as those of y, {known}")
+        try:
+            return self._encode(intake.open_shards(self, validation, reset=False), reset=False)
+        except ValueError as error:
+            raise ValueError(f"in the development rows (X_val, y_val): {error}") from None
 
     def _require_memory(self, X: Any, inputs: int, outputs: int) -> None:
         """Refuse a model whose sums, with the copies that a solve and the optimiser make, cannot fit."""
@@ -277,6 +290,14 @@ class DeepStackingNetwork(Estimator, ABC):
         if is_dask(X):
             return (self._apply(finish, X, depth + 1) for depth in range(self.n_modules_))
         return (finish(self, outputs) for outputs in self._stages(X))
+
+    def _predictions_beside(self, X: Any, *columns: Any) -> list[Any]:
+        """`predict(X)` and the columns that a score compares it with, on this machine."""
+        if not is_dask(X):
+            return [self.predict(X), *columns]
+        from .cluster import fetch
+
+        return fetch(self.predict(X), *columns)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
