@@ -1,6 +1,6 @@
 """A stand-in for CuPy that needs no GPU. `install` puts it in CuPy's place.
 
-It has only what the backend uses, and test_cuda_package.py holds each of its names against the real package. Like
+It has only what the backend uses, and check_cupy.py holds each of its names against the real package. Like
 CuPy's, its arrays refuse to mix with NumPy's or to turn into them. `RawModule` builds its CUDA C with g++.
 """
 
