@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 from scipy import sparse, special, stats
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits, load_iris
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
@@ -140,7 +140,16 @@ def test_raw_columns_learn_and_a_lone_row_is_like_any_other():
     np.testing.assert_array_equal(model.transform(X[5:6]), model.transform(X)[5:6])
 
 
-@pytest.mark.parametrize(("off", "on"), [(0, 255), (-1, 1)])
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_small_measurements_are_not_taken_for_grey_levels(form):
+    centimetres = load_iris().data
+    features = [RBM(4, random_state=0).fit_transform(form(X)) for X in (centimetres, centimetres / 100)]
+    np.testing.assert_allclose(*features, atol=1e-4)
+    for grey in DIGITS[:100] / 16, DIGITS[:1] / 16:
+        assert RBM(4).partial_fit(form(grey)).units_[0] == "binary"
+
+
+@pytest.mark.parametrize(("off", "on"), [(0, 255), (-1, 1), (0, 0.125)])
 def test_two_values_are_bits_however_they_are_spelled(bits, off, on):
     model, rows = RBM(3, random_state=0).fit(np.where(noisy_patterns(), on, off)), np.where(EVERY_ROW, on, off)
     np.testing.assert_allclose(model.score_samples(rows), bits.score_samples(EVERY_ROW), atol=1e-4)

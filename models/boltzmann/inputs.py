@@ -13,6 +13,8 @@ from ..base import Rows, Scaler
 from .units import UNITS, Binary, Gaussian
 
 _ROUNDING = 1e-6
+_ROWS_FOR_CONTRAST = 1024
+_LEAST_CONTRAST = 0.4  # bits have 1, MNIST 0.8, and values spread evenly over [0, 1] a third
 
 
 def dense(x: Any) -> gd.Tensor:
@@ -23,8 +25,8 @@ def dense(x: Any) -> gd.Tensor:
 
 
 def suitable_units(X: Rows) -> str:
-    """Binary units for values in [0, 1] and for a table of just two values, such as 0 and 255; else Gaussian ones."""
-    return "binary" if _is_unit_range(float(X.min()), float(X.max())) or _has_two_values(X) else "gaussian"
+    """Binary units for grey levels and for a table of just two values, such as 0 and 255; else Gaussian ones."""
+    return "binary" if _are_grey_levels(X) or _has_two_values(X) else "gaussian"
 
 
 class InputScale(Scaler):
@@ -47,9 +49,10 @@ class InputScale(Scaler):
             low, high = _column(X.min(0)), _column(X.max(0))
             if self.units.support != (0, 1):
                 self._set_widths(np.maximum(column_means(X), high / 20))  # a rare value must not come out huge
+            elif (low.min(), high.max()) != (0, 1) and _has_two_values(X):
+                self.mean.assign(np.full_like(low, low.min()))
+                self._set_widths(np.full_like(low, high.max() - low.min()))
             elif not _is_unit_range(low.min(), high.max()):
-                if _has_two_values(X):
-                    low[:], high[:] = low.min(), high.max()
                 self.mean.assign(low)
                 self._set_widths(high - low)
 
@@ -95,6 +98,16 @@ def _column(values: Any) -> np.ndarray:
 
 def _is_unit_range(low: float, high: float) -> bool:
     return low >= -_ROUNDING and high <= 1 + _ROUNDING
+
+
+def _are_grey_levels(X: Rows) -> bool:
+    """Whether `X` is in [0, 1] and varies much as bits would. Less drowns in the noise of binary units."""
+    if not _is_unit_range(float(X.min()), float(X.max())):
+        return False
+    rows = X[:: -(-X.shape[0] // _ROWS_FOR_CONTRAST)].astype(np.float64)
+    mean, squares = column_means(rows), column_means(rows.power(2) if sparse.issparse(rows) else rows**2)
+    variance_of_bits = mean @ (1 - mean) * (1 - 1 / rows.shape[0])  # a lone row is no evidence against them
+    return bool(np.sum(squares - mean**2) >= _LEAST_CONTRAST * variance_of_bits)
 
 
 def _has_two_values(X: Rows) -> bool:
