@@ -99,6 +99,13 @@ def test_partial_fit_learns_a_stream_whose_first_part_lacks_words():
     assert model._step.compilations == 1
 
 
+def test_parts_of_many_sizes_share_a_few_programs():
+    model = small()
+    for count in range(20, 60):
+        model.partial_fit(np.full((1, 60), count))
+    assert model._step.compilations == 2
+
+
 @both
 def test_empty_documents_and_unseen_words(kind):
     counts = np.array([[2, 1, 0], [0, 0, 0], [1, 3, 0]])

@@ -50,8 +50,8 @@ class LengthBatches:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def chunks(self, random: np.random.Generator) -> Iterator[Batch]:
-        """One pass, as stacks of batches for `step.scan`."""
+    def chunks(self, random: np.random.Generator, coarse: bool = False) -> Iterator[Batch]:
+        """One pass, as stacks of batches for `step.scan`. `coarse` pads more, so that unlike parts share programs."""
         index = self._deal(random)
         entries, slots = ((x[index] * (index >= 0)).sum(1) for x in (self.entries, self.draws))
         if slots.max() > MAX_BATCH_WORDS:
@@ -59,7 +59,7 @@ class LengthBatches:
                 f"a batch holds {slots.max():,} words, and the limit is {MAX_BATCH_WORDS:,}; "
                 "set log_counts=True, lower batch_size, or split the longest documents"
             )
-        usual = _usual_capacity(entries), _usual_capacity(slots)
+        usual = _usual_capacity(entries, coarse), _usual_capacity(slots, coarse)
         # Only the batch with a huge document pays for it.
         doublings = np.ceil(np.log2(np.maximum(np.maximum(entries / usual[0], slots / usual[1]), 1))).astype(int)
         for doubled, run in itertools.groupby(range(self.steps), doublings.tolist().__getitem__):
@@ -96,8 +96,8 @@ def _spread(sizes: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
     return rows.reshape(len(sizes), capacity), np.arange(capacity) < totals
 
 
-def _usual_capacity(totals: np.ndarray) -> int:
-    """A little more than most batches need, and one of 4, 5, 6, 7, 8, 10, 12 ... x 256, so that few programs arise."""
+def _usual_capacity(totals: np.ndarray, coarse: bool) -> int:
+    """A little more than most batches need, and one of 4, 5, 6, 7, 8, 10, 12 ... x 256; if `coarse`, a power of 2."""
     least = max(1024, int(_HEADROOM * np.median(totals)))
-    unit = 1 << (least.bit_length() - 3)
+    unit = 1 << (least.bit_length() - (1 if coarse else 3))
     return -(-least // unit) * unit

@@ -148,7 +148,7 @@ class Trainable(Estimator):
         def run_epoch(epoch: int) -> Iterator[tuple[int, float]]:
             sweeps = last if partial else first + (last - first + 1) * epoch // epochs
             done = self._learner.steps_taken() if partial else epoch * batches.steps
-            for batch in batches.chunks(host_generator(self._generator)):
+            for batch in batches.chunks(host_generator(self._generator), coarse=partial):
                 steps = done + np.arange(len(batch.draws))
                 pace = 1 / (1 + steps / _UPDATES_TO_HALF_RATE) if partial else 1 - steps / (epochs * batches.steps)
                 repeats = (np.full(len(steps), count, np.int64) for count in (sweeps, updates))
