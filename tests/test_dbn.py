@@ -256,3 +256,10 @@ def test_plots_show_the_data(plain):
     with pytest.raises(ValueError, match=r"pass shape=\(height, width\)"):
         plot_samples(X[:, :10])
     pyplot.close("all")
+
+
+def test_fine_tuning_gets_away_from_layers_that_pretraining_left_dead():
+    X, y = load_digits(return_X_y=True)
+    dead = DBN((30, 30), epochs=5, weight_decay=5, momentum=0, learning_rate=0.1, random_state=0).fit(X / 16)
+    assert dead.transform(X / 16).std(0).max() < 1e-3
+    assert DBNClassifier(epochs=8, random_state=0).fit(X / 16, y, pretrained=dead).score(X / 16, y) > 0.8

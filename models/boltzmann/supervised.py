@@ -27,6 +27,7 @@ from .learning import Head, Learner, Settings, TiedAutoencoder
 from .pretraining import Data
 from .rbm import RBM
 
+_PROBE_ROWS, _LEAST_SPREAD = 256, 0.1
 _LAYER_NUMBERS = rules.Rule(
     "a tuple of layer numbers from 1", lambda x: isinstance(x, tuple | list) and all(map(rules.integer(1).accepts, x))
 )
@@ -94,6 +95,8 @@ class Supervised(Layered, ABC):
                 self._predictor.target.scaler.update(y, rows)
             if pretrained is None:
                 self._pretrain(data)
+            if self.pretraining or pretrained is not None:
+                self._revive(X)
             self._fine_tune(X, y, rows, held)
         return self
 
@@ -164,6 +167,18 @@ class Supervised(Layered, ABC):
 
         rate_name = "supervised_rate, or pretrain_rate" if numbers else "pretrain_rate"
         self._train_layers(data, range(len(machines)), learner_for, self.pretrain_epochs, rate_name)
+
+    def _revive(self, X: Rows) -> None:
+        """A layer that found no structure has nearly constant units, from which fine-tuning could not get away."""
+        stack, rows = self._stack, X[:: -(-X.shape[0] // _PROBE_ROWS)]
+        x = gd.SparseMatrix.from_scipy(rows) if sparse.issparse(rows) else gd.tensor(rows)
+        with gd.no_grad():
+            for depth, machine in enumerate(stack.machines):
+                inputs = stack.means(x, depth) @ machine.weights if depth else stack.scale.product(x, machine.weights)
+                if gd.mean(gd.var(inputs, 0)) < _LEAST_SPREAD**2:
+                    noise = nn.init.xavier_uniform_(gd.Variable(machine.weights), generator=self._generator)
+                    machine.weights.assign(machine.weights + noise)
+                    machine.constrain()
 
     def _fine_tune(self, X: Rows, y: np.ndarray, rows: np.ndarray, held: np.ndarray | None) -> None:
         predictor, (make_optimizer, rate) = self._predictor, OPTIMIZERS[self.optimizer]
