@@ -39,6 +39,7 @@ FUNCTIONS = {
         gd.pad(x, [(0, 0), (1, 2)], constant_values=2),
     ),
     "gathers": lambda x: (W[x.argmax(1)], x[:, [0, -1, 0]], gd.take_along_axis(x, x.argmax(1, keepdims=True), 1)),
+    "bits": lambda x: ((x > 0).argmax(1), (x > 0) < (x > 1), abs(9 * x).astype("uint32").sum(1)),
     "gradient": gd.grad(lambda x: gd.sum(gd.tanh(x @ W) ** 2) + gd.sum(x[:, :2])),
 }
 

@@ -76,6 +76,16 @@ def _plain(kind: str, for_bool: str | None = None) -> Converter:
     return lambda w, versions, *x: w.op(for_bool if for_bool and _is_bool(versions) else kind, *x)
 
 
+def _ordering(kind: str, axis: bool = False) -> Converter:
+    """ONNX orders no booleans."""
+
+    def convert(w: Writer, versions: Versions, *operands: str) -> str:
+        numbers = [w.cast(x, np.int32) if _is_bool(versions) else x for x in operands]
+        return w.op(kind, *numbers, **({"axis": versions[0].attrs["axes"][0]} if axis else {}))
+
+    return convert
+
+
 def _is_bool(versions: Versions) -> bool:
     return versions[0].inputs[-1].dtype.kind == "b"
 
@@ -130,8 +140,9 @@ def _where(w: Writer, versions: Versions, condition: str, a: str, b: str) -> str
 
 def _reduction(kind: str) -> Converter:
     def convert(w: Writer, versions: Versions, x: str) -> str:
-        axes = w.constant(versions[0].attrs["axes"], np.int64)
-        return w.cast(w.op(kind, w.cast(x, np.int32), axes), bool) if _is_bool(versions) else w.op(kind, x, axes)
+        axes, dtype = w.constant(versions[0].attrs["axes"], np.int64), versions[0].types[0].dtype
+        # ONNX Runtime reduces no booleans and few unsigned types.
+        return w.cast(w.op(kind, w.cast(x, np.int64), axes), dtype) if dtype.kind in "bu" else w.op(kind, x, axes)
 
     return convert
 
@@ -177,7 +188,7 @@ def _assemble(w: Writer, versions: Versions, *parts: str) -> str:
 
 _SAME = {"subtract": "Sub", "divide": "Div", "pow": "Pow", "negative": "Neg", "abs": "Abs", "sign": "Sign"}
 _SAME |= {"sqrt": "Sqrt", "exp": "Exp", "log": "Log", "sin": "Sin", "tanh": "Tanh", "matmul": "MatMul"}
-_SAME |= {"equal": "Equal", "less": "Less", "less_equal": "LessOrEqual", "gather": "Gather"}
+_SAME |= {"equal": "Equal", "gather": "Gather"}
 
 CONVERTERS: dict[str, Converter] = {
     **{name: _plain(kind) for name, kind in _SAME.items()},
@@ -208,7 +219,9 @@ CONVERTERS: dict[str, Converter] = {
     "sum": _reduction("ReduceSum"),
     "max": _reduction("ReduceMax"),
     "min": _reduction("ReduceMin"),
-    "argmax": lambda w, versions, x: w.op("ArgMax", x, axis=versions[0].attrs["axes"][0]),
-    "argmin": lambda w, versions, x: w.op("ArgMin", x, axis=versions[0].attrs["axes"][0]),
+    "less": _ordering("Less"),
+    "less_equal": _ordering("LessOrEqual"),
+    "argmax": _ordering("ArgMax", axis=True),
+    "argmin": _ordering("ArgMin", axis=True),
     "cumulative_sum": lambda w, versions, x: w.op("CumSum", x, w.constant(versions[0].attrs["axis"], np.int64)),
 }
