@@ -65,10 +65,10 @@ def main():
         two, traffic = measure(client, rows, options)
         _, tenth_traffic = measure(client, rows // 10, options)
     print(f"a fit of {options.steps} steps on {rows:,} x {COLUMNS} at width {options.width}")
-    print(f"one worker {one:.1f} s, two workers {two:.1f} s: {one / two:.2f}x (target: at least 1.6x)")
+    print(f"one worker {one:.1f} s, two workers {two:.1f} s: {one / two:.2f}x")
     print(
         f"moved a step: {tenth_traffic / 1e6:.2f} MB with {rows // 10:,} rows, {traffic / 1e6:.2f} MB with {rows:,}: "
-        f"{traffic / tenth_traffic:.2f}x (target: no growth; the rows are {rows * COLUMNS * 8 / 1e6:.0f} MB)"
+        f"{traffic / tenth_traffic:.2f}x (the rows are {rows * COLUMNS * 8 / 1e6:.0f} MB)"
     )
 
 

@@ -1,6 +1,7 @@
 """What all model families share, in pieces that can be used one by one. See docs/estimators.md."""
 
 from . import rules
+from .alerts import warn
 from .batches import Batches, map_rows
 from .estimator import Estimator
 from .labels import class_weights, encode_labels, find_classes
@@ -29,4 +30,5 @@ __all__ = [
     "map_rows",
     "rules",
     "train",
+    "warn",
 ]

@@ -22,6 +22,13 @@ class Rule:
         return Rule(f"{self.description} or {other.description}", lambda x: self.accepts(x) or other.accepts(x))
 
 
+def check(name: str, value: Any, rule: Rule) -> Any:
+    """`value`, if `rule` accepts it."""
+    if not rule.accepts(value):
+        raise ValueError(f"{name} must be {rule.description}, not {value!r}")
+    return value
+
+
 def integer(least: int) -> Rule:
     return Rule(f"an integer of at least {least}", lambda x: _is_number(x, Integral) and x >= least)
 

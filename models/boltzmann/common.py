@@ -16,9 +16,8 @@ from sklearn.utils.validation import check_array, check_is_fitted
 import graphdl as gd
 from graphdl.random import Generator
 
-from ..base import Batches, Estimator, Rows, check_rows, make_generator, map_rows, rules
+from ..base import Batches, Estimator, Rows, check_rows, make_generator, map_rows, rules, warn
 from . import likelihood
-from .alerts import warn
 from .inputs import InputScale, suitable_units
 from .learning import ContrastiveDivergence, Head, Settings, default_rate
 from .machine import Machine
@@ -28,13 +27,6 @@ from .units import UNITS, Labelled
 
 RATE = rules.one_of("auto") | rules.POSITIVE
 WARM_UP_EPOCHS, _WARM_UP_MOMENTUM = 5, 0.5
-
-
-def check(name: str, value: Any, rule: rules.Rule) -> Any:
-    """An argument of a method, if `rule` accepts it."""
-    if not rule.accepts(value):
-        raise ValueError(f"{name} must be {rule.description}, not {value!r}")
-    return value
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -229,7 +221,7 @@ class Generative(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzmann):
         check_is_fitted(self)
         self._check_arguments()
         top = self._stack.top
-        if check("method", method, rules.one_of("auto", "exact", "ais")) == "auto":
+        if rules.check("method", method, rules.one_of("auto", "exact", "ais")) == "auto":
             method = "exact" if likelihood.can_enumerate(top) else "ais"
         key = () if method == "exact" else (int(self.ais_chains), int(self.ais_steps))
         if key not in self._partitions:
@@ -247,12 +239,12 @@ class Generative(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzmann):
     def _draws(self, random_state: Any) -> Generator:
         """The stream of a method that samples: the model's own, unless a seed is given."""
         check_is_fitted(self)
-        check("random_state", random_state, rules.COMMON["random_state"])
+        rules.check("random_state", random_state, rules.COMMON["random_state"])
         return self._generator if random_state is None else make_generator(random_state)
 
     def _generate(self, labels: np.ndarray, steps: int, mean: bool, random_state: Any) -> np.ndarray:
         generator, stack = self._draws(random_state), self._stack
-        steps, mean = int(check("steps", steps, rules.integer(1))), bool(check("mean", mean, rules.FLAG))
+        steps, mean = int(rules.check("steps", steps, rules.integer(1))), bool(rules.check("mean", mean, rules.FLAG))
         return map_rows(gd.compile(lambda labels: stack.generate(labels, steps, mean, generator)), labels)
 
     def __sklearn_tags__(self) -> Any:

@@ -14,7 +14,7 @@ import graphdl as gd
 from graphdl.random import Generator
 
 from ..base import Batches, check_labels, check_rows, encode_labels, find_classes, rules
-from .common import RATE, WARM_UP_EPOCHS, Generative, check
+from .common import RATE, WARM_UP_EPOCHS, Generative
 from .finetuning import Autoencoder, WakeSleep
 from .layered import Layered
 from .learning import Learner, Settings, default_rate
@@ -117,11 +117,11 @@ class DBN(Layered, Generative):
         `init="transpose"` starts from the present top machine upside down, which keeps p(x); "auto" does so if it fits.
         """
         self._require_belief_network("take another layer")
-        size = int(check("n_components", n_components, rules.integer(1)))
-        check("hidden", hidden, rules.one_of(None, *UNITS))
-        check("init", init, rules.one_of("auto", "transpose", "random"))
-        epochs = check("epochs", self.epochs if epochs is None else epochs, rules.integer(0))
-        rate = check("learning_rate", self.learning_rate if learning_rate is None else learning_rate, RATE)
+        size = int(rules.check("n_components", n_components, rules.integer(1)))
+        rules.check("hidden", hidden, rules.one_of(None, *UNITS))
+        rules.check("init", init, rules.one_of("auto", "transpose", "random"))
+        epochs = rules.check("epochs", self.epochs if epochs is None else epochs, rules.integer(0))
+        rate = rules.check("learning_rate", self.learning_rate if learning_rate is None else learning_rate, RATE)
         if hasattr(self, "classes_"):
             raise ValueError("label units belong to the top layer, so nothing can go above them; add them last")
         hidden = hidden or self.units_[-2 if init == "transpose" else -1]
@@ -153,9 +153,9 @@ class DBN(Layered, Generative):
     ) -> Self:
         """Fine-tune by the up-down algorithm, with `gibbs_steps` in the associative memory. Label units need `y`."""
         self._require_belief_network("run wake-sleep")
-        epochs = check("epochs", self.fine_tune_epochs if epochs is None else epochs, rules.integer(1))
-        check("learning_rate", learning_rate, RATE)
-        check("gibbs_steps", gibbs_steps, rules.integer(1))
+        epochs = rules.check("epochs", self.fine_tune_epochs if epochs is None else epochs, rules.integer(1))
+        rules.check("learning_rate", learning_rate, RATE)
+        rules.check("gibbs_steps", gibbs_steps, rules.integer(1))
         if y is not None and not hasattr(self, "classes_"):
             raise ValueError("this DBN has no label units for y; fit it with label_units=True, or pass y to add_layer")
         with self._fitting(resume=True):
@@ -177,8 +177,8 @@ class DBN(Layered, Generative):
     def fine_tune_autoencoder(self, X: Any, *, epochs: int | None = None, learning_rate: float | str = "auto") -> Self:
         """Untie the layers, and train `reconstruct` with Adam. The model then no longer defines p(x)."""
         check_is_fitted(self)
-        epochs = check("epochs", self.fine_tune_epochs if epochs is None else epochs, rules.integer(1))
-        check("learning_rate", learning_rate, RATE)
+        epochs = rules.check("epochs", self.fine_tune_epochs if epochs is None else epochs, rules.integer(1))
+        rules.check("learning_rate", learning_rate, RATE)
         if hasattr(self, "classes_"):
             raise ValueError("an autoencoder has no use for labels; fit a DBN without label units")
         with self._fitting(resume=True):
@@ -211,13 +211,15 @@ class DBN(Layered, Generative):
         labels = np.array([-1]) if y is None else self._positions(np.ravel(y))
         if not len(labels):
             raise ValueError("y names no class to generate")
-        return self._generate(labels.repeat(check("n_samples", n_samples, rules.integer(1))), steps, mean, random_state)
+        return self._generate(
+            labels.repeat(rules.check("n_samples", n_samples, rules.integer(1))), steps, mean, random_state
+        )
 
     def lower_bound(self, X: Any, *, draws: int = 10, random_state: Any = 0) -> np.ndarray:
         """The variational lower bound on log p(x) of each row in nats, estimated from `draws` upward passes."""
         self._require_belief_network("give a likelihood")
         X, stack, generator = self._rows(X), self._stack, self._draws(random_state)
-        draws = int(check("draws", draws, rules.integer(1)))
+        draws = int(rules.check("draws", draws, rules.integer(1)))
 
         def mean_weight(x: Any) -> gd.Tensor:
             return gd.mean(gd.scan(lambda _, __: (None, stack.log_weight(x, generator)), None, length=draws)[1], 0)

@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 import graphdl as gd
 from graphdl.random import Generator
 
-from .alerts import warn
+from ..base import warn
 from .machine import Machine
 from .units import Binary
 

@@ -10,7 +10,6 @@ import numpy as np
 from sklearn.utils.validation import check_array, check_is_fitted
 
 from ..base import rules
-from .common import check
 
 __all__ = ["plot_filters", "plot_learning_curves", "plot_samples"]
 
@@ -29,7 +28,9 @@ def plot_filters(
     """
     check_is_fitted(model)
     weights = (
-        model._stack.machines[0].weights.numpy()[: model.n_features_in_].T[: check("count", count, rules.integer(1))]
+        model._stack.machines[0]
+        .weights.numpy()[: model.n_features_in_]
+        .T[: rules.check("count", count, rules.integer(1))]
     )
     weights = weights / np.abs(weights).max(1, keepdims=True).clip(1e-30)
     return _show(weights, shape, columns, ax, cmap="RdBu_r", vmin=-1, vmax=1)
@@ -61,7 +62,7 @@ def _show(rows: np.ndarray, shape: tuple[int, int] | None, columns: int | None, 
     height, width = shape or (math.isqrt(size),) * 2
     if height * width != size:
         raise ValueError(f"rows of {size} values are not images of {height} x {width}; pass shape=(height, width)")
-    columns = math.ceil(math.sqrt(count)) if columns is None else check("columns", columns, rules.integer(1))
+    columns = math.ceil(math.sqrt(count)) if columns is None else rules.check("columns", columns, rules.integer(1))
     tiles = np.pad(rows.reshape(-1, height, width), ((0, -count % columns), (0, 1), (0, 1)), constant_values=np.nan)
     grid = tiles.reshape(-1, columns, height + 1, width + 1).swapaxes(1, 2).reshape(-1, columns * (width + 1))
     ax = ax or pyplot.subplots(layout="constrained")[1]

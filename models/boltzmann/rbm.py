@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 import graphdl as gd
 
 from ..base import check_rows, map_rows, rules
-from .common import Generative, check
+from .common import Generative
 from .inputs import dense
 from .pretraining import Data, Pretraining, center
 
@@ -74,11 +74,13 @@ class RBM(Generative):
 
     def sample(self, n_samples: int = 1, *, steps: int = 1000, mean: bool = False, random_state: Any = None) -> Any:
         """Rows from independent chains of `steps` Gibbs steps. With `mean` the last draw is replaced by its mean."""
-        return self._generate(np.full(check("n_samples", n_samples, rules.integer(1)), -1), steps, mean, random_state)
+        return self._generate(
+            np.full(rules.check("n_samples", n_samples, rules.integer(1)), -1), steps, mean, random_state
+        )
 
     def gibbs(self, X: Any, *, steps: int = 1, random_state: Any = None) -> np.ndarray:
         """Where `steps` Gibbs steps lead from each row."""
-        X, steps = self._rows(X), int(check("steps", steps, rules.integer(1)))
+        X, steps = self._rows(X), int(rules.check("steps", steps, rules.integer(1)))
         machine, scale, generator = self._stack.top, self._stack.scale, self._draws(random_state)
 
         def step(v: gd.Tensor, _: None) -> tuple[gd.Tensor, None]:
@@ -91,7 +93,7 @@ class RBM(Generative):
 
         The mean is over `steps` Gibbs steps with the known values held, after a quarter as many to settle.
         """
-        generator, steps = self._draws(random_state), int(check("steps", steps, rules.integer(1)))
+        generator, steps = self._draws(random_state), int(rules.check("steps", steps, rules.integer(1)))
         X, machine, scale = check_rows(self, X, reset=False, allow_nan=True), self._stack.top, self._stack.scale
 
         def fill(x: Any) -> gd.Tensor:

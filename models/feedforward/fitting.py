@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 import graphdl as gd
 
-from ..base import Batches, EarlyStopping, Estimator, Rows, check_rows, hold_out, map_rows, rules
+from ..base import Batches, EarlyStopping, Estimator, Rows, check_rows, hold_out, map_rows, rules, warn
 from .network import OPTIMIZERS, Learner, Network
 
 
@@ -143,7 +142,7 @@ class FeedForward(Estimator, ABC):
                 f"the loss rose to {max(losses):.3g} and ended at {losses[-1]:.3g}, where guessing gives {guess:.3g}"
             )
             message = f"{type(self).__name__} diverged: {course}; {self._cure()}"
-            warnings.warn(message, ConvergenceWarning, stacklevel=5)
+            warn(message, ConvergenceWarning)
 
     def _mean_loss(self, X: Rows, y: np.ndarray, weights: np.ndarray, rows: np.ndarray) -> float:
         with gd.no_grad():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
@@ -14,7 +13,7 @@ from tqdm.auto import tqdm
 
 import graphdl as gd
 
-from ..base import Estimator, check_labels, check_rows, encode_labels, find_classes, rules
+from ..base import Estimator, check_labels, check_rows, encode_labels, find_classes, rules, warn
 
 _WORTH_COMPILING = 1 << 16  # entries times classes
 
@@ -57,7 +56,7 @@ class StumpSelector(SelectorMixin, Estimator):
             labels = check_labels(self, y, presence.shape[0])
             classes = find_classes(labels)
             if np.isin(presence.sum(0), (0, len(labels))).all():
-                warnings.warn("no column of X is 0 in some rows only, so the choice is arbitrary", stacklevel=3)
+                warn("no column of X is 0 in some rows only, so the choice is arbitrary")
             signs = gd.where(encode_labels(labels, classes)[:, None] == gd.arange(len(classes)), 1, -1)
             weights = gd.full(signs.shape, 1 / signs.size, gd.float64)
             matrix = gd.SparseMatrix.from_scipy(presence.astype(np.float64), max(presence.nnz, 1))

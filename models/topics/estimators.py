@@ -76,8 +76,8 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable):
     def sample(self, lengths: Any, *, steps: int = 200, random_state: Any = None) -> sparse.csr_array:
         """The counts of one new document for each of `lengths`. Unless the likelihood is exact, each takes `steps`."""
         self._check_ready()
-        _check("steps", steps, rules.integer(1))
-        _check("random_state", random_state, rules.COMMON["random_state"])
+        rules.check("steps", steps, rules.integer(1))
+        rules.check("random_state", random_state, rules.COMMON["random_state"])
         lengths, generator = check_lengths(lengths, MAX_BATCH_WORDS), make_generator(random_state)
         totals = lengths + self._extra(lengths)
         if self._is_exact():
@@ -92,7 +92,7 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable):
         `vocabulary` is `vectorizer.get_feature_names_out()`. Without it, words are column names or numbers.
         """
         check_is_fitted(self)
-        _check("n_words", n_words, rules.integer(1))
+        rules.check("n_words", n_words, rules.integer(1))
         if vocabulary is None:
             vocabulary = getattr(self, "feature_names_in_", np.arange(self.n_features_in_))
         if (names := np.asarray(vocabulary)).shape != (self.n_features_in_,):
@@ -176,7 +176,7 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable):
 
     def _mean_log_probability(self, X: Any, average: str) -> float:
         self._check_ready()
-        _check("average", average, rules.one_of("document", "corpus"))
+        rules.check("average", average, rules.one_of("document", "corpus"))
         counts, lengths = self._counts(X)
         if not (used := lengths > 0).any():
             raise ValueError("all the documents of X are empty, and perplexity is an average over words")
@@ -228,7 +228,7 @@ class OverReplicatedSoftmax(TopicModel):
 
     def partial_fit(self, X: Any, y: Any = None, *, stage: str | None = None) -> Self:
         """One more pass of "pretraining" or "full" training. By default it goes on with the last stage."""
-        _check("stage", stage, rules.one_of("pretraining", "full", None))
+        rules.check("stage", stage, rules.one_of("pretraining", "full", None))
         history = getattr(self, "history_", None)
         return self._fit(X, stage or (history[-1]["stage"] if history else "pretraining"), partial=True)
 
@@ -260,8 +260,3 @@ class OverReplicatedSoftmax(TopicModel):
         else:
             function = functools.partial(model.log_weight_bound, steps=max(self.mean_field_steps, _BOUND_UPDATES))
         return map_rows(gd.compile(function), counts, lengths, self._extra(lengths), block=block)
-
-
-def _check(name: str, value: Any, rule: rules.Rule) -> None:
-    if not rule.accepts(value):
-        raise ValueError(f"{name} must be {rule.description}, not {value!r}")
