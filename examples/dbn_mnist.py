@@ -22,7 +22,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--only", choices=PARTS, nargs="+", default=PARTS)
 parser.add_argument("--layers", type=Path, help="a file for the two lower layers: read if it exists, else written")
 parser.add_argument("--plots", type=Path, help="a folder for pictures")
-parser.add_argument("--up-down-epochs", type=int, default=14)
+parser.add_argument("--up-down-epochs", type=int, default=32)
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--quick", action="store_true")
 options = parser.parse_args()
@@ -69,9 +69,12 @@ if "baseline" in options.only:
     report("no pre-training", classifier.set_params(pretraining=None).fit(X, y), "2.4%")
 
 if "up-down" in options.only:
-    network = lower.add_layer(X, sizes[2], y=y, init="random", epochs=12)
+    network = lower.set_params(weight_decay=2e-5).add_layer(X, sizes[2], y=y, init="random", epochs=20)
     report("greedy, with label units", network, "2.49%")
-    network.set_params(weight_decay=2e-5).wake_sleep(X, y, epochs=options.up_down_epochs, learning_rate=0.05)
+    # Short chains lower the error sooner. Long ones then remove the false modes that free sampling would fall into.
+    late = max(options.up_down_epochs // 4, 1)
+    network.wake_sleep(X, y, epochs=options.up_down_epochs - late, learning_rate=0.08, gibbs_steps=3)
+    network.wake_sleep(X, y, epochs=late, learning_rate=0.03, gibbs_steps=15)
     report(f"after {options.up_down_epochs} epochs of up-down", network, "1.25% after 359")
     drawn = network.sample(10, y=network.classes_, mean=True)
     agreement = np.mean(network.predict(drawn) == network.classes_.repeat(10))

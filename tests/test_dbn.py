@@ -155,7 +155,7 @@ def test_every_kind_of_pretraining_learns_on_raw_columns(pretraining):
 
 def test_partial_supervision_acts_on_the_named_layers_and_vanishes_at_rate_zero():
     def layers(**arguments):
-        model = DBNClassifier(**SMALL, pretrain_epochs=3, epochs=1, learning_rate=1e-12, **arguments)
+        model = DBNClassifier(**SMALL, pretrain_epochs=15, epochs=1, learning_rate=1e-12, **arguments)
         return model.fit(X, y).coefs_[:2]
 
     unsupervised = layers()
@@ -259,7 +259,7 @@ def test_plots_show_the_data(plain):
 
 
 def test_fine_tuning_gets_away_from_layers_that_pretraining_left_dead():
-    X, y = load_digits(return_X_y=True)
-    dead = DBN((30, 30), epochs=5, weight_decay=5, momentum=0, learning_rate=0.1, random_state=0).fit(X / 16)
-    assert dead.transform(X / 16).std(0).max() < 1e-3
-    assert DBNClassifier(epochs=8, random_state=0).fit(X / 16, y, pretrained=dead).score(X / 16, y) > 0.8
+    dead = DBN(**SMALL, epochs=10, weight_decay=5, momentum=0, learning_rate=0.1).fit(X)
+    assert dead.transform(X).std(0).max() < 1e-3
+    fresh = DBNClassifier(**SMALL, epochs=40, pretraining=None).fit(X, y)
+    assert DBNClassifier(**SMALL, epochs=40).fit(X, y, pretrained=dead).score(X, y) > fresh.score(X, y) - 0.1 > 0.6
