@@ -13,7 +13,7 @@ from graphdl.models.stacking.plots import plot_depth
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--width", type=int, default=3000)
 parser.add_argument("--modules", type=int, default=3)
-parser.add_argument("--steps", type=int, default=15)
+parser.add_argument("--steps", type=int, default=25)
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--plot", metavar="FILE", help="where to draw the error against depth")
 parser.add_argument("--save", metavar="FILE", help="where to save the model")
@@ -30,8 +30,8 @@ model = DSNClassifier(
     200 if options.quick else options.width,
     options.modules,
     n_steps=options.steps,
-    alpha=1e-3,
-    rbm=RBM(epochs=12, batch_size=100),
+    scale=False,
+    rbm=RBM(epochs=20, batch_size=100, learning_rate=0.02, weight_decay=2e-5, sample_visible=False),
     rbm_rows=len(X_train),
     validation_fraction=0.05,
     dtype="float32",
