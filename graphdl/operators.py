@@ -47,7 +47,11 @@ def _binary(name: str, swapped: bool = False) -> Callable[[Any, Any], Tensor]:
 
 
 def _method(name: str) -> Callable[..., Tensor]:
-    return lambda self, *args, **kwargs: FUNCTIONS[name](self, *args, **kwargs)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        return FUNCTIONS[name](self, *args, **kwargs)
+
+    method.__doc__ = f"`gd.{name}` of this tensor."
+    return method
 
 
 class Operators:
@@ -106,6 +110,7 @@ class Operators:
         return _At(self)
 
     def reshape(self, *shape: Any) -> Tensor:
+        """`gd.reshape`, with the sizes in a tuple or one by one."""
         return FUNCTIONS["reshape"](self, shape[0] if len(shape) == 1 else shape)
 
     def __setitem__(self, index: Any, value: Any) -> None:

@@ -127,9 +127,11 @@ class Tensor(Operators):
         return np.array(self._data(".numpy()"), order="C")
 
     def item(self) -> Any:
+        """The only element, as a Python number."""
         return self._only(".item()").item()
 
     def tolist(self) -> Any:
+        """The data as nested lists."""
         return self._data(".tolist()").tolist()
 
     def _read(self) -> Tensor:

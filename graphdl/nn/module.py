@@ -69,6 +69,7 @@ class Module(Watched):
         pass
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What a call of the module computes. Subclasses define it."""
         raise NotImplementedError(f"{type(self).__name__} must define forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -86,6 +87,7 @@ class Module(Watched):
         return vars(self).items()
 
     def named_parameters(self) -> list[tuple[str, Variable]]:
+        """`parameters()`, with their dotted names."""
         return [(path, x) for path, x in walk(self) if isinstance(x, Variable) and x.trainable]
 
     def parameters(self) -> list[Variable]:
@@ -93,6 +95,7 @@ class Module(Watched):
         return [x for _, x in self.named_parameters()]
 
     def named_modules(self) -> list[tuple[str, Module]]:
+        """This module and all inside it, with their dotted names."""
         return [(path, x) for path, x in walk(self) if isinstance(x, Module)]
 
     def modules(self) -> list[Module]:
@@ -100,6 +103,7 @@ class Module(Watched):
         return [x for _, x in self.named_modules()]
 
     def named_children(self) -> list[tuple[str, Module]]:
+        """The modules directly inside this one, with their names."""
         inside = walk(self, lambda x: () if isinstance(x, Module) and x is not self else parts_of(x))
         return [(path, x) for path, x in inside if isinstance(x, Module) and x is not self]
 
@@ -128,11 +132,13 @@ class Module(Watched):
             variable.assign(value)
 
     def train(self, mode: bool = True) -> Self:
+        """Set `training` here and in every module inside."""
         for module in self.modules():
             module.training = bool(mode)
         return self
 
     def eval(self) -> Self:
+        """`train(False)`."""
         return self.train(False)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -143,6 +149,7 @@ class Module(Watched):
         return self
 
     def zero_grad(self) -> None:
+        """Drop the pending gradient of every parameter."""
         for parameter in self.parameters():
             parameter.grad = None
 

@@ -239,6 +239,7 @@ class DBN(Layered, Generative):
 
     @available_if(_has_labels)
     def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`."""
         X = self._rows(X)
         return self._map(self._stack.label_log_probabilities, X)
 

@@ -241,6 +241,7 @@ class DBNClassifier(ClassifierMixin, Supervised):
         return gd.softmax(self._predictor(x), 1)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`."""
         return gd.log_softmax(self._scores(X), 1).numpy()
 
 

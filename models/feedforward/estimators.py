@@ -69,6 +69,7 @@ class Classifier(ClassifierMixin, FeedForward):
 
     @available_if(_has_probabilities)
     def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`."""
         return gd.log_softmax(self._class_scores(X), 1).numpy()
 
     def _dense_output(self, x: gd.Tensor) -> gd.Tensor:

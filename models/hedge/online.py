@@ -88,6 +88,7 @@ class OneAtATime(StreamLearner):
         return model.set_params(**new_params or {})
 
     def mutate(self, new_attrs: dict[str, Any]) -> None:
+        """river's name for `set_params`."""
         self.set_params(**new_attrs)
 
     def _get_params(self) -> dict[str, Any]:
