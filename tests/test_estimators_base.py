@@ -195,6 +195,7 @@ def test_unusable_labels_are_named(labels, message):
         (np.ma.masked_equal([[1, 2], [-999, 3]], -999), "NaN in row 1, column 0"),
         ([[1, None], [2, 3]], "NaN in row 0, column 1"),
         (pd.DataFrame({"n": pd.array([1, None], "Int64"), "s": ["1", "2"]}), "NaN in row 1, column 'n'"),
+        (pd.DataFrame({"n": [1, pd.NA]}, dtype=object), "NaN in row 1, column 'n'"),
         (pd.DataFrame({"n": [1], "day": pd.to_datetime(["2020-01-01"])}), "row 0, column 'day'"),
         (pd.DataFrame({"n": [1], "sex": pd.Categorical(["F"])}), "'F' in row 0, column 'sex'.*OneHotEncoder"),
     ],
@@ -224,8 +225,3 @@ def test_labels_come_back_as_they_were(labels):
     expected = labels if isinstance(labels, list) else labels.tolist()
     found = models.LinearClassifier(random_state=0).fit([[0], [1]], labels).predict([[0], [1]]).tolist()
     assert [(label, type(label)) for label in found] == [(label, type(label)) for label in expected]
-
-
-def test_a_missing_value_in_a_column_of_objects_is_named():
-    with pytest.raises(ValueError, match="<NA>' in row 1, column 'a'"):
-        models.LinearClassifier().fit(pd.DataFrame({"a": [1, pd.NA]}, dtype=object), [0, 1])

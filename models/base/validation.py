@@ -108,7 +108,9 @@ def _refuse_text(X: Any, columns: list[Any] | None) -> None:
     except (ValueError, TypeError):
         return
     for (row, column), cell in np.ndenumerate(table if table.ndim == 2 else np.empty((0, 0))):
-        if hasattr(cell, "isoformat") or repr(cell) == "<NA>" or (isinstance(cell, str) and not _reads_as_number(cell)):
+        if type(cell).__name__ == "NAType":
+            raise ValueError(f"Input X contains NaN in {_place(row, column, columns)}, as pandas' NA") from None
+        if hasattr(cell, "isoformat") or (isinstance(cell, str) and not _reads_as_number(cell)):
             raise ValueError(
                 f"X must hold numbers, but has {str(cell)[:50]!r} in {_place(row, column, columns)}; "
                 "correct the value, or encode the column first (categories with OneHotEncoder)"
