@@ -48,8 +48,8 @@ def test_a_seed_restarts_a_stream_and_streams_leave_each_other_alone(run):
 def test_uniform_and_normal_distributions(run, dtype):
     u, z = run(lambda: (random.uniform(N, -1, 3, dtype=dtype), random.normal(N, 2, 0.5, dtype=dtype)))()
     assert u.dtype == z.dtype == dtype
-    assert scipy.stats.kstest(u.numpy(), "uniform", (-1, 4)).pvalue > SIGNIFICANCE
-    assert scipy.stats.kstest(z.numpy(), "norm", (2, 0.5)).pvalue > SIGNIFICANCE
+    assert scipy.stats.kstest(u.numpy(), scipy.stats.uniform(-1, 4).cdf).pvalue > SIGNIFICANCE
+    assert scipy.stats.kstest(z.numpy(), scipy.stats.norm(2, 0.5).cdf).pvalue > SIGNIFICANCE
 
 
 def test_neighbouring_elements_draws_and_seeds_are_independent():

@@ -39,7 +39,9 @@ _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "plats
 _DICT_VIEWS: Any = type({}.keys()) | type({}.values()) | type({}.items())
 _READS_EVERY_ATTRIBUTE = {"vars", "__dict__", "asdict", "astuple"}
 # Python calls these methods without the code naming them. Those left out read every attribute, for no arithmetic.
-_SPECIAL_METHOD = re.compile(r"__(?!(init|new|repr|str|eq|hash|[gs]etstate|reduce|reduce_ex|setattr|delattr)__)\w+__")
+_SPECIAL_METHOD = re.compile(
+    r"__(?!(init|new|repr|str|eq|hash|[gs]etstate|reduce|reduce_ex|setattr|delattr|annotate\w*)__)\w+__"
+)
 
 
 def find_guards(function: Callable[..., Any], arguments: Collection[Any]) -> Guards:

@@ -168,12 +168,15 @@ def test_failed_linear_algebra_raises():
             call()
 
 
-def test_ctrl_c_waits_for_whole_steps(monkeypatch):
+def test_ctrl_c_waits_for_whole_steps(monkeypatch, request):
     from graphdl.backends.cupy.commands import Commands
 
     a, b = (gd.Variable(np.zeros(n), device="cuda") for n in (2, 3))
     step = gd.compile(lambda x: (a.assign(a + x), b.assign(b + x)))
     step(np.array(0.0))
+    # A process that a shell started in the background ignores the signal.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     point_at = Commands.point_at
     monkeypatch.setattr(Commands, "point_at", lambda *args: (os.kill(os.getpid(), signal.SIGINT), point_at(*args)))
     with pytest.raises(KeyboardInterrupt) as caught:
