@@ -50,7 +50,7 @@ def lower_layers() -> DBN:
         if model.layer_sizes_ != (X.shape[1], *sizes[:2]):
             parser.error(f"{options.layers} holds layers of other sizes, {model.layer_sizes_}")
         return model.set_params(**common)
-    model = DBN(sizes[:2], epochs=20, sample_visible=False, **common).fit(X)
+    model = DBN(sizes[:2], epochs=50, sample_visible=False, **common).fit(X)
     if options.layers:
         model.save(options.layers)
     return model
@@ -62,7 +62,7 @@ if {"backprop", "up-down"} & set(options.only):
         plot_filters(lower).figure.savefig(options.plots / "filters.png", dpi=150)
 
 if "backprop" in options.only:
-    pretrained = copy.deepcopy(lower).add_layer(X, sizes[2], init="random", epochs=10)
+    pretrained = copy.deepcopy(lower).add_layer(X, sizes[2], init="random", epochs=25)
     report("pre-trained, then back-propagation", classifier.fit(X, y, pretrained=pretrained), "1.2%")
 
 if "baseline" in options.only:
