@@ -132,3 +132,8 @@ def test_a_nan_that_matters_reaches_the_gradient(run):
 def test_the_singular_values_of_lstsq_refuse_a_gradient(run):
     with pytest.raises(gd.GradientError, match="singular values"):
         run(gd.grad(lambda a: gd.linalg.lstsq(a, [1.0, 2.0])[3][0]))(np.eye(2))
+
+
+def test_an_unselected_chain_of_nan_is_harmless_at_higher_orders(run):
+    second = gd.grad(gd.grad(lambda x: gd.where(x > 0, gd.tanh(gd.log(gd.sqrt(x))), x**3)))
+    assert [run(f)(np.array(-2.0)).item() for f in (second, gd.grad(second))] == [-12, 6]

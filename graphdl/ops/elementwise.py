@@ -73,8 +73,13 @@ def _softmax_share(g: Tensor, out: Tensor, a: Operand, b: Operand) -> Tensor:
     return chain(g, sigmoid(where(isinf(a) & (a == b), 0, a - b)))
 
 
+def _chain_derivative(h: Tensor, out: Tensor, g: Operand, d: Operand) -> Tensor:
+    # Where g is zero, d had no effect, even if a later link of the chain makes h NaN.
+    return chain(where(equal(g, 0) & ~isfinite(h), 0, h), g)
+
+
 # `chain(g, d)` is g * d, but zero wherever g is. Its own derivative is a product's, so higher orders stay right.
-_CHAIN = _declare("chain", _like(np.multiply), lambda h, out, g, d: chain(h, d), lambda h, out, g, d: chain(h, g))
+_CHAIN = _declare("chain", _like(np.multiply), lambda h, out, g, d: chain(h, d), _chain_derivative)
 
 
 def chain(g: Operand, derivative: Operand) -> Tensor:
