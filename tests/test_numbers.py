@@ -211,3 +211,8 @@ def test_a_product_of_mostly_zeros_still_meets_nan_and_infinity(backend, dtype, 
         with np.errstate(invalid="ignore"):
             expected = np.einsum("ik,kj->ij", a, b)
         np.testing.assert_array_equal(product(a, b, b.T.copy()), [expected, expected + 1])
+
+
+@pytest.mark.parametrize("shape", [(1,), (1, 1), (3,)])
+def test_the_root_of_minus_infinity_is_nan_at_any_size(run, shape):
+    assert np.isnan(run(lambda x: gd.asarray(x) ** 0.5)(np.full(shape, -INF)).numpy()).all()

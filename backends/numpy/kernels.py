@@ -48,6 +48,8 @@ _power = _widening(np.power)
 
 
 def _pow(x: Array, p: Array) -> Array:
+    if getattr(p, "size", 0) == 1 and p.ndim <= np.ndim(x):
+        p = p.reshape(())  # NumPy takes a root for a scalar 0.5 alone, and that differs at -inf
     return np.square(x) if type(p) is int and p == 2 and np.result_type(x).kind == "f" else _power(x, p)
 
 
