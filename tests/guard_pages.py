@@ -95,6 +95,11 @@ def products_with_zeros(a, b, a_transposed, b_transposed):
     return products(gd.where(a > 1, a, 0), b, gd.where(a_transposed > 1, a_transposed, 0), b_transposed)[:3]
 
 
+def scatters(x):
+    rows = gd.arange(len(x)) % 9 * 7 % 9
+    return [gd.zeros((9, x.shape[1]), x.dtype).at[rows].add(x * x), x[:9].at[rows].set(x), x.at[rows].add(x[::-1]).T]
+
+
 def walks(x):
     rows = gd.tensor([-1, 0, -1])
     reductions = [f(x, axis) for f in (gd.sum, gd.max, gd.cumulative_sum) for axis in (0, 1)]
@@ -120,6 +125,8 @@ def samples():
         yield Sample(products_with_zeros, (m, k), (k, n), (k, m), (n, k), dtype=dtype)
     for shape, dtype in [((19, 37), "float32"), ((3, 1029), "float64"), ((17, 5), "uint8"), ((5, 3), "bool")]:
         yield Sample(walks, shape, dtype=dtype)
+    for shape, dtype in [((45, 50), "float32"), ((45, 192), "float64"), ((11, 128), "uint8")]:
+        yield Sample(scatters, shape, dtype=dtype)
     for batch, width in [(1, 35), (50, 256)]:
         yield Sample(training, (67, width), (10, width), (batch, 67), variables=2)
 
@@ -154,6 +161,7 @@ def print_digest():
     large = [
         Sample(products, (130, 1100), (1100, 150), (1100, 130), (150, 1100), style="smooth"),
         Sample(products_with_zeros, (130, 1100), (1100, 350), (1100, 130), (350, 1100), style="smooth"),
+        Sample(scatters, (2000, 320), style="smooth"),
         Sample(walks, (701, 1031), style="smooth"),
         Sample(lambda x: [gd.sum(gd.exp(x)), gd.softmax(x, 0)], (1031, 701), style="smooth"),
         Sample(training, (300, 512), (10, 512), (128, 300), style="smooth", variables=2),

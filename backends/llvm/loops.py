@@ -7,12 +7,14 @@ import numpy as np
 
 from graphdl.dtypes import float32, float64
 
+from ..lowering import Kernel
 from ..numpy.kernels import LONG_SUM
 from .elementwise import add, astype, maximum, minimum
 from .emitter import SCALAR, Emitter, Lanes, Work, cycles_of, lanes_for
 from .ir import Index, Register
 
 _BLOCK = 1024
+_STRIPE = 64
 _COMBINE = {"sum": add, "cumulative_sum": add, "max": maximum, "min": minimum}
 
 
@@ -25,8 +27,35 @@ def emit_elementwise(emitter: Emitter) -> Work:
     def visit(position: list[Index], lanes: Lanes) -> None:
         emitter.run(kernel.body, position, lanes)
 
+    if _scatters_long_rows(kernel):
+        return _emit_scatter_by_columns(emitter, lanes)
     units = emitter.sweep(lanes, _BLOCK, visit)
     return Work(units, 0 if kernel.ordered else math.prod(kernel.shape) * cycles_of(kernel.body))
+
+
+def _scatters_long_rows(kernel: Kernel) -> bool:
+    if not kernel.ordered or len(kernel.shape) != 2:
+        return False
+    target = kernel.accesses[kernel.body[-1].attr[0]]
+    # Threads that shared a cache line would be slower than one alone.
+    return target.strides == (0, 1) and kernel.shape[1] >= 2 * _STRIPE and kernel.shape[1] % _STRIPE == 0
+
+
+def _emit_scatter_by_columns(emitter: Emitter, lanes: int) -> Work:
+    """Only the writes to one column must keep their order, so threads can take stripes of columns."""
+    f, kernel = emitter.function, emitter.kernel
+    rows, columns = kernel.shape
+    start, stop = f.argument("begin") * _STRIPE, f.argument("end") * _STRIPE
+
+    def one_row(i: Index) -> None:
+        def one_stripe(left: Index) -> None:
+            for j in range(0, _STRIPE, lanes):
+                emitter.run(kernel.body, [i, left + j], Lanes(1, lanes, lanes))
+
+        f.loop(start, stop, _STRIPE, one_stripe)
+
+    f.loop(0, rows, 1, one_row)
+    return Work(columns // _STRIPE, rows * columns * cycles_of(kernel.body))
 
 
 def emit_reduction(emitter: Emitter) -> Work:

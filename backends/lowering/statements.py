@@ -78,9 +78,9 @@ class Translation:
         self.kept.add(view.buffer)
         return view.buffer
 
-    def _new(self, shape: Shape, dtype: np.dtype) -> View:
+    def _new(self, shape: Shape, dtype: np.dtype, row_length: int | None = None) -> View:
         like = self._layouts.get(self._node) if self._node and self._node.op.name != "scan" else None
-        buffer = Buffer(shape, dtype, row_length=like.row_length if like and like.shape == shape else None)
+        buffer = Buffer(shape, dtype, row_length=like.row_length if like and like.shape == shape else row_length)
         self._own.add(buffer)
         return buffer.view()
 
@@ -95,9 +95,9 @@ class Translation:
     def _define(self, op: str, shape: Shape, dtype: np.dtype, *operands: View, attr: Any = None) -> View:
         return self._write(op, self._new(shape, dtype), *operands, attr=attr)
 
-    def _started_from(self, view: View) -> View:
+    def _started_from(self, view: View, row_length: int | None = None) -> View:
         """A new buffer that holds a copy of `view`, for later statements to change."""
-        return self._write("copy", self._new(view.shape, view.buffer.dtype), view, defines=False)
+        return self._write("copy", self._new(view.shape, view.buffer.dtype, row_length), view, defines=False)
 
     def _translate(self, node: Node, operands: list[View]) -> list[View]:
         name, (shape, dtype), attrs = node.op.name, node.types[0], node.attrs
@@ -147,7 +147,9 @@ class Translation:
         return self._define("gather", shape, dtype, *_by_rows(x, rows), attr=x.strides[0])
 
     def _scatter(self, shape: Shape, dtype: np.dtype, x: View, rows: View, values: View, add: bool) -> View:
-        result = self._started_from(x)
+        # Sums that start from a constant may have any layout, and a row is added to sooner if it starts on a line.
+        padded = self._for_caches and not any(x.strides) and values.size > 4 * x.size
+        result = self._started_from(x, padded_row_length(shape, dtype) if padded else None)
         if result.size:
             target, rows = _by_rows(result, rows)
             self._write("scatter", target, values, rows, attr=result.strides[0], defines=False, adds=add, base=x.buffer)

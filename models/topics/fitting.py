@@ -21,6 +21,7 @@ _AUTO_UPDATES, _AUTO_EPOCHS = 4000, (4, 100)
 _UPDATES_TO_HALF_RATE = 2000
 _MAX_EXACT_TABLE = 1 << 26
 _ALWAYS_PADDED = 256
+_STEADY_STEPS = 8  # from so many batches on, the parts of one corpus need about the same padding
 
 AUTO = rules.one_of("auto")
 
@@ -148,7 +149,9 @@ class Trainable(Estimator):
         def run_epoch(epoch: int) -> Iterator[tuple[int, float]]:
             sweeps = last if partial else first + (last - first + 1) * epoch // epochs
             done = self._learner.steps_taken() if partial else epoch * batches.steps
-            for batch in batches.chunks(host_generator(self._generator), coarse=partial):
+            for batch in batches.chunks(
+                host_generator(self._generator), coarse=partial and batches.steps < _STEADY_STEPS
+            ):
                 steps = done + np.arange(len(batch.draws))
                 pace = 1 / (1 + steps / _UPDATES_TO_HALF_RATE) if partial else 1 - steps / (epochs * batches.steps)
                 repeats = (np.full(len(steps), count, np.int64) for count in (sweeps, updates))
