@@ -1,7 +1,7 @@
 """Matrix products, in tiles that fit the vector registers, each followed at once by the kernel's body.
 
-A unit of work is a block of rows times a panel of columns. Every element is summed in one fixed order, so the result
-does not depend on how the units are shared out.
+A unit of work is a block of rows times a panel of columns. The order of each sum depends on the shapes and the data
+alone, so the result does not depend on how the units are shared out.
 """
 
 from __future__ import annotations
