@@ -2,12 +2,12 @@
 
 from . import rules
 from .alerts import warn
-from .batches import Batches, map_rows
+from .batches import Batches, map_rows, spaced_rows
 from .estimator import Estimator
 from .labels import class_weights, encode_labels, find_classes
 from .scaling import Scaler
 from .training import DivergenceError, EarlyStopping, Snapshot, hold_out, host_generator, make_generator, train
-from .validation import Rows, check_labels, check_rows, check_targets, check_weights
+from .validation import Rows, check_labels, check_rows, check_targets, check_weights, is_pandas_na, is_reordered
 
 __all__ = [
     "Batches",
@@ -26,9 +26,12 @@ __all__ = [
     "find_classes",
     "hold_out",
     "host_generator",
+    "is_pandas_na",
+    "is_reordered",
     "make_generator",
     "map_rows",
     "rules",
+    "spaced_rows",
     "train",
     "warn",
 ]

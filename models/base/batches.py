@@ -123,3 +123,8 @@ def _capacity(lengths: np.ndarray) -> int:
 
 def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
+
+
+def spaced_rows(X: Any, most: int) -> Any:
+    """At most `most` rows, evenly spread, for a quick look at the data."""
+    return X[:: -(-X.shape[0] // most)]

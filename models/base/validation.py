@@ -72,6 +72,16 @@ def check_weights(sample_weight: Any, rows: int) -> np.ndarray:
     return weights
 
 
+def is_pandas_na(value: Any) -> bool:
+    return type(value).__name__ == "NAType"
+
+
+def is_reordered(table: Any, names: Any) -> bool:
+    """Whether `table` has the columns `names`, but in another order."""
+    given, names = list(getattr(table, "columns", ())), list(names)
+    return given != names and set(given) == set(names)
+
+
 def _require(estimator: Any, y: Any) -> None:
     if y is None:
         raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None")
@@ -108,7 +118,7 @@ def _refuse_text(X: Any, columns: list[Any] | None) -> None:
     except (ValueError, TypeError):
         return
     for (row, column), cell in np.ndenumerate(table if table.ndim == 2 else np.empty((0, 0))):
-        if type(cell).__name__ == "NAType":
+        if is_pandas_na(cell):
             raise ValueError(f"Input X contains NaN in {_place(row, column, columns)}, as pandas' NA") from None
         if hasattr(cell, "isoformat") or (isinstance(cell, str) and not _reads_as_number(cell)):
             raise ValueError(

@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_array, check_is_fitted
 import graphdl as gd
 from graphdl.random import Generator
 
-from ..base import Batches, Estimator, Rows, check_rows, make_generator, map_rows, rules, warn
+from ..base import Batches, Estimator, Rows, check_rows, is_reordered, make_generator, map_rows, rules, warn
 from . import likelihood
 from .inputs import InputScale, suitable_units
 from .learning import ContrastiveDivergence, Head, Settings, default_rate
@@ -203,8 +203,7 @@ class Generative(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzmann):
     def inverse_transform(self, X: Any) -> np.ndarray:
         """The mean of the visible units for these values of the top hidden units, in the units of the data."""
         check_is_fitted(self)
-        given, names = list(getattr(X, "columns", ())), self.get_feature_names_out().tolist()
-        if given != names and set(given) == set(names):
+        if is_reordered(X, self.get_feature_names_out()):
             raise ValueError("the columns of X must be in the same order as transform gave them")
         X = check_array(X, input_name="X")
         if X.shape[1] != self.layer_sizes_[-1]:

@@ -9,7 +9,7 @@ from scipy import sparse
 
 import graphdl as gd
 
-from ..base import Rows, Scaler
+from ..base import Rows, Scaler, spaced_rows
 from .units import UNITS, Binary, Gaussian
 
 _ROUNDING = 1e-6
@@ -104,7 +104,7 @@ def _are_grey_levels(X: Rows) -> bool:
     """Whether `X` is in [0, 1] and varies much as bits would. Less drowns in the noise of binary units."""
     if not _is_unit_range(float(X.min()), float(X.max())):
         return False
-    rows = X[:: -(-X.shape[0] // _ROWS_FOR_CONTRAST)].astype(np.float64)
+    rows = spaced_rows(X, _ROWS_FOR_CONTRAST).astype(np.float64)
     mean, squares = column_means(rows), column_means(rows.power(2) if sparse.issparse(rows) else rows**2)
     variance_of_bits = mean @ (1 - mean) * (1 - 1 / rows.shape[0])  # a lone row is no evidence against them
     return bool(np.sum(squares - mean**2) >= _LEAST_CONTRAST * variance_of_bits)

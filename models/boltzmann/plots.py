@@ -27,11 +27,8 @@ def plot_filters(
     They are drawn as they act on scaled input, or a column that hardly varies would outshine the rest.
     """
     check_is_fitted(model)
-    weights = (
-        model._stack.machines[0]
-        .weights.numpy()[: model.n_features_in_]
-        .T[: rules.check("count", count, rules.integer(1))]
-    )
+    rules.check("count", count, rules.integer(1))
+    weights = model._stack.machines[0].weights.numpy()[: model.n_features_in_].T[:count]
     weights = weights / np.abs(weights).max(1, keepdims=True).clip(1e-30)
     return _show(weights, shape, columns, ax, cmap="RdBu_r", vmin=-1, vmax=1)
 

@@ -10,7 +10,7 @@ import numpy as np
 import graphdl as gd
 from graphdl import nn
 
-from ..base import Rows, map_rows
+from ..base import Rows, map_rows, spaced_rows
 from .inputs import column_means
 from .learning import Learner, Settings
 from .stack import Stack
@@ -59,7 +59,7 @@ class Pretraining(nn.Module):
 def center(stack: Stack, layer: int, data: Data) -> None:
     """Start the visible biases of a layer from the mean of what it will see."""
     X, y, _ = data
-    machine, rows = stack.machines[layer], np.arange(0, X.shape[0], -(-X.shape[0] // _ROWS_FOR_MEAN))
+    machine, rows = stack.machines[layer], spaced_rows(np.arange(X.shape[0]), _ROWS_FOR_MEAN)
     with gd.no_grad():
         if layer:
             mean = gd.mean(map_rows(gd.compile(lambda x: stack.means(x, layer)), X, rows=rows), 0)

@@ -170,7 +170,7 @@ class Supervised(Layered, ABC):
 
     def _revive(self, X: Rows) -> None:
         """A layer that found no structure has nearly constant units, from which fine-tuning could not get away."""
-        stack, rows = self._stack, X[:: -(-X.shape[0] // _PROBE_ROWS)]
+        stack, rows = self._stack, base.spaced_rows(X, _PROBE_ROWS)
         x = gd.SparseMatrix.from_scipy(rows) if sparse.issparse(rows) else gd.tensor(rows)
         with gd.no_grad():
             for depth, machine in enumerate(stack.machines):

@@ -18,10 +18,6 @@ def is_named(x: Any) -> bool:
     return hasattr(x, "items") and getattr(x, "ndim", 1) == 1
 
 
-def is_pandas_na(value: Any) -> bool:
-    return type(value).__name__ == "NAType"
-
-
 def as_row(x: Any) -> list[Any]:
     """The values of an event that has no names."""
     if isinstance(x, list | tuple):

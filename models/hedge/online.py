@@ -12,7 +12,8 @@ import numpy as np
 
 import graphdl as gd
 
-from .events import as_labels, as_row, in_fixed_order, is_named, is_pandas_na
+from ..base import is_pandas_na
+from .events import as_labels, as_row, in_fixed_order, is_named
 from .learner import StreamLearner
 
 

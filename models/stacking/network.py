@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 import graphdl as gd
 
-from ..base import Estimator, Rows, check_rows, host_generator, rules
+from ..base import Estimator, Rows, check_rows, host_generator, is_reordered, rules
 from ..boltzmann import RBM
 from . import blocks, intake, starts
 from .blocks import Chunk, Coding
@@ -144,8 +144,7 @@ class DeepStackingNetwork(Estimator, ABC):
         return self
 
     def _open_development(self, validation: tuple[Any, ...], y: Any) -> Shards:
-        names, known = (list(getattr(table, "columns", ())) for table in (validation[1], y))
-        if names != known and set(names) == set(known):
+        if is_reordered(validation[1], known := list(getattr(y, "columns", ()))):
             raise ValueError(f"the columns of y_val must be in the same order as those of y, {known}")
         try:
             return self._encode(intake.open_shards(self, validation, reset=False), reset=False)

@@ -7,7 +7,7 @@ import numpy as np
 
 import graphdl as gd
 
-from ..base import Rows
+from ..base import Rows, spaced_rows
 from .blocks import Coding
 
 STRATEGIES = ("previous", "rbm", "random")
@@ -24,7 +24,7 @@ def from_rbm(rbm: Any, rows: Rows, coding: Coding, fresh: Callable[[], gd.Tensor
     weights, factor = gd.tensor(rbm.components_.T, gd.float64), gd.tensor(coding.factor)[:, None]
     bias = coding.mean @ weights + rbm.intercept_hidden_
     start = gd.concat([gd.where(factor > 0, weights / factor, 0), bias[None]])
-    inputs = gd.matmul(rows[:: -(-rows.shape[0] // _PROBE_ROWS)].astype(np.float64), weights)
+    inputs = gd.matmul(spaced_rows(rows, _PROBE_ROWS).astype(np.float64), weights)
     lack = 1 - gd.mean(gd.var(inputs, 0)).item() ** 0.5 / _LEAST_SPREAD
     return start + lack * fresh() if lack > 0 else start
 

@@ -145,13 +145,12 @@ class Trainable(Estimator):
         recipe = Recipe(self.algorithm, self.reconstruction == "sample", stage == "full", *penalties)
         first, last = np.broadcast_to(self.gibbs_steps, 2)
         rate, updates = self._rate(), getattr(self, "mean_field_steps", 0)
+        coarse = partial and batches.steps < _STEADY_STEPS
 
         def run_epoch(epoch: int) -> Iterator[tuple[int, float]]:
             sweeps = last if partial else first + (last - first + 1) * epoch // epochs
             done = self._learner.steps_taken() if partial else epoch * batches.steps
-            for batch in batches.chunks(
-                host_generator(self._generator), coarse=partial and batches.steps < _STEADY_STEPS
-            ):
+            for batch in batches.chunks(host_generator(self._generator), coarse):
                 steps = done + np.arange(len(batch.draws))
                 pace = 1 / (1 + steps / _UPDATES_TO_HALF_RATE) if partial else 1 - steps / (epochs * batches.steps)
                 repeats = (np.full(len(steps), count, np.int64) for count in (sweeps, updates))
