@@ -1,7 +1,8 @@
 """Emitter: what the code of every kind of kernel shares.
 
-A kernel is `void(table, operands, begin, end)` and does the units of work in [begin, end). Operand i starts at
-`table[operands[2i]] + operands[2i + 1]`, so the same code serves any buffers.
+A kernel is `void(table, operands, begin, end, scratch)` and does the units of work in [begin, end). Operand i starts at
+`table[operands[2i]] + operands[2i + 1]`, so the same code serves any buffers. Kernels allocate nothing: `scratch` is
+memory that the running thread has to itself until the kernel returns.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from .ir import Function, Index, Module, Register
 from .runtime import BAD_VALUE, FAILED
 from .target import Target
 
+_PARAMETERS = "ptr %table, ptr %operands, i64 %begin, i64 %end, ptr noalias %scratch"
 _VARYING = ("gather", "root", "store", "check_range")
 _COSTS = {"divide": 8, "sqrt": 12, "uniform": 16, "gather": 8, "load": 2, "store": 3, "exp": 12, "sigmoid": 20}
 _COSTS |= dict.fromkeys(("expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "logaddexp"), 24)
@@ -58,7 +60,7 @@ def lanes_for(size: int, most: int) -> int:
 class Emitter:
     def __init__(self, module: Module, name: str, kernel: Kernel, target: Target) -> None:
         self.kernel, self.target = kernel, target
-        self.function = f = Function(module, name, "ptr %table, ptr %operands, i64 %begin, i64 %end")
+        self.function = f = Function(module, name, _PARAMETERS)
         self._elementwise = ELEMENTWISE | (avx512.OVERRIDES if target.vector_bits == 512 else {})
         self.pointers = []
         for i in range(len(kernel.accesses)):

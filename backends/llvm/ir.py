@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import numpy as np
 
 from graphdl.dtypes import bool_, int64, uint8
 
+_CACHE_LINE = 64
 _MOST_ON_STACK = 16 * 1024
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
 
@@ -201,14 +203,14 @@ class Function:
     def __init__(self, module: Module, name: str, parameters: str, attributes: str = "") -> None:
         self.module, self._header = module, f"define void @{name}({parameters}) nounwind {attributes}"
         module.functions[name] = self
+        self.scratch_size = 0  # the bytes that the caller must provide at `%scratch`
         self._entry: list[str] = []
         self._lines: list[str] = []
-        self._exit: list[str] = []
         self._count = 0
         self._block = "entry"
 
     def __str__(self) -> str:
-        return "\n".join([self._header + " {", "entry:", *self._entry, *self._lines, *self._exit, "ret void", "}"])
+        return "\n".join([self._header + " {", "entry:", *self._entry, *self._lines, "ret void", "}"])
 
     def _name(self) -> str:
         self._count += 1
@@ -255,21 +257,17 @@ class Function:
         return self.emit(text) if dtype is None else self.value(text, dtype, lanes)
 
     def scratch(self, dtype: np.dtype, count: int) -> str:
-        """Memory for the length of the call, on a cache line. Much comes from the heap: stacks may be small."""
-        name, size = "%" + self._name(), count * dtype.itemsize
+        """Memory for the length of the call, on a cache line.
+
+        Stacks may be small, so a large block is cut from the parameter `%scratch`, which only kernels have.
+        """
+        name = "%" + self._name()
+        size = count * dtype.itemsize
         if size <= _MOST_ON_STACK:
-            self._entry.append(f"{name} = alloca [{size} x i8], align 64")
+            self._entry.append(f"{name} = alloca [{size} x i8], align {_CACHE_LINE}")
             return name
-        self.module.declarations["malloc"] = "declare ptr @malloc(i64)"
-        self.module.declarations["free"] = "declare void @free(ptr)"
-        self._entry += [
-            f"{name}.block = call ptr @malloc(i64 {size + 64})",
-            f"{name}.address = ptrtoint ptr {name}.block to i64",
-            f"{name}.negated = sub i64 0, {name}.address",
-            f"{name}.gap = and i64 {name}.negated, 63",
-            f"{name} = getelementptr i8, ptr {name}.block, i64 {name}.gap",
-        ]
-        self._exit.append(f"call void @free(ptr {name}.block)")
+        self._entry.append(f"{name} = getelementptr i8, ptr %scratch, i64 {self.scratch_size}")
+        self.scratch_size += math.ceil(size / _CACHE_LINE) * _CACHE_LINE
         return name
 
     def offset(self, pointer: str, dtype: np.dtype, elements: Index) -> str:

@@ -25,6 +25,7 @@ _RECENT_PROGRAMS = 32
 class Code:
     address: int
     work: Work
+    scratch_size: int  # in bytes, for each thread that runs it
     engine: Engine  # owns the memory at `address`
 
 
@@ -64,6 +65,8 @@ def machine_code(kernels: Iterable[Kernel], target: Target) -> dict[Kernel, Code
             engine = Engine(str(module), target)
             _modules_built += 1
             for i, (kernel, work) in enumerate(zip(missing, works)):
-                found[kernel] = _alive[target, kernel] = Code(engine.address(f"kernel{i}"), work, engine)
+                name = f"kernel{i}"
+                code = Code(engine.address(name), work, module.functions[name].scratch_size, engine)
+                found[kernel] = _alive[target, kernel] = code
             _recent.append(list(found.values()))
         return found

@@ -21,7 +21,20 @@ from graphdl.state import clock
 from ..lowering import Buffer, HostCall, Launch, Loop, Step, View, all_steps, lower
 from ..numpy.program import evaluate
 from .jit import machine_code
-from .runtime import ARRAY_COUNT, BAD_VALUE, COMMANDS, FAILED, HEADER, MAX_CHUNKS, STEP, STOP, STRIDES, runtime
+from .runtime import (
+    ARRAY_COUNT,
+    BAD_VALUE,
+    COMMANDS,
+    FAILED,
+    HEADER,
+    MAX_CHUNKS,
+    SCRATCH,
+    SCRATCH_SIZE,
+    STEP,
+    STOP,
+    STRIDES,
+    runtime,
+)
 from .target import Target
 
 _CYCLES_WORTH_SHARING = 45_000  # less work than this does not repay moving its data to another core
@@ -30,15 +43,20 @@ _SECONDS_A_STRETCH = 0.05  # a scan returns to Python about this often, to hear 
 
 
 class Workspace:
-    """The memory of one running call: the table of addresses and the arena."""
+    """The memory of one running call: the table of addresses, the arena, and scratch for each thread."""
 
     def __init__(self, program: NativeProgram) -> None:
         plan = program.plan
         self.arena = aligned_empty((plan.arena_size,), np.dtype(np.uint8))
+        self.scratch = aligned_empty((program.most_threads, program.scratch_size), np.dtype(np.uint8))
         self.table = np.zeros(HEADER + len(program.slots), np.int64)
         self.address = self.table.ctypes.data
         self.strides = np.zeros(len(plan.inputs) + len(plan.outputs), np.int64)
-        self.table[[COMMANDS, ARRAY_COUNT, STRIDES]] = program.commands, len(self.strides), self.strides.ctypes.data
+        self.table[COMMANDS] = program.commands
+        self.table[ARRAY_COUNT] = len(self.strides)
+        self.table[STRIDES] = self.strides.ctypes.data
+        self.table[SCRATCH] = self.scratch.ctypes.data
+        self.table[SCRATCH_SIZE] = program.scratch_size
         start = self.arena.ctypes.data
         for buffer, slot in program.slots.items():
             if buffer in plan.offsets:
@@ -55,6 +73,8 @@ class NativeProgram(Program):
         self.plan = plan = lower(graph)
         self._runtime = runtime()
         self._code = machine_code((step.kernel for step in all_steps(plan.steps) if isinstance(step, Launch)), target)
+        # A thread runs one kernel at a time, so all the kernels can use the same scratch.
+        self.scratch_size = max((code.scratch_size for code in self._code.values()), default=0)
         self.slots: dict[Buffer, int] = {}
         for buffer in (*plan.inputs, *plan.outputs, *plan.variables.values()):
             self._slot(buffer)
@@ -68,6 +88,10 @@ class NativeProgram(Program):
         self.commands = self._commands(plan.steps)
         self._output_types = [value.type for value in graph.outputs]
         self._idle: list[Workspace] = []
+
+    @property
+    def most_threads(self) -> int:
+        return self._runtime.pool_size if self._threaded else 1
 
     def _slot(self, buffer: Buffer) -> int:
         return self.slots.setdefault(buffer.storage, HEADER + len(self.slots))

@@ -2,6 +2,9 @@
 
 A command is four words: a function, its operands, its units of work, and the number of chunks to split them into. A
 null function ends the list. The table holds the header words below and then the address of every buffer.
+
+Thread i has SCRATCH_SIZE bytes of its own at SCRATCH + i * SCRATCH_SIZE. The caller is thread 0. Every running call has
+its own table, and so its own scratch.
 """
 
 from __future__ import annotations
@@ -12,18 +15,25 @@ import threading
 
 from . import threads
 from .engine import Engine
+from .object_layout import ARRAY_DATA, TUPLE_ITEMS, check_object_layout
 from .target import Target, host_target
 
-FAILED, BAD_VALUE, COMMANDS, ARRAY_COUNT, STRIDES, STEP, STOP, HEADER = range(8)
+FAILED, BAD_VALUE, COMMANDS, ARRAY_COUNT, STRIDES, STEP, STOP, SCRATCH, SCRATCH_SIZE, HEADER = range(10)
 MAX_CHUNKS = 64
 _SPINS = 4000  # about 0.1 ms
 
 _COMMANDS = """
-define internal void @invoke(ptr %table, ptr %command, i64 %begin, i64 %end) {{
+define internal void @invoke(ptr %table, ptr %command, i64 %begin, i64 %end, i64 %thread) {{
   %function = load ptr, ptr %command
   %operands.at = getelementptr ptr, ptr %command, i64 1
   %operands = load ptr, ptr %operands.at
-  call void %function(ptr %table, ptr %operands, i64 %begin, i64 %end)
+  %first.at = getelementptr ptr, ptr %table, i64 {scratch}
+  %first = load ptr, ptr %first.at
+  %size.at = getelementptr i64, ptr %table, i64 {scratch_size}
+  %size = load i64, ptr %size.at
+  %distance = mul i64 %thread, %size
+  %scratch = getelementptr i8, ptr %first, i64 %distance
+  call void %function(ptr %table, ptr %operands, i64 %begin, i64 %end, ptr %scratch)
   ret void
 }}
 
@@ -52,7 +62,7 @@ together:
   store atomic i64 0, ptr @busy release, align 8
   br label %check
 alone:
-  call void @invoke(ptr %table, ptr %command, i64 0, i64 %units)
+  call void @invoke(ptr %table, ptr %command, i64 0, i64 %units, i64 0)
   br label %check
 check:
   %status = load i64, ptr %table
@@ -70,7 +80,7 @@ done:
 }}
 
 ; Its callback clears the status last, so an exception at any point of it counts as failure.
-define void @call_python(ptr %table, ptr %operands, i64 %begin, i64 %end) {{
+define void @call_python(ptr %table, ptr %operands, i64 %begin, i64 %end, ptr %scratch) {{
   store i64 1, ptr %table
   %callback = load ptr, ptr %operands
   %which.at = getelementptr i64, ptr %operands, i64 1
@@ -80,7 +90,7 @@ define void @call_python(ptr %table, ptr %operands, i64 %begin, i64 %end) {{
 }}
 
 ; For profiling. Operands: the address of a count of ticks and runs, and that of the last reading of the clock.
-define void @stamp(ptr %table, ptr %operands, i64 %begin, i64 %end) {{
+define void @stamp(ptr %table, ptr %operands, i64 %begin, i64 %end, ptr %scratch) {{
   %count.at = load ptr, ptr %operands
   %second = getelementptr ptr, ptr %operands, i64 1
   %last.at = load ptr, ptr %second
@@ -97,7 +107,7 @@ define void @stamp(ptr %table, ptr %operands, i64 %begin, i64 %end) {{
 
 ; Operands: the length's slot and offset, whether to go backwards, the body, then for each moving buffer its slot and
 ; the slot, offset and stride of its source, and last a zero.
-define void @loop(ptr %table, ptr %operands, i64 %begin, i64 %end) {{
+define void @loop(ptr %table, ptr %operands, i64 %begin, i64 %end, ptr %scratch) {{
 entry:
   %head = load <4 x i64>, ptr %operands, align 8
   %length.slot = extractelement <4 x i64> %head, i64 0
@@ -146,7 +156,7 @@ done:
   ret void
 }}
 
-; Steps STEP to STOP of the program. Reading the addresses out of the tuple of arrays here saves 1.4 us for each.
+; Steps STEP to STOP of the program. It reads the addresses out of the tuple of arrays: see object_layout.py.
 define i64 @run_steps(ptr %table, ptr %tuple) {{
 entry:
   %mode = call i64 @flush_subnormals()
@@ -210,7 +220,8 @@ def source(target: Target) -> str:
     def python_function(name: str) -> str:
         return f"inttoptr (i64 {ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value} to ptr)"
 
-    return (threads.X86 if target.is_x86 else threads.AARCH64) + (threads.POOL + _COMMANDS).format(
+    processor = threads.X86 if target.is_x86 else threads.AARCH64
+    return processor + (threads.POOL + _COMMANDS).format(
         acquire=python_function("PyThread_acquire_lock_timed"),
         release=python_function("PyThread_release_lock"),
         spins=_SPINS,
@@ -219,9 +230,11 @@ def source(target: Target) -> str:
         strides=STRIDES,
         step=STEP,
         stop=STOP,
+        scratch=SCRATCH,
+        scratch_size=SCRATCH_SIZE,
         header=HEADER,
-        tuple_items=tuple.__basicsize__,
-        array_data=object.__basicsize__,  # `data` is the first field of NumPy's array struct
+        tuple_items=TUPLE_ITEMS,
+        array_data=ARRAY_DATA,
     )
 
 
@@ -234,10 +247,12 @@ def thread_count() -> int:
 
 class Runtime:
     def __init__(self) -> None:
+        check_object_layout()
         self._engine = engine = Engine(source(host_target()), host_target())
         entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)  # which releases the GIL
         self.run_once, self.run_steps = entry(engine.address("run_once")), entry(engine.address("run_steps"))
         self.loop, self.call_python, self.stamp = map(engine.address, ("loop", "call_python", "stamp"))
+        self.pool_size = MAX_CHUNKS  # the most threads that can share a kernel, the caller included
         self._forget_workers()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_workers)
@@ -253,8 +268,12 @@ class Runtime:
 
     def start_workers(self) -> None:
         with _lock:
-            started, self.workers_started = self.workers_started, True
-        if started or (count := thread_count()) == 1:
+            if self.workers_started:
+                return
+            # The pool never grows, even in a forked child, which inherits scratch sized for its parent's pool.
+            self.pool_size = count = min(self.pool_size, thread_count())
+            self.workers_started = True
+        if count == 1:
             return
         word, api = ctypes.c_ssize_t, ctypes.pythonapi
         allocate = ctypes.PYFUNCTYPE(word)(("PyThread_allocate_lock", api))
@@ -272,6 +291,9 @@ class Runtime:
 
 _lock = threading.Lock()
 _runtime: Runtime | None = None
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def runtime() -> Runtime:

@@ -105,7 +105,7 @@ work:
   %last = add i64 %first, %units
   %begin = udiv i64 %first, %chunks
   %end = udiv i64 %last, %chunks
-  call void @invoke(ptr %table, ptr %command, i64 %begin, i64 %end)
+  call void @invoke(ptr %table, ptr %command, i64 %begin, i64 %end, i64 %me)
   atomicrmw sub ptr @unfinished, i64 1 release
   br label %look
 done:
