@@ -18,22 +18,18 @@ lint: .venv/.has-test .venv/.has-lint
 
 fuzz: .venv/.has-test
 	end=$$(( $$(date +%s) + 60 * $(FUZZ_MINUTES) )); while [ $$(date +%s) -lt $$end ]; do \
-		FUZZ_EXAMPLES=200 $(BIN)/python -m pytest -x tests/test_random_graphs.py tests/test_state_machine.py || exit 1; \
+		FUZZ_EXAMPLES=200 $(BIN)/python -m pytest -x tests/fuzz || exit 1; \
 	done
 
 bench: .venv/.has-bench
 	$(BIN)/python benchmarks/steps.py --runs 3
 
 # See docs/gpu.md for these three.
-HOST_TESTS := tests/cuda $(patsubst %,tests/test_%.py,ops numbers gradient_edges scan compile_state errors)
-GPU_TESTS := $(HOST_TESTS) $(patsubst %,tests/test_%.py,autodiff graph guards state_machine random nn nn_losses \
-	recurrent optim optim_schedules checkpoint estimators)
-
 test-cuda-host: .venv/.has-cuda-host
 	rm -rf build/cuda
-	$(BIN)/python -m pytest tests/cuda/check_cupy.py
-	GRAPHDL_TEST_DEVICE=cuda-host $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(HOST_TESTS)
-	$(BIN)/python tests/cuda/nvrtc.py
+	$(BIN)/python -m pytest tests/backends/cuda/check_cupy.py
+	GRAPHDL_TEST_DEVICE=cuda-host $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m cuda_host
+	PYTHONPATH=tests $(BIN)/python -m support.cuda.nvrtc
 
 # These two download nothing: they take the packages of $(PYTHON) as they are, and add graphdl from build/gpu.
 ON_GPU := PYTHONPATH=$(CURDIR)/build/gpu$${PYTHONPATH:+:$$PYTHONPATH} OMP_NUM_THREADS=1
@@ -45,7 +41,8 @@ gpu-setup:
 	$(ON_GPU) $(PYTHON) -c "import graphdl as gd; print('1 + 1 on the GPU:', gd.ones(2, device='cuda').sum().item())"
 
 test-gpu: gpu-setup
-	$(ON_GPU) GRAPHDL_TEST_DEVICE=cuda $(PYTHON) -m pytest -n $(GPU_WORKERS) --dist worksteal --durations 10 $(GPU_TESTS)
+	$(ON_GPU) GRAPHDL_TEST_DEVICE=cuda $(PYTHON) -m pytest -n $(GPU_WORKERS) --dist worksteal --durations 10 \
+		-m "cuda_host or gpu"
 
 bench-gpu: gpu-setup
 	$(ON_GPU) $(PYTHON) benchmarks/gpu.py

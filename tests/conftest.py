@@ -1,15 +1,12 @@
 import os
 import sys
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import graphdl as gd
 from graphdl.devices import backend_for
-
-# `make test-gpu` sets "cuda", and `make test-cuda-host` sets "cuda-host", which puts a stand-in in CuPy's place.
-DEVICE = os.environ.get("GRAPHDL_TEST_DEVICE", "cpu")
+from support import DEVICE, TESTS
 
 # `make fuzz` sets FUZZ_EXAMPLES, for many unseeded examples in place of a few seeded ones.
 FUZZ_EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
@@ -25,23 +22,27 @@ settings.register_profile(
 settings.load_profile("graphdl")
 
 
-CUDA_TESTS = Path(__file__).parent / "cuda"
+CUDA_TESTS = TESTS / "backends" / "cuda"
 BACKENDS = ["numpy", "llvm"] if DEVICE == "cpu" else ["cupy"]
-CPU_ONLY = {
-    "test_native_functions_are_accurate_over_their_whole_range",  # of the CPU's own exp, log and so on
-    "test_misuse",  # of the names of backends, which `backend_on_cuda` handles here
-}
-collect_ignore = ["cuda"] if DEVICE == "cpu" else []
+collect_ignore = [CUDA_TESTS] if DEVICE == "cpu" else []
 if DEVICE == "cuda-host":
-    sys.path.append(str(CUDA_TESTS))
-    import host_cupy
+    from support.cuda import host_cupy
 
     host_cupy.install()
 
 
+def pytest_ignore_collect(collection_path, config):
+    """A CUDA run by marker does not import the other files, whose packages a machine with a GPU may lack."""
+    if DEVICE != "cpu" and config.option.markexpr and collection_path.match("test_*.py"):
+        source = collection_path.read_text()
+        if "mark.cuda_host" not in source and "mark.gpu" not in source:
+            return True
+    return None
+
+
 def pytest_collection_modifyitems(items):
     if DEVICE != "cpu":
-        items[:] = [item for item in items if getattr(item, "originalname", "") not in CPU_ONLY]
+        items[:] = [item for item in items if not item.get_closest_marker("cpu_only")]
 
 
 @pytest.hookimpl(wrapper=True)

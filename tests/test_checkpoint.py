@@ -3,7 +3,6 @@ import os
 import stat
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,8 +11,11 @@ import safetensors.numpy
 import graphdl as gd
 from graphdl import checkpoint, nn, optim
 from graphdl.optim import lr_scheduler
+from support import FIXTURES
 
-FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint-v1.safetensors"
+pytestmark = pytest.mark.gpu
+
+FIXTURE = FIXTURES / "checkpoint-v1.safetensors"
 WORDS, LABELS = np.array([[1, 2], [3, 1], [0, 4]]), np.array([0, 1, 1])
 
 

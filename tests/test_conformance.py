@@ -2,7 +2,6 @@ import os
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,8 +9,9 @@ import pytest
 import graphdl as gd
 from graphdl import conformance
 from graphdl.node import OPS
+from support import ROOT
 
-EXAMPLE = Path(__file__).parent.parent / "examples" / "counting_backend"
+EXAMPLE = ROOT / "examples" / "counting_backend"
 
 
 @pytest.mark.parametrize("check", conformance.CHECKS, ids=lambda check: check.__name__)

@@ -7,6 +7,8 @@ import scipy.stats
 import graphdl as gd
 from graphdl import random
 
+pytestmark = pytest.mark.gpu
+
 N = 20_000
 SIGNIFICANCE = 1e-3
 

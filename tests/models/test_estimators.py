@@ -1,0 +1,155 @@
+"""What every estimator of graphdl.models must do. A new one is found and checked without being listed here."""
+
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+from sklearn.base import clone, is_classifier
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import get_tags
+from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, check_estimator
+
+from graphdl import models
+from support.estimators import KINDS, assert_close, each, fitted, outputs, sample, small, takes_tables, version_1_file
+from support.settings import CHECK_ARGUMENTS
+
+pytestmark = pytest.mark.gpu
+
+# scikit-learn's SGDClassifier, SGDRegressor and Perceptron are exempt from the same two.
+EXEMPT = {"check_sample_weight_equivalence_on_dense_data", "check_sample_weight_equivalence_on_sparse_data"}
+
+
+def test_every_estimator_is_exported_and_loadable():
+    assert {kind.__name__: kind for kind in KINDS} == models.ESTIMATORS
+
+
+@each(lambda model: get_tags(model).input_tags.two_d_array)
+@pytest.mark.filterwarnings("ignore")
+def test_scikit_learn_checks(kind):
+    model = kind(**CHECK_ARGUMENTS.get(kind.__name__, {}))
+    exempt = dict.fromkeys(EXEMPT, "a weighted row and a repeated row fall into different minibatches")
+    results = check_estimator(model, expected_failed_checks=exempt, on_fail=None)
+    assert len(results) > 30
+    assert not {result["check_name"]: result["exception"] for result in results if result["status"] == "failed"}
+
+
+@each(takes_tables)
+def test_column_names_are_checked(kind):
+    check_dataframe_column_names_consistency(kind.__name__, small(kind))
+
+
+@each()
+def test_copies_give_the_same_results_and_go_on_alike(kind, tmp_path):
+    model, X, y = fitted(kind)
+    model.save(tmp_path / "model")
+    copies = [models.load(tmp_path / "model"), pickle.loads(pickle.dumps(model)), copy.deepcopy(model)]
+    before = outputs(model, X)
+    for twin in copies:
+        assert (twin.get_params(), twin.history_) == (model.get_params(), model.history_)
+        assert_close(outputs(twin, X), before, 0)
+    if hasattr(model, "partial_fit"):
+        after = outputs(model.partial_fit(X, y), X)
+        with pytest.raises(AssertionError):
+            assert_close(after, before, 0)
+        for twin in copies:
+            assert_close(outputs(twin, X), before, 0)
+            assert_close(outputs(twin.partial_fit(X, y), X), after, 0)
+
+
+@each()
+def test_one_seed_gives_one_model(kind):
+    (first, X, _), (second, _, _) = fitted(kind), fitted(kind)
+    assert_close(outputs(first, X), outputs(second, X), 0)
+
+
+@each()
+def test_an_unfitted_model_is_not_saved(kind, tmp_path):
+    with pytest.raises(NotFittedError):
+        kind().save(tmp_path / "model")
+
+
+@each()
+def test_version_1_files_still_open(kind):
+    model = models.load(version_1_file(kind))
+    assert type(model) is kind
+    assert_close(outputs(model, model.fixture_input_), model.fixture_outputs_)
+
+
+@each()
+def test_threads_predict_alike(kind):
+    model, X, _ = fitted(kind)
+    parts = [X[i % 5 :] for i in range(16)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda part: outputs(model, part), parts))
+    assert_close(results, [outputs(model, part) for part in parts], 0)
+
+
+@each(takes_tables)
+def test_data_as_users_hold_it(kind):
+    model, X, y = fitted(kind)
+    expected = outputs(model, X)
+    mixed = pd.DataFrame(X, columns=list("abcd")).astype({"a": "Int64", "b": np.uint8, "c": object})
+    forms = [X.astype(np.float32), X.astype(np.uint8), X.astype(">i2"), np.asfortranarray(X), X.tolist(), mixed]
+    if get_tags(model).input_tags.sparse:
+        forms += [sparse.csr_matrix(X), sparse.coo_array(X.astype(np.int64))]
+    for form in forms:
+        assert_close(outputs(clone(model).fit(form, pd.Series(y)), form), expected)
+
+
+@each(takes_tables)
+def test_bad_input_is_named_and_loses_nothing(kind):
+    X, y, _ = sample(kind)
+    table = pd.DataFrame(X, columns=["age", "size", "cost", "rank"])
+    model = small(kind).fit(table, y)
+    before = outputs(model, table)
+    faults = [("n/a", "'n/a' in row 7, column 'cost'")]
+    if not get_tags(model).input_tags.allow_nan:
+        faults += [(np.nan, "NaN in row 7, column 'cost'"), (np.inf, "infinity in row 7, column 'cost'")]
+    for value, message in faults:
+        bad = table.astype({"cost": object})
+        bad.loc[7, "cost"] = value
+        for method in {"fit", "partial_fit"} & set(dir(model)):
+            with pytest.raises(ValueError, match=message):
+                getattr(model, method)(bad, y)
+        with pytest.raises(ValueError, match=message):
+            outputs(model, bad)
+    with pytest.raises(ValueError, match="same order"):
+        outputs(model, table[table.columns[::-1]])
+    assert_close(outputs(model, table), before, 0)
+
+
+@each(lambda model: takes_tables(model) and is_classifier(model) and hasattr(model, "partial_fit"))
+def test_a_class_may_be_absent_from_a_batch(kind):
+    X, y, _ = sample(kind)
+    model = small(kind).partial_fit(X[y != "r"], y[y != "r"], classes=["p", "q", "r"])
+    assert model.predict_proba(X).shape == (len(X), 3)
+    probabilities = model.partial_fit(X[y == "r"][:1], ["r"]).predict_proba(X)
+    assert probabilities.shape == (len(X), 3)
+    np.testing.assert_allclose(probabilities.sum(1), 1, rtol=1e-5)
+
+
+@each(lambda model: hasattr(model, "export_onnx"))
+def test_onnx_runtime_gives_the_same_output(kind, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")  # `make test-gpu` does not ask for it
+    X, y, options = sample(kind)
+    X = 100 + 30 * X  # so that a file without the scaling would fail
+    model = small(kind).fit(X, y, **options)
+    model.export_onnx(tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    method = next(getattr(model, name) for name in ("predict_proba", "predict", "transform") if hasattr(model, name))
+    for rows in (X[:1], X):
+        (output,) = session.run(None, {"input0": rows.astype(np.float32)})
+        np.testing.assert_allclose(output, method(rows).astype(np.float32), rtol=1e-3, atol=1e-4, strict=True)
+
+
+@each(lambda model: hasattr(model, "transform") and takes_tables(model))
+def test_a_transformer_can_give_data_frames(kind):
+    X, y, options = sample(kind)
+    frame = pd.DataFrame(X, columns=list("abcd"), index=range(100, 100 + len(X)))
+    model = small(kind).set_output(transform="pandas").fit(frame, y, **options)
+    result = model.transform(frame)
+    assert list(result.columns) == list(model.get_feature_names_out()) and result.index.equals(frame.index)

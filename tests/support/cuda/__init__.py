@@ -1,0 +1,1 @@
+"""The proof of the CUDA backend that needs no GPU."""

@@ -1,0 +1,324 @@
+"""A stand-in for CuPy that needs no GPU. `install` puts it in CuPy's place.
+
+It has only what the backend uses, and check_cupy.py holds each of its names against the real package. Like
+CuPy's, its arrays refuse to mix with NumPy's or to turn into them. `RawModule` builds its CUDA C with g++.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import itertools
+import os
+import re
+import subprocess
+import sys
+import threading
+import types
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from support import ROOT
+
+HERE = Path(__file__).resolve().parent
+BUILD = Path(os.environ.get("GRAPHDL_CUDA_BUILD", ROOT / "build" / "cuda"))
+"""Holds the source of every module that was run, for nvrtc.py, and its library."""
+
+counts = Counter()
+"""Of "uploads", "launches", "products", and "waits" for the device."""
+
+overruns = []
+"""The sizes of the allocations whose margins a kernel has written to."""
+
+UFUNCS = {
+    *("add", "subtract", "multiply", "divide", "negative", "absolute", "maximum", "minimum", "power", "isfinite"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "equal", "less", "less_equal", "greater"),
+    *("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh"),
+}
+FUNCTIONS = {np.where, np.broadcast_to, np.result_type, np.linalg.solve, np.linalg.cholesky, np.linalg.svd}
+"""What NumPy may hand over to a device array."""
+
+_MARGIN, _POISON = 256, 0xFF  # as floats these bytes are NaN
+_CUDA = 2  # in DLPack
+_state = threading.local()
+
+
+class _Allocation:
+    def __init__(self, size):
+        self.bytes, self.size = np.full(size + 2 * _MARGIN, _POISON, np.uint8), size
+        self.start = self.bytes.ctypes.data + _MARGIN
+
+    def __del__(self):
+        if self.bytes[:_MARGIN].tobytes() + self.bytes[-_MARGIN:].tobytes() != b"\xff" * (2 * _MARGIN):
+            overruns.append(self.size)
+
+
+class MemoryPointer:
+    def __init__(self, allocation, offset):
+        self.mem, self.ptr = allocation, allocation.start + offset
+
+    def __add__(self, offset):
+        assert type(offset) is int
+        return MemoryPointer(self.mem, self.ptr - self.mem.start + offset)
+
+
+def _host(x):
+    """An operand of a CuPy function, for NumPy."""
+    if isinstance(x, ndarray):
+        return x._array
+    if isinstance(x, np.ndarray | list):
+        raise TypeError(f"Unsupported type {type(x)}")
+    return x
+
+
+def _new(result):
+    result = np.asarray(result)
+    # CuPy promises no layout for results, so take the one that raw kernels would trip over.
+    new = ndarray(result.shape[::-1], result.dtype).T
+    new._array[...] = result
+    return new
+
+
+def _operator(name, reflected=False):
+    ufunc = getattr(np, name)
+    return lambda a, b: ufunc(b, a) if reflected else ufunc(a, b)
+
+
+class ndarray:
+    def __init__(self, shape, dtype=float, memptr=None, strides=None):
+        dtype = np.dtype(dtype)
+        memptr = memptr or MemoryPointer(_Allocation(int(np.prod(shape, dtype=int)) * dtype.itemsize), 0)
+        self._memory, offset = memptr.mem, memptr.ptr - memptr.mem.start
+        # NumPy refuses a view that leaves the allocation.
+        self._array = np.ndarray(shape, dtype, memptr.mem.bytes[_MARGIN:-_MARGIN], offset, strides)
+
+    def _view(self, array):
+        if not array.size or not np.may_share_memory(array, self._memory.bytes):
+            return asarray(array)
+        view = ndarray.__new__(ndarray)
+        view._memory, view._array = self._memory, array
+        return view
+
+    shape = property(lambda self: self._array.shape)
+    strides = property(lambda self: self._array.strides)
+    dtype = property(lambda self: self._array.dtype)
+    ndim = property(lambda self: self._array.ndim)
+    size = property(lambda self: self._array.size)
+    nbytes = property(lambda self: self._array.nbytes)
+    flags = property(lambda self: types.SimpleNamespace(c_contiguous=self._array.flags.c_contiguous))
+    device = types.SimpleNamespace(id=0)
+    T = property(lambda self: self.transpose(None))
+
+    @property
+    def data(self):
+        return MemoryPointer(self._memory, self._array.ctypes.data - self._memory.start if self.size else 0)
+
+    def reshape(self, shape):
+        return self._view(self._array.reshape(shape))
+
+    def transpose(self, axes):
+        return self._view(self._array.transpose(axes))
+
+    def __getitem__(self, index):
+        index = index if isinstance(index, tuple) else (index,)
+        assert all(x is ... or isinstance(x, int | slice) for x in index), "CuPy's index arrays wrap silently"
+        return self._view(self._array[index if ... in index else (*index, ...)])
+
+    def __setitem__(self, index, value):
+        assert index is ...
+        self._array[...] = _host(value)
+
+    def get(self):
+        counts["waits"] += 1
+        return np.array(self._array, order="C")
+
+    def copy(self):
+        new = ndarray(self.shape, self.dtype)
+        new._array[...] = self._array
+        return new
+
+    def astype(self, dtype, order="K", *, copy=True):
+        if not copy and dtype == self.dtype:
+            return self
+        assert not (self.dtype.kind == "f" and np.dtype(dtype).kind in "iu"), "CuPy clamps where NumPy wraps"
+        with np.errstate(all="ignore"):
+            result = _new(self._array.astype(dtype))
+        return result.copy() if order == "C" else result
+
+    def fill(self, value):
+        self._array.fill(value)
+
+    def any(self):
+        return _new(self._array.any())
+
+    def all(self):
+        return _new(self._array.all())
+
+    def dot(self, b, out=None):
+        assert self.ndim == b.ndim == 2
+        return matmul(self, b, out=out)
+
+    def __matmul__(self, other):
+        return matmul(self, other)
+
+    __lt__, __gt__, __mul__ = _operator("less"), _operator("greater"), _operator("multiply")
+    __rmul__, __rtruediv__ = _operator("multiply", True), _operator("divide", True)
+    __hash__ = None
+
+    def __bool__(self):
+        return bool(self.get())
+
+    def __len__(self):
+        return len(self._array)
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`")
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **keywords):
+        if ufunc.__name__ not in UFUNCS or method != "__call__" or keywords:
+            return NotImplemented
+        assert len({x.dtype for x in inputs if hasattr(x, "dtype")}) == 1, "promotion must not be left to CuPy"
+        with np.errstate(all="ignore"):
+            return _new(ufunc(*map(_host, inputs)))
+
+    def __array_function__(self, function, kinds, args, keywords):
+        if function not in FUNCTIONS:
+            return NotImplemented
+        try:
+            result = function(*map(_host, args), **keywords)
+        except np.linalg.LinAlgError:
+            if getattr(_state, "linalg", "ignore") == "raise":
+                raise
+            result = np.ones_like(args[-1]._array)
+        if function is np.broadcast_to:
+            return self._view(result)
+        return result if function is np.result_type else tuple(map(_new, result)) if keywords else _new(result)
+
+    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        assert dl_device in (None, (_CUDA, 0))
+        return self._array.__dlpack__(max_version=max_version, copy=copy)
+
+    def __dlpack_device__(self):
+        return _CUDA, 0
+
+
+def empty(shape, dtype=float):
+    return ndarray(shape, dtype)
+
+
+def zeros(shape, dtype=float):
+    return asarray(np.zeros(shape, dtype))
+
+
+def asarray(a):
+    assert isinstance(a, np.ndarray)
+    counts["uploads"] += 1
+    new = ndarray(a.shape, a.dtype)
+    new._array[...] = a
+    return new
+
+
+def from_dlpack(array):
+    assert array.__dlpack_device__() == (_CUDA, 0)
+    return array if isinstance(array, ndarray) else asarray(np.from_dlpack(array))
+
+
+def matmul(x1, x2, /, out=None):
+    assert x1.dtype == x2.dtype and x1.dtype.kind == "f"
+    counts["products"] += 1
+    with np.errstate(all="ignore"):
+        if out is None:
+            return _new(_host(x1) @ _host(x2))
+        assert out.flags.c_contiguous and out.dtype == x1.dtype
+        assert not any(np.shares_memory(out._array, x._array) for x in (x1, x2))
+        np.matmul(_host(x1), _host(x2), out=out._array)
+    return out
+
+
+def isfinite(x):
+    return np.isfinite(x)
+
+
+def argsort(a, axis=-1):
+    return _new(np.argsort(_host(a), axis, stable=True))
+
+
+def searchsorted(a, v, side="left"):
+    assert a.dtype == v.dtype
+    return _new(np.searchsorted(_host(a), _host(v), side))
+
+
+@contextlib.contextmanager
+def errstate(*, linalg=None):
+    _state.linalg = linalg
+    try:
+        yield
+    finally:
+        _state.linalg = "ignore"
+
+
+def _build(source, suffix, *flags):
+    """The library for `source`. Processes share the folder, so each writes under a name of its own first."""
+    stem = BUILD / hashlib.sha256((source + (HERE / "host.h").read_text()).encode()).hexdigest()[:24]
+    library, draft = stem.with_suffix(".so"), stem.with_suffix(f".{os.getpid()}")
+    if not library.exists():
+        BUILD.mkdir(parents=True, exist_ok=True)
+        stem.with_suffix(suffix).write_text(source)
+        entries = "".join(f"ENTRY({name})\n" for name in re.findall(r"\b(kernel_\w+)\(", source))
+        options = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-nostdlib", "-fno-exceptions", "-ffp-contract=off"]
+        command = ["g++", *options, *flags, "-o", draft, "-x", "c++", "-"]
+        subprocess.run(command, input=source + entries, text=True, check=True)
+        draft.replace(library)
+    return library
+
+
+@functools.cache
+def _runtime():
+    ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
+    # PyDLL keeps the GIL, as there is one set of thread indices.
+    runtime = ctypes.PyDLL(_build((HERE / "host.cpp").read_text(), ".cpp", "-O2"), ctypes.RTLD_GLOBAL)
+    runtime.launch.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int] * 5
+    return runtime
+
+
+class RawModule:
+    # Launches run their threads forwards and backwards in turn, so that one that relies on an order fails.
+    _directions = itertools.cycle([1, 0, 1])
+
+    def __init__(self, code=None, *, options=()):
+        _runtime()
+        self._code, self._library = code, ctypes.CDLL(_build(code, ".cu", "-include", HERE / "host.h"))
+
+    def get_function(self, name):
+        entry = ctypes.cast(getattr(self._library, f"{name}_entry"), ctypes.c_void_p)
+        size = ctypes.c_long.in_dll(self._library, f"{name}_size").value
+        barriers = "__syncthreads" in self._code.partition(name)[2].partition("__global__")[0]
+
+        def kernel(grid, block, args):
+            assert type(grid) is type(block) is type(args) is tuple and all(type(n) is int for n in grid + block)
+            (x, y), (threads,), (words,) = (*grid, 1)[:2], block, args
+            assert 0 < x < 2**31 and 0 < y < 2**16 and 0 < threads <= 256
+            assert type(words) is np.ndarray and words.size == 1 and words.nbytes == size <= 4096
+            counts["launches"] += 1
+            stuck = _runtime().launch(entry, words.ctypes.data, x, y, threads, barriers, next(self._directions))
+            assert not stuck, "some threads of a block skipped a barrier"
+
+        return kernel
+
+
+def modules():
+    """The stand-ins for `cupy` and `cupyx`."""
+    cupy, cupyx = types.ModuleType("cupy"), types.ModuleType("cupyx")
+    for x in (ndarray, empty, zeros, asarray, from_dlpack, matmul, isfinite, argsort, searchsorted, RawModule):
+        setattr(cupy, x.__name__, x)
+    runtime = types.SimpleNamespace(getDeviceCount=lambda: 1, getDevice=lambda: 0, deviceSynchronize=lambda: None)
+    cupy.cuda = types.SimpleNamespace(runtime=runtime)
+    cupyx.errstate = errstate
+    return {"cupy": cupy, "cupyx": cupyx}
+
+
+def install():
+    assert "cupy" not in sys.modules
+    sys.modules.update(modules())

@@ -1,0 +1,176 @@
+"""Native programs whose every buffer touches a page that may not be read or written.
+
+A stray access kills the process, so test_native.py runs this file as a script.
+"""
+
+import contextlib
+import ctypes
+import faulthandler
+import hashlib
+import math
+import mmap
+import sys
+from unittest import mock
+
+import numpy as np
+
+import graphdl as gd
+from graphdl.backend import get_backend
+from graphdl.backends.llvm.program import NativeProgram, Workspace
+from graphdl.backends.llvm.runtime import runtime, thread_count
+from graphdl.backends.llvm.target import host_target
+from support.agreement import check, outcome
+from support.random_programs import Program, data
+
+
+def fenced(size, side):
+    """`size` bytes of NaN, of which the "first" or the "last" borders on a forbidden page."""
+    page = mmap.PAGESIZE
+    inner = -(-size // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    memory[:] = 0xFF
+    for offset in (0, page + inner):
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), ctypes.c_size_t(page), 0)
+    start = page if side == "first" else page + inner - size
+    return memory[start : start + size]
+
+
+class FencedProgram(NativeProgram):
+    def __init__(self, graph, target, side):
+        super().__init__(graph, target)
+        self.side = side
+
+    def _array(self, shape, dtype):
+        return fenced(math.prod(shape) * dtype.itemsize, self.side).view(dtype).reshape(shape)
+
+    def run(self, inputs):
+        workspace = Workspace(self)
+        self._bind(workspace)
+        moved = {}
+        # Slots that are still null are set during the call, to the arrays below or to rows of other buffers.
+        for buffer, slot in self.slots.items():
+            if address := int(workspace.table[slot]):
+                moved[buffer] = address, fenced(buffer.nbytes, self.side)
+                workspace.table[slot] = moved[buffer][1].ctypes.data
+                if not buffer.temporary:
+                    ctypes.memmove(moved[buffer][1].ctypes.data, address, buffer.nbytes)
+        arrays = [self._array(x.shape, x.dtype) for x in (*inputs, *self.graph.outputs)]
+        for array, x in zip(arrays, inputs):
+            array[...] = x
+        if runtime().run_once(workspace.address, tuple(arrays)):
+            self._raise(workspace)
+        assert all(array.tobytes() == x.tobytes() for array, x in zip(arrays, inputs)), "an input was written to"
+        for buffer in map(self.plan.variables.get, self.graph.updates):
+            if buffer.nbytes:
+                ctypes.memmove(moved[buffer][0], moved[buffer][1].ctypes.data, buffer.nbytes)
+        return arrays[len(inputs) :]
+
+
+def compiling_with(build):
+    """A block in which the llvm backend makes its programs with `build(graph)`."""
+    return mock.patch.object(get_backend("llvm"), "compile", build)
+
+
+class Sample:
+    """A function with its data, in the role of a random program."""
+
+    def __init__(self, function, *shapes, dtype="float32", style="coarse", variables=0):
+        self.function, self.variables = function, variables
+        self.arrays = [data(shape, dtype, style, seed) for seed, shape in enumerate(shapes)]
+
+    def __repr__(self):
+        return f"{self.function.__name__} of {[f'{x.dtype}{list(x.shape)}' for x in self.arrays]}"
+
+    def instantiate(self):
+        variables, function = [gd.Variable(x) for x in self.arrays[: self.variables]], self.function
+        arguments = [x.copy() for x in self.arrays[self.variables :]]
+        return lambda *xs: function(*variables, *map(gd.asarray, xs)), arguments, variables
+
+
+def products(a, b, a_transposed, b_transposed):
+    return [a @ b, gd.maximum(a_transposed.T @ b + b[0], 0), a @ b_transposed.T, a[0] @ b, a @ b_transposed[0]]
+
+
+def products_with_zeros(a, b, a_transposed, b_transposed):
+    return products(gd.where(a > 1, a, 0), b, gd.where(a_transposed > 1, a_transposed, 0), b_transposed)[:3]
+
+
+def scatters(x):
+    rows = gd.arange(len(x)) % 9 * 7 % 9
+    return [gd.zeros((9, x.shape[1]), x.dtype).at[rows].add(x * x), x[:9].at[rows].set(x), x.at[rows].add(x[::-1]).T]
+
+
+def walks(x):
+    rows = gd.tensor([-1, 0, -1])
+    reductions = [f(x, axis) for f in (gd.sum, gd.max, gd.cumulative_sum) for axis in (0, 1)]
+    copies = [x * x, x.T, x[::-1, ::-2], x > x[0], gd.concat([x, x], 1), gd.argmax(x, 1), gd.sin(x)]
+    looped = gd.scan(lambda c, row: (gd.maximum(c, row), c), x[0], x, reverse=True)
+    return [*reductions, *copies, x[rows], x[:, rows], x.at[rows].add(x[:3]), x.at[:, rows].set(x[:, :3]), *looped]
+
+
+def training(w, v, x):
+    def loss(w, v):
+        return gd.sum(gd.maximum(x @ w, 0) @ v.T * (gd.random.uniform((len(x), len(v))) < 0.5))
+
+    value, gradients = gd.value_and_grad(loss, (0, 1))(w, v)
+    for variable, g in zip((w, v), gradients):
+        variable.assign(variable - g / 1024)
+    return [value]
+
+
+def samples():
+    for m, k, n, dtype in [(7, 17, 33, "float32"), (49, 1031, 67, "float32"), (9, 515, 3, "float64")]:
+        yield Sample(products, (m, k), (k, n), (k, m), (n, k), dtype=dtype)
+    for m, k, n, dtype in [(37, 131, 350, "float32"), (33, 583, 133, "float64")]:
+        yield Sample(products_with_zeros, (m, k), (k, n), (k, m), (n, k), dtype=dtype)
+    for shape, dtype in [((19, 37), "float32"), ((3, 1029), "float64"), ((17, 5), "uint8"), ((5, 3), "bool")]:
+        yield Sample(walks, shape, dtype=dtype)
+    for shape, dtype in [((45, 50), "float32"), ((45, 192), "float64"), ((11, 128), "uint8")]:
+        yield Sample(scatters, shape, dtype=dtype)
+    for batch, width in [(1, 35), (50, 256)]:
+        yield Sample(training, (67, width), (10, width), (batch, 67), variables=2)
+
+
+def run_fenced(bits, count):
+    """Every result is checked too, so a read of memory that nothing wrote shows as NaN."""
+    for program in [*samples(), *(Program(bits + seed, list(range(8)), seed % 3) for seed in range(count))]:
+        print(repr(program), flush=True)
+        for side in ("first", "last"):
+            with compiling_with(lambda graph, side=side: FencedProgram(graph, host_target(bits), side)):
+                check(program, ["llvm"])
+    with compiling_with(lambda graph: FencedProgram(graph, host_target(bits), "last")):
+        for f in (lambda x, i: x[i], lambda x, i: x.at[i].add(1), lambda x, i: x[:0][i]):
+            with contextlib.suppress(IndexError):
+                gd.compile(f, backend="llvm")(np.ones((3, 5)), np.array([0, 3]))
+                raise AssertionError("the index was accepted")
+
+
+def overrun():
+    """Proves the fence: the result is given one element too few."""
+
+    class Cramped(FencedProgram):
+        def _array(self, shape, dtype):
+            return super()._array((shape[0] - 1,) if dtype.kind == "b" else shape, dtype)
+
+    with compiling_with(lambda graph: Cramped(graph, host_target(), "last")):
+        gd.compile(lambda x: x > 0, backend="llvm")(np.ones(37))
+
+
+def print_digest():
+    """Of kernels that are large enough to be shared out, on data whose sums depend on their order."""
+    large = [
+        Sample(products, (130, 1100), (1100, 150), (1100, 130), (150, 1100), style="smooth"),
+        Sample(products_with_zeros, (130, 1100), (1100, 350), (1100, 130), (350, 1100), style="smooth"),
+        Sample(scatters, (2000, 320), style="smooth"),
+        Sample(walks, (701, 1031), style="smooth"),
+        Sample(lambda x: [gd.sum(gd.exp(x)), gd.softmax(x, 0)], (1031, 701), style="smooth"),
+        Sample(training, (300, 512), (10, 512), (128, 300), style="smooth", variables=2),
+    ]
+    results = [x for program in large for x in outcome(program, lambda f: gd.compile(f, backend="llvm"))]
+    assert runtime().workers_started
+    print(thread_count(), hashlib.sha256(b"".join(x.tobytes() for x in results)).hexdigest())
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    globals()[sys.argv[1]](*map(int, sys.argv[2:]))
