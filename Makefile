@@ -15,6 +15,7 @@ lint: .venv/.has-test .venv/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy graphdl backends models
+	$(BIN)/lint-imports --no-cache
 
 fuzz: .venv/.has-test
 	end=$$(( $$(date +%s) + 60 * $(FUZZ_MINUTES) )); while [ $$(date +%s) -lt $$end ]; do \

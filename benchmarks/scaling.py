@@ -17,7 +17,7 @@ import numpy as np
 
 import graphdl as gd
 from graphdl.backend import get_backend
-from graphdl.compile.trace import MAX_NODES
+from graphdl.core.trace import MAX_NODES
 
 WIDTH = 8
 Problem = tuple[Callable[[gd.Tensor], gd.Tensor], list[gd.Variable]]

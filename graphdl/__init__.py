@@ -6,102 +6,31 @@ import pkgutil
 # An installed copy keeps backends/ and models/ inside this package, the checkout keeps them beside it.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from . import checkpoint, linalg, nn, optim, random
-from .autodiff import custom_gradient, grad, gradients, value_and_grad
+from . import methods  # noqa: F401  # first, since it completes Tensor
+
+# isort: split
+from . import checkpoint, linalg, nn, ops, optim, random
+from .autodiff.custom import custom_gradient
+from .autodiff.derivatives import grad, value_and_grad, vjp
+from .autodiff.tensors import gradients
+from .base.dtypes import bool_ as bool
+from .base.dtypes import float32, float64, int32, int64, uint8, uint32, uint64
+from .base.errors import DeviceError, GradientError, TraceError
 from .checkpoint import restore, save
-from .compile.function import Compiled, RetraceWarning, compile
-from .debugging import no_compile, stop_at_non_finite
-from .devices import default_device, device
-from .dtypes import bool_ as bool
-from .dtypes import float32, float64, int32, int64, uint8, uint32, uint64
-from .errors import DeviceError, GradientError, TraceError
+from .core import Tensor, Variable, default_device, device, from_dlpack, no_grad
+from .core.leaves import tensor
+from .debug.watching import no_compile, stop_at_non_finite
 from .export import ExportError, export_onnx
-from .graph import Graph, placeholder
-from .loop import scan
-from .ops.creation import arange, eye, full, full_like, linspace, ones, ones_like, zeros, zeros_like
-from .ops.elementwise import (
-    abs,
-    add,
-    astype,
-    bitwise_and,
-    bitwise_invert,
-    bitwise_or,
-    bitwise_xor,
-    ceil,
-    check_range,
-    clip,
-    cos,
-    divide,
-    equal,
-    erf,
-    exp,
-    expm1,
-    floor,
-    floor_divide,
-    greater,
-    greater_equal,
-    isfinite,
-    isinf,
-    isnan,
-    less,
-    less_equal,
-    log,
-    log1p,
-    log_sigmoid,
-    logaddexp,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    not_equal,
-    pow,
-    remainder,
-    sigmoid,
-    sign,
-    sin,
-    softplus,
-    sqrt,
-    square,
-    subtract,
-    tanh,
-    where,
-)
-from .ops.indexing import argsort, searchsorted, sort, take, take_along_axis
-from .ops.products import einsum, matmul, tensordot
-from .ops.reductions import (
-    all,
-    any,
-    argmax,
-    argmin,
-    cumulative_sum,
-    log_softmax,
-    logsumexp,
-    max,
-    mean,
-    min,
-    prod,
-    softmax,
-    std,
-    sum,
-    var,
-)
-from .ops.shapes import broadcast_to, expand_dims, matrix_transpose, moveaxis, permute_dims, reshape, squeeze
+from .jit.function import Compiled, RetraceWarning, compile
+from .jit.static import Graph, placeholder
+from .ops import *  # noqa: F403
 from .ops.sparse import SparseMatrix
-from .ops.windows import concat, flip, pad, split, stack
-from .state import no_grad
-from .tensor import Tensor, asarray, tensor
-from .transfer import from_dlpack
-from .variable import Variable
+from .transforms.loop import scan
 
 e, inf, nan, pi, newaxis = math.e, math.inf, math.nan, math.pi, None
 
 __version__ = "0.1.0"
 
-# fmt: off
 __all__ = [
     "Compiled",
     "DeviceError",
@@ -113,134 +42,41 @@ __all__ = [
     "Tensor",
     "TraceError",
     "Variable",
-    "abs",
-    "add",
-    "all",
-    "any",
-    "arange",
-    "argmax",
-    "argmin",
-    "argsort",
-    "asarray",
-    "astype",
-    "bitwise_and",
-    "bitwise_invert",
-    "bitwise_or",
-    "bitwise_xor",
     "bool",
-    "broadcast_to",
-    "ceil",
-    "check_range",
     "checkpoint",
-    "clip",
     "compile",
-    "concat",
-    "cos",
-    "cumulative_sum",
     "custom_gradient",
     "default_device",
     "device",
-    "divide",
     "e",
-    "einsum",
-    "equal",
-    "erf",
-    "exp",
-    "expand_dims",
-    "expm1",
     "export_onnx",
-    "eye",
-    "flip",
     "float32",
     "float64",
-    "floor",
-    "floor_divide",
     "from_dlpack",
-    "full",
-    "full_like",
     "grad",
     "gradients",
-    "greater",
-    "greater_equal",
     "inf",
     "int32",
     "int64",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "less",
-    "less_equal",
     "linalg",
-    "linspace",
-    "log",
-    "log1p",
-    "log_sigmoid",
-    "log_softmax",
-    "logaddexp",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "logsumexp",
-    "matmul",
-    "matrix_transpose",
-    "max",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "moveaxis",
-    "multiply",
     "nan",
-    "negative",
     "newaxis",
     "nn",
     "no_compile",
     "no_grad",
-    "not_equal",
-    "ones",
-    "ones_like",
     "optim",
-    "pad",
-    "permute_dims",
     "pi",
     "placeholder",
-    "pow",
-    "prod",
     "random",
-    "remainder",
-    "reshape",
     "restore",
     "save",
     "scan",
-    "searchsorted",
-    "sigmoid",
-    "sign",
-    "sin",
-    "softmax",
-    "softplus",
-    "sort",
-    "split",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "std",
     "stop_at_non_finite",
-    "subtract",
-    "sum",
-    "take",
-    "take_along_axis",
-    "tanh",
     "tensor",
-    "tensordot",
     "uint8",
     "uint32",
     "uint64",
     "value_and_grad",
-    "var",
-    "where",
-    "zeros",
-    "zeros_like",
+    "vjp",
 ]
-# fmt: on
+__all__ += ops.__all__

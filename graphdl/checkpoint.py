@@ -17,13 +17,13 @@ from typing import Any
 
 import numpy as np
 
-from .errors import TraceError, located
+from .base.errors import TraceError, located
+from .core import Variable, modes
 from .nn.module import Module, Parts, parts_of, walk
 from .optim.lr_scheduler import Schedule
 from .optim.optimizer import Optimizer, ParamGroup
 from .random import Generator, default_generator
-from .state import clock, modes
-from .variable import Variable
+from .state import clock
 
 __all__ = ["VERSION", "read", "restore", "save", "variables", "write"]
 

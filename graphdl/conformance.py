@@ -15,8 +15,7 @@ import numpy as np
 
 import graphdl as gd
 
-from . import tree
-from .operators import FUNCTIONS
+from .base import tree
 
 Check = Callable[[str], None]
 CHECKS: list[Check] = []
@@ -37,19 +36,25 @@ def _loops(a: gd.Tensor, b: gd.Tensor) -> Any:
     return gd.scan(cell, a[0], b), gd.scan(cell, a[0], b, length=gd.argmax(a[:, 0]), reverse=True)
 
 
+def _checks(a: gd.Tensor, b: gd.Tensor) -> Any:
+    gd.check(abs(a) < 100, "too large")
+    return a * b
+
+
 def _linear_algebra(a: gd.Tensor, b: gd.Tensor) -> Any:
     square = a @ a.T + 20 * gd.eye(len(a), dtype=a.dtype)
     return gd.linalg.solve(square, b), gd.linalg.cholesky(square), gd.linalg.lstsq(square, b)[0]
 
 
 PROGRAMS: dict[str, Callable[[gd.Tensor, gd.Tensor], Any]] = {
-    "unary": lambda a, b: [FUNCTIONS[name](a) for name in _UNARY.split()],
-    "binary": lambda a, b: [FUNCTIONS[name](a, b[0]) for name in _BINARY.split()] + [abs(a) ** b],
+    "unary": lambda a, b: [getattr(gd, name)(a) for name in _UNARY.split()],
+    "binary": lambda a, b: [getattr(gd, name)(a, b[0]) for name in _BINARY.split()] + [abs(a) ** b],
     "logic": lambda a, b: gd.where((a > 0) & (b > 0) | ~(a < b) ^ (b < 1), a, gd.astype(b > 0, a.dtype)),
     "reductions": lambda a, b: [f(a, axis) for f in (gd.sum, gd.max, gd.min, gd.argmax, gd.argmin) for axis in (0, 1)],
     "running sums": lambda a, b: (gd.cumulative_sum(a, 0), gd.cumulative_sum(b, 1), gd.sum(a * b)),
     "views": lambda a, b: (a.T.reshape(-1), a[::-2, 1:], gd.concat([a, b[:2]]), gd.pad(b, 1), a[:0] * 2),
     "rows": lambda a, b: (a[(i := gd.argmax(b, 0))], a.at[i].set(b[i] * 2), a.at[i].add(b[i])),
+    "checks": _checks,
     "sorting": lambda a, b: (gd.sort(a), gd.searchsorted(gd.sort(a[0]), b)),
     "products": _products,
     "loops": _loops,
@@ -145,6 +150,21 @@ def a_failed_call_changes_nothing_and_a_scan_keeps_its_steps(backend: str) -> No
         with np.testing.assert_raises(IndexError) as caught:
             call(argument)
         _assert_equal([count, getattr(caught.exception, "completed_steps", 0)], [completed or 0] * 2)
+
+
+@_check
+def a_failed_check_is_a_value_error_and_changes_nothing(backend: str) -> None:
+    total = gd.Variable(np.zeros(40), trainable=False)
+
+    @gd.compile(backend=backend)
+    def step(x: gd.Tensor) -> None:
+        total.assign(total + x)
+        gd.check(x < 39, "too large")
+
+    step(np.ones(40))
+    with np.testing.assert_raises_regex(ValueError, "^too large"):
+        step(np.arange(40.0))
+    _assert_equal(total, np.ones(40))
 
 
 @_check

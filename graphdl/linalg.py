@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from .errors import GradientError, located
+from .base.errors import GradientError, located
+from .core import Operand, Tensor, apply, asarray
 from .node import Type, primitive
-from .operators import public
 from .ops import elementwise, reductions
 from .ops.creation import zeros
 from .ops.elementwise import floating, where
 from .ops.shapes import Axes, broadcast_to
-from .tensor import Operand, Tensor, apply, asarray
 
 __all__ = ["cholesky", "lstsq", "solve", "vector_norm"]
 
@@ -62,7 +61,6 @@ def _common(a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
     return asarray(a, dtype), asarray(b, dtype)
 
 
-@public
 def solve(x1: Operand, x2: Operand, /) -> Tensor:
     """The x with x1 @ x = x2, for square, possibly batched `x1`. A singular matrix raises LinAlgError."""
     a, b = _common(x1, x2)
@@ -74,14 +72,12 @@ def solve(x1: Operand, x2: Operand, /) -> Tensor:
     return x[..., 0] if b.ndim == 1 else x
 
 
-@public
 def cholesky(x: Operand, /, *, upper: bool = False) -> Tensor:
     """The triangular factor of a positive definite matrix, of which only that triangle is read."""
     x = floating(x)
     return apply(_CHOLESKY, x.mT).mT if upper else apply(_CHOLESKY, x)
 
 
-@public
 def lstsq(a: Operand, b: Operand, rcond: float | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The least-squares solution of smallest norm, its squared residuals, the rank and the singular values.
 
@@ -99,7 +95,6 @@ def lstsq(a: Operand, b: Operand, rcond: float | None = None) -> tuple[Tensor, T
     return x, residuals, reductions.sum(singular > rcond * singular[:1]), singular
 
 
-@public
 def vector_norm(x: Operand, /, *, axis: Axes | None = None, keepdims: bool = False, ord: float = 2) -> Tensor:
     """The `ord`-norm along `axis`. Its gradient at zero is zero."""
     x = floating(x)

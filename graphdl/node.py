@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .errors import BACKWARD_MARK, user_line
-from .state import modes
+from .base.errors import located
+from .base.source import node_source
 
 Shape = tuple[int, ...]
 
@@ -44,6 +44,16 @@ class Op:
     signature: Callable[..., Sequence[np.dtype]] | None = None
     # Whether some values make it raise. Such a node runs even if nothing uses its result.
     may_fail: bool = False
+    # Whether its kernel's errors make sense to a user as they are, without the op's name.
+    own_message: bool = False
+
+    @property
+    def is_differentiable(self) -> bool:
+        return bool(self.rules or self.joint_rule)
+
+    def failure(self, error: Exception, source: str | None = None) -> Exception:
+        """What its kernel raised, as the user should see it."""
+        return located(type(error), str(error) if self.own_message else f"{self.name}: {error}", source)
 
     def __repr__(self) -> str:
         return self.name
@@ -64,7 +74,7 @@ class Node:
         self, op: Op, inputs: Sequence[Value], attrs: dict[str, Any], types: Sequence[Type], source: str | None = None
     ) -> None:
         self.op, self.inputs, self.attrs, self.types = op, tuple(inputs), attrs, tuple(types)
-        self.source = source or user_line() + BACKWARD_MARK * modes.walking_back
+        self.source = source or node_source()
         self.serial = next(serials)
 
     @property
@@ -127,6 +137,26 @@ def constant(data: Any, dtype: np.dtype | None = None) -> Value:
     array = np.asarray(data, dtype)
     core = array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
     return broadcast(leaf(CONSTANT, core.shape, core.dtype, value=np.asarray(core, order="C")), array.shape)
+
+
+def broadcasts_to(small: Shape, large: Shape) -> bool:
+    return len(small) <= len(large) and all(old in (1, new) for old, new in zip(reversed(small), reversed(large)))
+
+
+def _broadcast_type(x: Type, shape: Shape) -> Type:
+    if min(shape, default=0) < 0 or not broadcasts_to(x.shape, shape):
+        raise ValueError(f"shape {x.shape} does not broadcast to {shape}; only axes of size 1 can be stretched")
+    return Type(shape, x.dtype)
+
+
+# The two ops that NumPy leaves implicit. The backward walk fits every cotangent to its tensor, so their rules are bare.
+BROADCAST_TO = primitive("broadcast_to", _broadcast_type, lambda g, out, x, shape: g)
+ASTYPE = primitive(
+    "astype",
+    lambda x, dtype: Type(x.shape, dtype),
+    lambda g, out, x, dtype: g,
+    signature=lambda kind, dtype: [np.dtype(kind), dtype],
+)
 
 
 def broadcast(value: Value, shape: Shape) -> Value:

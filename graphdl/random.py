@@ -11,21 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from . import dtypes
-from .backend import accelerators
-from .devices import Presumed
-from .errors import located
-from .loop import scan
+from .base import dtypes
+from .base.errors import located
+from .core import Operand, Tensor, Variable, apply, asarray, modes, placeholders_exist
+from .devices.arrays import Presumed
+from .devices.discovery import accelerators
 from .node import Shape, Type, primitive
+from .ops.checks import check
 from .ops.creation import arange, zeros
-from .ops.elementwise import check_range, floating, isfinite, log, log1p, minimum, sqrt, where
 from .ops.elementwise import cos as cosine
+from .ops.elementwise import floating, isfinite, log, log1p, minimum, sqrt, where
 from .ops.reductions import argmax, cumulative_sum
 from .ops.shapes import as_shape, broadcast_to, reshape
 from .ops.windows import gather, scatter
-from .state import clock, modes
-from .tensor import Operand, Tensor, apply, asarray, live_placeholders
-from .variable import Variable
+from .state import clock
+from .transforms.loop import scan
 
 __all__ = ["Generator", "bernoulli", "categorical", "default_generator", "multinomial", "normal", "seed", "uniform"]
 
@@ -71,7 +71,7 @@ class Generator:
             shape = _common_shape(shape, *(x.shape for x in arrays))
         # A draw remembers its generator only where a Graph may need to repeat it.
         with clock.lock:  # or two threads could take the same counter
-            counter = asarray(self.state) if modes.trace or live_placeholders else self.state.detach()
+            counter = asarray(self.state) if modes.trace or placeholders_exist() else self.state.detach()
             following = counter + 1
             if accelerators or device not in (None, "cpu"):
                 counter = counter.to(device or (arrays[0].device if arrays else Presumed(modes.device)))
@@ -111,7 +111,11 @@ class Generator:
         `pvals` are non-negative and need not sum to 1. `n` may differ between rows and may be traced. A row with no
         positive, finite total has nothing to draw, and its counts are zero.
         """
-        pvals, n = floating(pvals), check_range(n, 2**62, what="number of draws")
+        pvals, n = floating(pvals), asarray(n)
+        if n.dtype.kind not in "iu":
+            raise located(TypeError, f"multinomial: the number of draws must be an integer, not {n.dtype}")
+        n = asarray(n, dtypes.int64)
+        check(n >= 0, "multinomial: the number of draws must not be negative")
         batch, classes = _common_shape(pvals.shape[:-1], n.shape), pvals.shape[-1]
         rows = math.prod(batch)
         if not rows * classes:

@@ -1,52 +1,8 @@
-"""What outlives one op: each thread's modes, and the clock that tells compiled calls when state has changed."""
+"""The clock that tells compiled calls when state has changed, and the lock that guards Variables."""
 
-from __future__ import annotations
-
-import contextvars
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
-
-if TYPE_CHECKING:
-    from .compile.trace import Trace
-    from .debugging import Watcher
-
-
-class _Modes(threading.local):
-    def __init__(self) -> None:
-        self.recording = True  # whether ops go on the tape
-        self.differentiating = False  # whether a function given to `grad` is running
-        self.walking_back = False  # whether gradient rules are running
-        self.trace: Trace | None = None
-        self.device = "cpu"  # where new tensors go
-        self.compiles = os.environ.get("GRAPHDL_NO_COMPILE", "") in ("", "0")
-        self.watcher: Watcher | None = None  # set by `stop_at_non_finite`
-        # Kernels run in here, so that NumPy's warnings are off as they are in native code. np.errstate costs 1 us.
-        self.quiet = contextvars.Context()
-        self.quiet.run(np.seterr, all="ignore")
-
-
-modes = _Modes()
-
-
-@contextmanager
-def using(**changes: Any) -> Iterator[None]:
-    """Change this thread's modes for the length of a block."""
-    before = {name: getattr(modes, name) for name in changes}
-    vars(modes).update(changes)
-    try:
-        yield
-    finally:
-        vars(modes).update(before)
-
-
-def no_grad() -> AbstractContextManager[None]:
-    """A block, or a decorated function, whose results carry no gradient."""
-    return using(recording=False)
+from typing import Any
 
 
 class _Clock:

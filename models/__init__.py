@@ -1,6 +1,6 @@
 """Models built on the engine, as scikit-learn estimators."""
 
-from .base.estimator import Estimator, load
+from .base.estimator import ESTIMATORS, Estimator, load
 from .base.training import DivergenceError
 from .boltzmann import DBN, RBM, DBNClassifier, DBNRegressor
 from .feedforward import LinearClassifier, MLPClassifier, MLPRegressor
@@ -31,7 +31,5 @@ __all__ = [
     "load",
 ]
 
-ESTIMATORS: dict[str, type[Estimator]] = {
-    name: kind for name in __all__ if isinstance(kind := globals()[name], type) and issubclass(kind, Estimator)
-}
-"""Every estimator by name: the classes that a model file can hold, and that the shared tests check."""
+_EXPORTED = {name: globals()[name] for name in __all__}
+ESTIMATORS.update({name: x for name, x in _EXPORTED.items() if isinstance(x, type) and issubclass(x, Estimator)})

@@ -1,11 +1,10 @@
 import os
-import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import graphdl as gd
-from graphdl.devices import backend_for
+from graphdl.devices.claims import backend_for
 from support import DEVICE, TESTS
 
 # `make fuzz` sets FUZZ_EXAMPLES, for many unseeded examples in place of a few seeded ones.
@@ -51,8 +50,8 @@ def pytest_collection():
         return (yield)
 
 
-def backend_on_cuda(devices, name):
-    return backend_for(devices, "cupy" if name in ("numpy", "llvm") else name)
+def backend_on_cuda(devices, name, default_device):
+    return backend_for(devices, "cupy" if name in ("numpy", "llvm") else name, default_device)
 
 
 @pytest.fixture(autouse=True)
@@ -61,8 +60,8 @@ def on_the_device(request, monkeypatch):
     if DEVICE == "cpu" or CUDA_TESTS in request.path.parents:
         yield
     else:
-        for module in ("function", "variant"):
-            monkeypatch.setattr(sys.modules[f"graphdl.compile.{module}"], "backend_for", backend_on_cuda)
+        for module in ("static", "variant"):
+            monkeypatch.setattr(f"graphdl.jit.{module}.backend_for", backend_on_cuda)
         with gd.device("cuda"):
             yield
     assert DEVICE != "cuda-host" or not host_cupy.overruns, "a kernel wrote outside its arrays"

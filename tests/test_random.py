@@ -116,5 +116,5 @@ def test_multinomial_with_nothing_to_draw(run):
     draw = run(random.multinomial)
     assert draw(np.array(5), np.array([[0, 0], [np.nan, 1], [0, 1]])).tolist() == [[0, 0], [0, 0], [0, 5]]
     assert draw(np.array(5), np.ones((0, 2))).shape == (0, 2)
-    with pytest.raises(IndexError, match="number of draws"):
+    with pytest.raises(ValueError, match="number of draws"):
         draw(np.array(-1), np.ones(2))

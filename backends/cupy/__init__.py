@@ -5,10 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from graphdl.backend import Backend, Program
-from graphdl.errors import DeviceError, located
-from graphdl.graph import Graph
-from graphdl.node import Node
+from graphdl.backend import Backend, DeviceError, Graph, Node, Program, located
 
 from ..lowering import Launch, lower
 from .expressions import PRELUDE

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from graphdl import dtypes
-from graphdl.state import clock
+from graphdl.backend import clock, dtypes
 
 from ..lowering import Access, Buffer, HostCall, Instruction, Kernel, Launch, Loop, Step, View
 from ..lowering.views import contiguous_strides, merge_axes

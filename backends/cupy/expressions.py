@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from graphdl import dtypes
+from graphdl.backend import dtypes
 
 from ..numpy.kernels import GOLDEN, SCRAMBLE
 

@@ -12,10 +12,7 @@ import cupy
 import cupyx
 import numpy as np
 
-from graphdl import dtypes
-from graphdl.compile.rewrites import optimize
-from graphdl.graph import Graph
-from graphdl.node import INPUT, OPS, Type, broadcast, cast, constant, leaf, make
+from graphdl.backend import INPUT, OPS, Graph, Type, broadcast, cast, constant, dtypes, leaf, make, optimized
 
 from ..numpy.kernels import KERNELS as NUMPY
 from .program import CudaProgram
@@ -30,7 +27,8 @@ SHARED_UFUNCS = (
 )
 _COMPILED = (
     # CuPy has none of these, or other answers for zeros, infinities, NaN and integers.
-    *("floor_divide", "remainder", "logaddexp", "sign", "floor", "sigmoid", "erf", "chain", "check_range", "uniform"),
+    *("floor_divide", "remainder", "logaddexp", "sign", "floor", "sigmoid", "erf", "chain", "uniform"),
+    *("check", "check_range"),
     # Its indices wrap, its repeated writes and its sums come in any order, and its sparse matrices hold no integers.
     *("gather", "scatter", "assemble", "sparse_matmul", "sum", "max", "min", "argmax", "argmin", "cumulative_sum"),
 )
@@ -57,8 +55,8 @@ def _program(name: str, operands: tuple[Any, ...], wanted: tuple[np.dtype, ...],
     if OPS[name].signature:
         shape = np.broadcast_shapes(*(value.shape for value in values))
         values = [broadcast(cast(value, dtype), shape) for value, dtype in zip(values, wanted)]
-    graph = Graph.of_values(inputs, [make(name, *values, **dict(attrs))])
-    return CudaProgram(optimize(graph), KERNELS, keeps_arena=False)
+    graph = Graph(inputs, [make(name, *values, **dict(attrs))])
+    return CudaProgram(optimized(graph), KERNELS, keeps_arena=False)
 
 
 def _compiled(name: str, /, *operands: Any, **attrs: Any) -> Array:
@@ -67,8 +65,8 @@ def _compiled(name: str, /, *operands: Any, **attrs: Any) -> Array:
     program = _program(name, key, tuple(wanted), tuple(attrs.items()))
     try:
         return program.run([x for x in given if isinstance(x, cupy.ndarray)])[0]
-    except IndexError as error:
-        raise IndexError(str(error).rpartition("\n")[0]) from None  # without the line that first needed the program
+    except (IndexError, ValueError) as error:
+        raise type(error)(str(error).rpartition("\n")[0]) from None  # without the line that first needed the program
 
 
 def _astype(x: Array, dtype: np.dtype) -> Array:

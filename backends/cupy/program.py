@@ -9,10 +9,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from graphdl.backend import Program, report_progress, uninterrupted
-from graphdl.errors import located, out_of_range
-from graphdl.graph import Graph
-from graphdl.state import clock
+from graphdl.backend import Graph, Program, clock, report_progress, uninterrupted
 
 from ..lowering import Buffer, HostCall, Launch, Loop, View, lower
 from ..numpy.program import evaluate
@@ -177,9 +174,7 @@ class CudaProgram(Program):
         if ticket:
             status.fill(0)
             launch, self._step = checks[ticket - 1]
-            node = next(node for node in launch.nodes if node.op.name == "check_range")
-            index = np.array((high << 32 | low & 0xFFFFFFFF) % 2**64, np.uint64).astype(node.inputs[0].dtype).item()
-            raise located(IndexError, out_of_range(index, node.attrs["size"], node.attrs["what"]), node.source)
+            raise launch.failure(high << 32 | low & 0xFFFFFFFF)
 
 
 def _on_device(x: Array) -> Array:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphdl import dtypes
+from graphdl.backend import dtypes
 
 from ..lowering import Instruction, Kernel
 from .expressions import C_TYPES, expression, from_bits

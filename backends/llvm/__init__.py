@@ -2,10 +2,7 @@
 
 import numpy as np
 
-from graphdl.backend import Backend, Program
-from graphdl.graph import Graph
-from graphdl.node import Node
-from graphdl.profile import Profile
+from graphdl.backend import Backend, Graph, Node, Profile, Program
 
 from ..lowering import Launch, all_steps, lower
 from .jit import generate

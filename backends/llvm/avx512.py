@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable
 
-from graphdl.dtypes import float32
+from graphdl.backend import dtypes
 
 from .ir import Register
 
 
 def _estimate(x: Register) -> Register:
     if x.lanes == 16:
-        return x.function.call("llvm.x86.avx512.rsqrt14.ps.512", [x, x, "i16 -1"], float32, 16)
+        return x.function.call("llvm.x86.avx512.rsqrt14.ps.512", [x, x, "i16 -1"], dtypes.float32, 16)
     low, high = (_estimate(x.shuffle(x, range(start, start + x.lanes // 2))) for start in (0, x.lanes // 2))
     return low.shuffle(high, range(x.lanes))
 
@@ -21,7 +21,7 @@ def sqrt(x: Register) -> Register:
     Refining the estimate of 1 / sqrt(x) leaves the divider free, and rounds as the instruction does
     (below 1e-30, to within one unit in the last place).
     """
-    if x.dtype != float32 or x.lanes % 16:
+    if x.dtype != dtypes.float32 or x.lanes % 16:
         return x.intrinsic("sqrt")
     inverse = _estimate(x)
     root, half = x * inverse, inverse * 0.5

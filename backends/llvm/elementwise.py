@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from graphdl.dtypes import bool_, int32, int64, uint64
+from graphdl.backend import dtypes
 
 from ..numpy.kernels import GOLDEN, SCRAMBLE
 from . import functions
@@ -15,17 +15,20 @@ def astype(x: Register, dtype: np.dtype) -> Register:
     source = x.dtype
     if source == dtype:
         return x
-    if dtype == bool_:
+    if dtype == dtypes.bool_:
         return x.ne(0)
     if source.kind == "f" and dtype.kind == "f":
         return x.convert("fpext" if dtype.itemsize == 8 else "fptrunc", dtype)
     if source.kind == "f":
         # Through the signed type that C compilers use, so that values out of range come out as in NumPy.
-        result = astype(_frozen(x.convert("fptosi", int32 if dtype.itemsize < 4 or dtype == int32 else int64)), dtype)
-        return (x >= 2.0**63).select(_frozen(x.convert("fptoui", dtype)), result) if dtype == uint64 else result
+        result = astype(
+            _frozen(x.convert("fptosi", dtypes.int32 if dtype.itemsize < 4 or dtype == dtypes.int32 else dtypes.int64)),
+            dtype,
+        )
+        return (x >= 2.0**63).select(_frozen(x.convert("fptoui", dtype)), result) if dtype == dtypes.uint64 else result
     if dtype.kind == "f":
         return x.convert("sitofp" if source.kind == "i" else "uitofp", dtype)
-    if source == bool_ or source.itemsize < dtype.itemsize:
+    if source == dtypes.bool_ or source.itemsize < dtype.itemsize:
         return x.convert("sext" if source.kind == "i" else "zext", dtype)
     return x.convert("trunc" if source.itemsize > dtype.itemsize else "bitcast", dtype)
 
@@ -35,7 +38,7 @@ def _frozen(x: Register) -> Register:
 
 
 def add(a: Register, b: Register) -> Register:
-    return a | b if a.dtype == bool_ else a + b
+    return a | b if a.dtype == dtypes.bool_ else a + b
 
 
 def maximum(a: Register, b: Register) -> Register:
@@ -53,7 +56,7 @@ def _comparison(relation: str) -> Callable[[Register, Register], Register]:
         # int64 against uint64: a negative number is below every unsigned one.
         signed = a if a.dtype.kind == "i" else b
         answer = relation != "eq" and signed is a
-        return (signed < 0).select(answer, a.view(uint64).compare(relation, b.view(uint64)))
+        return (signed < 0).select(answer, a.view(dtypes.uint64).compare(relation, b.view(dtypes.uint64)))
 
     return compare
 
@@ -86,7 +89,7 @@ def _scramble(bits: Register) -> Register:
 def uniform(key: Register, position: Register, dtype: np.dtype) -> Register:
     precision = np.finfo(dtype).nmant + 1
     top = _scramble(position * GOLDEN + key) >> (64 - precision)
-    return astype(astype(top, int32 if precision < 32 else int64), dtype) * 2.0**-precision
+    return astype(astype(top, dtypes.int32 if precision < 32 else dtypes.int64), dtype) * 2.0**-precision
 
 
 ELEMENTWISE: dict[str, Callable[..., Register]] = {

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphdl.dtypes import int64
+from graphdl.backend import dtypes
 
 from ..lowering import Instruction, Kernel
 from . import avx512
@@ -64,8 +64,8 @@ class Emitter:
         self._elementwise = ELEMENTWISE | (avx512.OVERRIDES if target.vector_bits == 512 else {})
         self.pointers = []
         for i in range(len(kernel.accesses)):
-            slot, offset = (f.load(f.offset("%operands", int64, 2 * i + j), int64) for j in range(2))
-            start = f.assign(f"load ptr, ptr {f.offset('%table', int64, slot)}")
+            slot, offset = (f.load(f.offset("%operands", dtypes.int64, 2 * i + j), dtypes.int64) for j in range(2))
+            start = f.assign(f"load ptr, ptr {f.offset('%table', dtypes.int64, slot)}")
             self.pointers.append(f.assign(f"getelementptr i8, ptr {start}, {offset}"))
         self._invariants = {code: self._hoist(code) for code in (kernel.prologue, kernel.body)}
 
@@ -88,8 +88,8 @@ class Emitter:
                     position.append(0 if sizes[axis] == 1 else unit)
                 else:
                     unsigned = self.function.index(unit).view("u8")
-                    position.append((unsigned % sizes[axis]).view(int64))
-                    unit = (unsigned / sizes[axis]).view(int64)
+                    position.append((unsigned % sizes[axis]).view(dtypes.int64))
+                    unit = (unsigned / sizes[axis]).view(dtypes.int64)
             visit(*reversed(position))
 
         f = self.function
@@ -205,7 +205,7 @@ class Emitter:
         return uniform(args[0], args[1], dtype) if op == "uniform" else self._elementwise[op](*args)
 
     def _check_range(self, given: Register, size: int, wrap: bool, lanes: Lanes) -> Register:
-        f, wrap, given = self.function, wrap and given.dtype.kind == "i", astype(given, int64)
+        f, wrap, given = self.function, wrap and given.dtype.kind == "i", astype(given, dtypes.int64)
         x = (given < 0).select(given + size, given) if wrap else given
         bad = x.view("u8") >= size
         if bad.lanes > lanes.active:
@@ -214,8 +214,8 @@ class Emitter:
             first = given.lane(0)
             for lane in reversed(range(bad.lanes if bad.lanes > 1 else 0)):
                 first = bad.lane(lane).select(given.lane(lane), first)
-            failed = f.offset("%table", int64, FAILED)
-            with f.when(f.load(failed, int64).eq(0)):
-                f.store(f.offset("%table", int64, BAD_VALUE), first)
+            failed = f.offset("%table", dtypes.int64, FAILED)
+            with f.when(f.load(failed, dtypes.int64).eq(0)):
+                f.store(f.offset("%table", dtypes.int64, BAD_VALUE), first)
                 f.store(failed, f.constant(1))
         return x

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from graphdl.dtypes import bool_, int64, uint8
+from graphdl.backend import dtypes
 
 _CACHE_LINE = 64
 _MOST_ON_STACK = 16 * 1024
@@ -20,7 +20,7 @@ _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem":
 def type_of(dtype: np.dtype, lanes: int = 1) -> str:
     scalar = (
         "i1"
-        if dtype == bool_
+        if dtype == dtypes.bool_
         else f"i{8 * dtype.itemsize}"
         if dtype.kind != "f"
         else "float"
@@ -32,7 +32,7 @@ def type_of(dtype: np.dtype, lanes: int = 1) -> str:
 
 def _suffix(dtype: np.dtype, lanes: int) -> str:
     """A type as it is spelled in the name of an intrinsic."""
-    scalar = "i1" if dtype == bool_ else f"{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
+    scalar = "i1" if dtype == dtypes.bool_ else f"{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
     return scalar if lanes == 1 else f"v{lanes}{scalar}"
 
 
@@ -93,7 +93,7 @@ class Register:
             instruction = (
                 "icmp " + ("" if relation in ("eq", "ne") else "s" if self.dtype.kind == "i" else "u") + relation
             )
-        return self.function.value(f"{instruction} {a}, {b.text}", bool_, a.lanes)
+        return self.function.value(f"{instruction} {a}, {b.text}", dtypes.bool_, a.lanes)
 
     def select(self, a: Any, b: Any) -> Register:
         typed = a if isinstance(a, Register) else b
@@ -109,7 +109,7 @@ class Register:
         return self.function.value(f"fneg {self}", self.dtype, self.lanes) if self.dtype.kind == "f" else 0 - self
 
     def __invert__(self) -> Register:
-        return self.binary("xor", 1 if self.dtype == bool_ else -1)
+        return self.binary("xor", 1 if self.dtype == dtypes.bool_ else -1)
 
     def __add__(self, other: Any) -> Register:
         return self.binary("add", other)
@@ -227,14 +227,14 @@ class Function:
     def value(self, expression: str, dtype: np.dtype, lanes: int = 1) -> Register:
         return Register(self, self.assign(expression), dtype, lanes)
 
-    def constant(self, number: Any, dtype: np.dtype = int64) -> Register:
+    def constant(self, number: Any, dtype: np.dtype = dtypes.int64) -> Register:
         if dtype.kind == "f":
             text = "0x" + struct.pack(">d", float(dtype.type(number))).hex()
         else:
             bits = 8 * dtype.itemsize
             text = (
                 str(bool(number)).lower()
-                if dtype == bool_
+                if dtype == dtypes.bool_
                 else str((int(number) + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1))
             )
         return Register(self, text, dtype)
@@ -246,7 +246,7 @@ class Function:
         return min(x, limit) if isinstance(x, int) else x.intrinsic("smin", limit)
 
     def argument(self, name: str) -> Register:
-        return Register(self, "%" + name, int64)
+        return Register(self, "%" + name, dtypes.int64)
 
     def call(self, name: str, arguments: Sequence[Any], dtype: np.dtype | None = None, lanes: int = 1) -> Any:
         """Each argument is a register, or text such as "ptr %p"."""
@@ -284,7 +284,7 @@ class Function:
 
     def steps(self, lanes: int, stride: int) -> Register:
         """The vector 0, stride, 2 * stride, ..."""
-        return Register(self, f"<{', '.join(f'i64 {i * stride}' for i in range(lanes))}>", int64, lanes)
+        return Register(self, f"<{', '.join(f'i64 {i * stride}' for i in range(lanes))}>", dtypes.int64, lanes)
 
     def load(
         self, pointer: str, dtype: np.dtype, lanes: int = 1, active: int | None = None, at: Register | None = None
@@ -298,10 +298,10 @@ class Function:
             name, address = self._masked(("load", "gather"), pointer, stored, lanes, at)
             arguments = [address, f"i32 {stored.itemsize}", self._mask(lanes, active), f"{kind} zeroinitializer"]
             result = self.call(name, arguments, stored, lanes)
-        return result.ne(0) if dtype == bool_ else result
+        return result.ne(0) if dtype == dtypes.bool_ else result
 
     def store(self, pointer: str, x: Register, active: int | None = None, at: Register | None = None) -> None:
-        x, active = x.convert("zext", uint8) if x.dtype == bool_ else x, active or x.lanes
+        x, active = x.convert("zext", dtypes.uint8) if x.dtype == dtypes.bool_ else x, active or x.lanes
         if at is None:
             # A shorter vector, not a masked one, which would stall the next load from the bytes beyond it.
             x = x if active == x.lanes else x.lane(0) if active == 1 else x.shuffle(x, range(active))
@@ -360,7 +360,7 @@ class Function:
 
 
 def _stored(dtype: np.dtype) -> np.dtype:
-    return uint8 if dtype == bool_ else dtype
+    return dtypes.uint8 if dtype == dtypes.bool_ else dtype
 
 
 def _type_in(argument: str) -> str:

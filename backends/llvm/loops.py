@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from graphdl.dtypes import float32, float64
+from graphdl.backend import dtypes
 
 from ..lowering import Kernel
 from ..numpy.kernels import LONG_SUM
@@ -105,7 +105,7 @@ class _Reduction:
         dtype = self.dtype
         if self.combine is add:
             long = terms_a_lane > LONG_SUM or self.kernel.root == "cumulative_sum"
-            return self.function.constant(0, float64 if dtype == float32 and long else dtype).splat(lanes)
+            return self.function.constant(0, dtypes.float64 if dtype == dtypes.float32 and long else dtype).splat(lanes)
         limits = (
             (-np.inf, np.inf)
             if dtype.kind == "f"

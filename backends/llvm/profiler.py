@@ -7,8 +7,7 @@ import time
 
 import numpy as np
 
-from graphdl.profile import KernelTime, Profile
-from graphdl.variable import Variable
+from graphdl.backend import KernelTime, Profile, aligned_copy
 
 from ..lowering import HostCall, Launch, Loop, Step, all_steps
 from .program import NativeProgram, Workspace
@@ -37,9 +36,7 @@ class Profiler(NativeProgram):
     def _bind(self, workspace: Workspace) -> None:
         for variable, buffer in self.plan.variables.items():
             if buffer not in workspace.bound:
-                copy = workspace.bound[buffer] = Variable(variable.numpy(), trainable=False).buffer(
-                    True, buffer.row_length
-                )
+                copy = workspace.bound[buffer] = aligned_copy(variable.snapshot(), buffer.row_length)
                 workspace.table[self.slots[buffer]] = copy.ctypes.data
 
     def measure(self, inputs: list[np.ndarray], seconds: float) -> Profile:

@@ -12,11 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from graphdl.alignment import aligned_empty
-from graphdl.backend import Program, report_progress
-from graphdl.errors import located, out_of_range
-from graphdl.graph import Graph
-from graphdl.state import clock
+from graphdl.backend import Graph, Program, aligned_empty, clock, report_progress
 
 from ..lowering import Buffer, HostCall, Launch, Loop, Step, View, all_steps, lower
 from ..numpy.program import evaluate
@@ -198,9 +194,7 @@ class NativeProgram(Program):
     def _raise(self, workspace: Workspace) -> NoReturn:
         step = self._step_at[int(workspace.table[FAILED])]
         if isinstance(step, Launch):
-            node = next(node for node in step.nodes if node.op.name == "check_range")
-            index = int(workspace.table[BAD_VALUE].astype(node.inputs[0].dtype))
-            raise located(IndexError, out_of_range(index, node.attrs["size"], node.attrs["what"]), node.source)
+            raise step.failure(int(workspace.table[BAD_VALUE]))
         # With no error noted, Ctrl-C struck the callback outside its `try`.
         raise vars(self._host_errors).pop("error", None) or KeyboardInterrupt()
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphdl.dtypes import int64
+from graphdl.backend import dtypes
 
 from .functions import any_lane
 from .ir import Function, Index, Module, Register
@@ -21,7 +21,7 @@ _SAMPLED_ROWS = 8
 
 
 def _nonzero_bits(f: Function, a: str, dtype: np.dtype) -> Register:
-    return f.value(f"bitcast {f.load(a, dtype, STEPS).ne(0)} to i64", int64)
+    return f.value(f"bitcast {f.load(a, dtype, STEPS).ne(0)} to i64", dtypes.int64)
 
 
 def is_mostly_zero(f: Function, a: str, dtype: np.dtype, rows: Register, depth: int, a_row: int) -> Register:
@@ -72,14 +72,14 @@ class SparseRows(NamedTuple):
             f.call(packing, [f"ptr {f.offset('%b', dtype, k * self.b_step)}", "ptr %packed"])
             # A zero times NaN or infinity is NaN, so against those no step may be passed over.
             tests = f.loop(0, STEPS, 1, lambda j, *sums: add_row(zero, j, sums), [zero] * VECTORS)
-            needed = any_lane(sum(tests[1:], tests[0]).ne(0)).convert("sext", int64)
+            needed = any_lane(sum(tests[1:], tests[0]).ne(0)).convert("sext", dtypes.int64)
 
             def one_row(i: Index) -> None:
                 a = f.offset("%a", dtype, i * self.a_row + k)
                 mask = (_nonzero_bits(f, a, dtype) | needed) & fresh
 
                 def step(_: Index, mask: Register, *sums: Register) -> list[Register]:
-                    j = f.call("llvm.cttz.i64", [mask, "i1 true"], int64)
+                    j = f.call("llvm.cttz.i64", [mask, "i1 true"], dtypes.int64)
                     return [mask & (mask - 1), *add_row(f.load(f.offset(a, dtype, j), dtype).splat(lanes), j, sums)]
 
                 with f.when(mask.ne(0)):

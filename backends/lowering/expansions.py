@@ -2,18 +2,16 @@
 
 import numpy as np
 
-from graphdl.compile.rewrites import Rule, scalar_of
-from graphdl.node import Node, Value, broadcast, constant, make
+from graphdl.backend import Node, Rule, Value, broadcast, constant, make, matches, scalar_of
 
 
 def _filled(like: Value, number: float, dtype: np.dtype | None = None) -> Value:
     return broadcast(constant(number, dtype or like.dtype), like.shape)
 
 
+@matches("argmax", "argmin")
 def position_of_extreme(node: Node) -> Value | None:
     """argmax as the least index at which the maximum, or a NaN, stands."""
-    if node.op.name not in ("argmax", "argmin"):
-        return None
     (x,), axes, dtype = node.inputs, node.attrs["axes"], node.types[0].dtype
     size = x.shape[axes[0]]
     extreme = broadcast(make(node.op.name[3:], x, axes=axes), x.shape)
@@ -22,19 +20,17 @@ def position_of_extreme(node: Node) -> Value | None:
     return make("min", make("where", found, broadcast(positions, x.shape), _filled(x, size - 1, dtype)), axes=axes)
 
 
+@matches("sparse_matmul")
 def sparse_product(node: Node) -> Value | None:
     """Each stored entry adds a scaled row to the result. Fused, this needs no memory in between."""
-    if node.op.name != "sparse_matmul":
-        return None
     values, rows, columns, x = node.inputs
     picked = make("gather", x, columns)
     terms = make("chain", broadcast(make("reshape", values, shape=(*values.shape, 1)), picked.shape), picked)
     return make("scatter", _filled(Value(node), 0), rows, terms, add=True)
 
 
+@matches("pow")
 def small_powers(node: Node) -> Value | None:
-    if node.op.name != "pow":
-        return None
     x, power = node.inputs[0], scalar_of(node.inputs[1])
     if power == 0:
         return _filled(x, 1)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphdl.node import Node, Shape
+from graphdl.backend import Node, Shape, located, out_of_range
 
 from .views import Buffer, View
 
@@ -70,6 +70,14 @@ class Launch(Step):
     kernel: Kernel
     operands: list[tuple[Buffer, int] | None]  # each access's buffer and offset; None for an index
     nodes: list[Node]  # where it came from
+
+    def failure(self, bits: int) -> Exception:
+        """The error for a failed check. `bits` are those of the index that was out of range."""
+        node = next(node for node in self.nodes if node.op.may_fail)
+        if node.op.name == "check":
+            return located(ValueError, node.attrs["message"], node.source)
+        index = np.array(bits % 2**64, np.uint64).astype(node.inputs[0].dtype).item()
+        return located(IndexError, out_of_range(index, node.attrs["size"], node.attrs["what"]), node.source)
 
 
 @dataclass(eq=False)

@@ -6,9 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from graphdl.compile.rewrites import rewrite
-from graphdl.graph import Graph
-from graphdl.variable import Variable
+from graphdl.backend import Graph, Storage, rewrite
 
 from .expansions import EXPANSIONS
 from .fusion import fuse
@@ -26,7 +24,7 @@ class Plan:
     steps: list[Step]
     inputs: list[Buffer]
     outputs: list[Buffer]
-    variables: dict[Variable, Buffer]
+    variables: dict[Storage, Buffer]
     offsets: dict[Buffer, int]  # of the temporaries, in bytes
     arena_size: int
 
@@ -48,7 +46,7 @@ def lower(graph: Graph, for_caches: bool = True) -> Plan:
             translation.result(value, buffer).alias = buffer
         return schedule(fuse(translation.statements, translation.kept, for_caches), updates)
 
-    results = Graph.of_values(graph.inputs, [*graph.outputs, *graph.updates.values()], checks=graph.checks)
+    results = Graph(graph.inputs, [*graph.outputs, *graph.updates.values()], checks=graph.checks)
     steps = steps_of(results, [x.view() for x in inputs], outputs, [variables[w] for w in graph.updates])
     arena = _Arena()
     arena.place(steps)

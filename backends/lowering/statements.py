@@ -9,11 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graphdl import dtypes
-from graphdl.compile.rewrites import rewrite
-from graphdl.graph import Graph
-from graphdl.node import CONSTANT, VARIABLE, Node, Shape, Value
-from graphdl.variable import Variable
+from graphdl.backend import CONSTANT, VARIABLE, Graph, Node, Shape, Storage, Value, dtypes, rewrite
 
 from .expansions import EXPANSIONS
 from .kernel import HostCall, Loop, Step
@@ -51,7 +47,7 @@ class Translation:
         self,
         graph: Graph,
         inputs: Sequence[View],
-        variables: dict[Variable, Buffer],
+        variables: dict[Storage, Buffer],
         destinations: dict[Value, Buffer],
         lower_body: Body,
         for_caches: bool,
@@ -112,15 +108,26 @@ class Translation:
             return [
                 self._define(name, shape, dtype, *operands, attr=axes) if operands[0].size else _zeros(shape, dtype)
             ]
-        if node.op.signature and not (name == "pow" and dtype.kind != "f"):
-            attr = (attrs["size"], attrs["wrap"]) if name == "check_range" else None
-            return [self._define(name, shape, dtype, *operands, attr=attr)]
-        if method := getattr(self, f"_{name}", None):
-            return [method(shape, dtype, *operands, **{k: v for k, v in attrs.items() if k not in ("shape", "dtype")})]
+        if method := _TRANSLATIONS.get(name):
+            options = {key: value for key, value in attrs.items() if key not in ("shape", "dtype")}
+            return [method(self, shape, dtype, *operands, **options)]
+        is_integer_power = name == "pow" and dtype.kind != "f"
+        if node.op.signature and not is_integer_power:
+            return [self._define(name, shape, dtype, *operands)]
         results = [self._new(*kind) for kind in node.types]
         reads, writes = [x.buffer for x in operands], [x.buffer for x in results]
         self.statements.append(HostCall(node, operands, reads=reads, writes=writes, may_fail=True))
         return results
+
+    def _check_range(self, shape: Shape, dtype: np.dtype, indices: View, size: int, wrap: bool, what: str) -> View:
+        return self._define("check_range", shape, dtype, indices, attr=(size, wrap))
+
+    def _check(self, shape: Shape, dtype: np.dtype, condition: View, message: str) -> View:
+        """Kernels know one way to fail, so a false condition becomes index 1 into a table of one row."""
+        violated = self._define("bitwise_invert", shape, dtype, condition)
+        index = self._define("astype", shape, dtypes.int32, violated)
+        self._define("check_range", shape, dtypes.int64, index, attr=(1, False))
+        return condition
 
     def _reshape(self, shape: Shape, dtype: np.dtype, x: View) -> View:
         return x.reshaped(shape) or self._reshape(shape, dtype, self._copy(x))
@@ -196,7 +203,7 @@ class Translation:
         moving = [(Buffer(x.shape[1:], x.buffer.dtype, temporary=False), x) for x in (*xs, *ys)]
         items = [View(buffer, x.shape[1:], x.strides[1:]) for buffer, x in moving[: len(xs)]]
         outputs = [buffer for buffer, _ in moving[len(xs) :]]
-        results = Graph.of_values(body.inputs, body.outputs[count:] + body.outputs[:count], checks=body.checks)
+        results = Graph(body.inputs, body.outputs[count:] + body.outputs[:count], checks=body.checks)
         steps = self._lower_body(
             rewrite(results, EXPANSIONS), carries + items + fixed, outputs, [x.buffer for x in carries]
         )
@@ -212,6 +219,21 @@ class Translation:
             )
         )
         return carries + ys
+
+
+_TRANSLATIONS: dict[str, Callable[..., View]] = {
+    "check": Translation._check,
+    "check_range": Translation._check_range,
+    "reshape": Translation._reshape,
+    "permute_dims": Translation._permute_dims,
+    "broadcast_to": Translation._broadcast_to,
+    "slice": Translation._slice,
+    "assemble": Translation._assemble,
+    "gather": Translation._gather,
+    "scatter": Translation._scatter,
+    "uniform": Translation._uniform,
+    "matmul": Translation._matmul,
+}
 
 
 def _zeros(shape: Shape, dtype: np.dtype) -> View:

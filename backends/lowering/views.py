@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphdl.node import Shape
+from graphdl.backend import Shape
 
 
 @dataclass(eq=False)

@@ -1,7 +1,6 @@
 """The reference backend: NumPy runs eager ops, and static graphs node by node."""
 
-from graphdl.backend import Backend, Program
-from graphdl.graph import Graph
+from graphdl.backend import Backend, Graph, Program
 
 from .kernels import KERNELS
 from .program import NumpyProgram

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphdl import dtypes
-from graphdl.errors import out_of_range
+from graphdl.backend import dtypes, out_of_range
 
 Array = Any  # an array, a NumPy scalar or, for element-wise kernels, a Python number
 
@@ -67,6 +66,13 @@ def _where(condition: Array, a: Array, b: Array) -> Array:
     if result.dtype.kind in "iu":  # np.where would wrap a Python integer that does not fit
         np.asarray([x for x in (a, b) if type(x) is int], result.dtype)
     return result
+
+
+def _check(condition: Array, message: str) -> Array:
+    passed = condition.astype(bool, copy=False)
+    if not passed.all():
+        raise ValueError(message)
+    return passed
 
 
 def _check_range(indices: Array, size: int, wrap: bool, what: str) -> Array:
@@ -164,6 +170,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "chain": _chain,
     "where": _where,
     "astype": lambda x, dtype: x.astype(dtype),
+    "check": _check,
     "check_range": _check_range,
     "reshape": lambda x, shape: x.reshape(shape),
     "permute_dims": lambda x, axes: x.transpose(axes),

@@ -6,11 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphdl.backend import Program, accelerators
-from graphdl.errors import located
-from graphdl.graph import Graph
-from graphdl.node import CONSTANT, INPUT, VARIABLE, Node, Value
-from graphdl.state import clock
+from graphdl.backend import CONSTANT, INPUT, VARIABLE, Graph, Node, Program, Value, accelerators, clock
 
 from .kernels import KERNELS
 
@@ -20,8 +16,7 @@ def evaluate(node: Node, operands: list[Any], kernels: Mapping[str, Callable[...
     try:
         result = kernels[node.op.name](*operands, **node.attrs)
     except (IndexError, ValueError) as error:
-        prefix = "" if isinstance(error, IndexError) else f"{node.op}: "
-        raise located(type(error), f"{prefix}{error}", node.source) from None
+        raise node.op.failure(error, node.source) from None
     return result if type(result) is list else [result]
 
 
@@ -53,7 +48,7 @@ class NumpyProgram(Program):
             if node.op is CONSTANT:
                 values[Value(node)] = node.attrs["value"]
             elif node.op is VARIABLE:
-                values[Value(node)] = node.attrs["variable"]._read()._value
+                values[Value(node)] = node.attrs["variable"].snapshot()
             elif node.op is not INPUT:
                 operands = [values[value] for value in node.inputs]
                 results = self._loop(node, *operands) if node in self._bodies else evaluate(node, operands)

@@ -5,15 +5,12 @@ from typing import Any
 
 import numpy as np
 
-import graphdl as gd
-from graphdl.backend import Backend, Program, get_backend
-from graphdl.node import Node, Value
-from graphdl.state import clock
+from graphdl.backend import Backend, Graph, Node, Program, Value, clock, get_backend
 
 counts: Counter[str] = Counter()
 
 
-def evaluate(graph: gd.Graph, inputs: list[Any]) -> dict[Value, Any]:
+def evaluate(graph: Graph, inputs: list[Any]) -> dict[Value, Any]:
     values = dict(zip(graph.inputs, inputs))
     for node in graph.nodes:
         if node.op.name != "input":
@@ -25,7 +22,7 @@ def outputs_of(node: Node, operands: list[Any]) -> list[Any]:
     if node.op.name == "constant":
         return [node.attrs["value"]]
     if node.op.name == "variable":
-        return [node.attrs["variable"].numpy()]
+        return [node.attrs["variable"].snapshot()]
     counts[node.op.name] += 1
     if node.op.name == "scan":
         return loop(node, *operands)
@@ -50,10 +47,10 @@ class CountingProgram(Program):
         with clock.lock, np.errstate(all="ignore"):
             values = evaluate(self.graph, inputs)  # whatever can fail comes before the first write
             for variable, value in self.graph.updates.items():
-                variable.assign(values[value])
+                variable.store(np.array(values[value]))
         return [np.array(values[output]) for output in self.graph.outputs]  # copies: a result may be an input
 
 
 class CountingBackend(Backend):
-    def compile(self, graph: gd.Graph) -> Program:
+    def compile(self, graph: Graph) -> Program:
         return CountingProgram(graph)

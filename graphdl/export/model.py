@@ -12,14 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import tree
-from ..compile.function import compile
-from ..errors import located
-from ..graph import Graph
+from ..base import tree
+from ..base.errors import located
+from ..core import Operand, Tensor, asarray, no_grad
+from ..ir.graph import Graph
+from ..jit.function import compile
 from ..nn.module import Module
 from ..node import CONSTANT, INPUT, VARIABLE, Node, Value
-from ..state import no_grad
-from ..tensor import Operand, Tensor, asarray
 from .operators import CONVERTERS, Writer
 
 _BATCH_SIZES = (1031, 1033, 100_003)  # primes, to coincide with no layer's size; too large for constants to be folded
@@ -90,7 +89,7 @@ def _compare(model: Any, function: Callable[..., Any], examples: list[Tensor], s
         raise located(ExportError, message)
 
 
-def _model(graphs: list[Graph]) -> Any:
+def _model(graphs: Sequence[Graph]) -> Any:
     from onnx import helper
 
     first = graphs[0]

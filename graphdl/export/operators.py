@@ -156,6 +156,11 @@ def _check_range(w: Writer, versions: Versions, x: str) -> str:
     return w.op("Gather", w.op("Range", zero, size, w.constant(1, np.int64)), x)
 
 
+def _check(w: Writer, versions: Versions, condition: str) -> str:
+    """ONNX has no assertion, so this reads past the end of a table where the condition fails."""
+    return w.op("Gather", w.constant([True]), w.cast(w.op("Not", condition), np.int64))
+
+
 def _slice(w: Writer, versions: Versions, x: str) -> str:
     def part(pick: Callable[[range], int]) -> str:
         return w.growing(
@@ -210,6 +215,7 @@ CONVERTERS: dict[str, Converter] = {
     "chain": _chain,
     "where": _where,
     "astype": lambda w, versions, x: w.cast(x, versions[0].types[0].dtype),
+    "check": _check,
     "check_range": _check_range,
     "reshape": lambda w, versions, x: w.op("Reshape", x, w.shape(versions), allowzero=1),
     "broadcast_to": lambda w, versions, x: w.op("Expand", x, w.shape(versions)),

@@ -3,12 +3,11 @@
 import math
 from typing import Any
 
-from ..errors import located
+from ..base.errors import located
+from ..core import Operand, Tensor, Variable, asarray
 from ..ops import elementwise
 from ..ops.creation import full
 from ..ops.elementwise import erf, expm1, floating, sigmoid, tanh, where
-from ..tensor import Operand, Tensor, asarray
-from ..variable import Variable
 from .module import Module
 
 

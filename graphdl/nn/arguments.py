@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from ..errors import located
-from ..ops.elementwise import check_range, where
-from ..tensor import Tensor
+from ..base.errors import located
+from ..core import Tensor
+from ..ops.checks import check
 
 
 def fraction(x: float | Tensor, meaning: str) -> Any:
     """`x`, which must lie in [0, 1]. A tensor stays one, and is checked when its value is known."""
     if isinstance(x, Tensor):
-        check_range(where((x >= 0) & (x <= 1), 0, 1), 1, what=f"{meaning}, and must lie in [0, 1]: its check")
+        check((x >= 0) & (x <= 1), f"{meaning}, and must lie in [0, 1]")
         return x
     if not 0 <= x <= 1:
         raise located(ValueError, f"{meaning}, and must lie in [0, 1], not {x}")

@@ -4,13 +4,14 @@ import math
 from typing import Any, Self
 
 from .. import random
-from ..errors import located
+from ..base.errors import located
+from ..core import Operand, Tensor, Variable, asarray
+from ..ops.checks import check, check_range
 from ..ops.creation import arange, ones, zeros
-from ..ops.elementwise import check_range, isnan, maximum, where
+from ..ops.elementwise import isnan, maximum, where
+from ..ops.joining import concat
 from ..ops.reductions import cumulative_sum
-from ..ops.windows import concat, gather, scatter
-from ..tensor import Operand, Tensor, asarray
-from ..variable import Variable
+from ..ops.windows import gather, scatter
 from .module import Module
 
 _MODES = ("sum", "mean", "max")
@@ -77,8 +78,8 @@ class _StretchBags:
             raise located(ValueError, f"embedding_bag: offsets must be 1-d and not empty, not of shape {offsets.shape}")
         edges = check_range(offsets, size + 1, what="bag offset")
         edges = edges if closed else concat([edges, [size]])
-        check_range(edges[0], 1, what="the first bag offset must be 0:")
-        check_range(edges[1:] - edges[:-1], size + 1, what="bag offsets must not fall: bag length")
+        check(edges[0] == 0, "embedding_bag: the first bag offset must be 0")
+        check(edges[1:] >= edges[:-1], "embedding_bag: bag offsets must not fall")
         self.ends = edges[1:]
         # Each position's bag. Positions after the last bag go to a spare one.
         marks = scatter(zeros(size + 1, edges.dtype), self.ends, ones(self.ends.shape, edges.dtype), add=True)

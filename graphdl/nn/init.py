@@ -5,9 +5,9 @@ Weights are (in, out), so the fan-in is the number of rows. Any further leading 
 
 import math
 
-from ..errors import located
+from ..base.errors import located
+from ..core import Variable
 from ..random import Generator, default_generator
-from ..variable import Variable
 
 _GAINS = {"linear": 1.0, "sigmoid": 1.0, "tanh": 5 / 3, "relu": math.sqrt(2), "selu": 0.75}
 

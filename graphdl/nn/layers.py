@@ -3,14 +3,13 @@
 from typing import Any
 
 from .. import random
-from ..backend import accelerators
-from ..errors import located
+from ..base.errors import located
+from ..core import Operand, Tensor, Variable, asarray
+from ..devices.discovery import accelerators
 from ..ops.elementwise import floating, where
 from ..ops.products import matmul
 from ..ops.shapes import reshape
 from ..ops.sparse import is_sparse
-from ..tensor import Operand, Tensor, asarray
-from ..variable import Variable
 from .arguments import fraction
 from .module import Module
 

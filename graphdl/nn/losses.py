@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from .. import dtypes
-from ..errors import located
+from ..base import dtypes
+from ..base.errors import located
+from ..core import Operand, Tensor, asarray
+from ..node import broadcasts_to
+from ..ops.checks import check, check_range
 from ..ops.creation import arange, zeros
-from ..ops.elementwise import check_range, exp, floating, log, softplus, where
+from ..ops.elementwise import exp, floating, log, softplus, where
 from ..ops.reductions import log_softmax
-from ..tensor import Operand, Tensor, asarray
 from .arguments import fraction
 from .module import as_tuple
 
@@ -84,7 +86,7 @@ def binary_cross_entropy_with_logits(
     `weight` scales the losses and `pos_weight` their first term. Both broadcast to the shape of `input`.
     """
     logits, y = _paired(input, target, "binary_cross_entropy_with_logits")
-    check_range(where(y > 1, 2, where(y >= 0, 0, -1)), 2, what="binary targets must lie in [0, 1]: class")
+    check((y >= 0) & (y <= 1), "binary targets must lie in [0, 1]")
     positive = y if pos_weight is None else y * _scales(pos_weight, logits, "pos_weight")
     losses = positive * softplus(-logits) + (1 - y) * softplus(logits)
     return _reduced(losses if weight is None else losses * _scales(weight, logits, "weight"), reduction)
@@ -99,7 +101,7 @@ def hinge_loss(input: Operand, target: Operand, *, margin: float = 1.0, reductio
     scores, target = floating(input), asarray(target)
     if target.shape == scores.shape:
         known = (target == 1) | (target == 0) | (target == -1)
-        check_range(where(known, 0, 2), 2, what="targets for one score must be 1 and either -1 or 0: class")
+        check(known, "targets for one score must be 1 and either -1 or 0")
         lead = where(target > 0, scores, -scores)
     elif scores.ndim and target.shape == scores.shape[:-1] and scores.shape[-1] > 1:
         is_label = _one_hot(target, scores.shape[-1])
@@ -168,7 +170,7 @@ def _paired(input: Operand, target: Operand, caller: str) -> tuple[Tensor, Tenso
 
 def _scales(scales: Operand, x: Tensor, name: str) -> Tensor:
     scales = asarray(scales, x.dtype)
-    if scales.ndim > x.ndim or any(size not in (1, full) for size, full in zip(scales.shape[::-1], x.shape[::-1])):
+    if not broadcasts_to(scales.shape, x.shape):
         raise located(ValueError, f"a {name} of shape {scales.shape} does not broadcast to the input's {x.shape}")
     return scales
 

@@ -9,12 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..backend import check_device
-from ..compile.function import BoundCompiled, Compiled
-from ..errors import located
+from ..base.errors import located
+from ..core import Operand, Tensor, Variable, conform
+from ..devices.discovery import check_device
+from ..jit.function import BoundCompiled, Compiled
 from ..state import Watched
-from ..tensor import Operand, Tensor, conform
-from ..variable import Variable
 
 Parts = Iterable[tuple[Any, Any]]
 """What an object holds, as (name, part) pairs."""

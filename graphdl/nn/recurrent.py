@@ -9,14 +9,14 @@ from numbers import Integral
 from typing import Any, ClassVar, NamedTuple
 
 from .. import random
-from ..errors import located
-from ..loop import scan
+from ..base.errors import located
+from ..core import Operand, Tensor, Variable, asarray
+from ..ops.checks import check_range
 from ..ops.creation import arange, zeros
-from ..ops.elementwise import check_range, sigmoid, tanh, where
+from ..ops.elementwise import sigmoid, tanh, where
+from ..ops.joining import concat, split, stack
 from ..ops.shapes import moveaxis
-from ..ops.windows import concat, split, stack
-from ..tensor import Operand, Tensor, asarray
-from ..variable import Variable
+from ..transforms.loop import scan
 from .activations import relu
 from .layers import _drop_probability, dropout
 from .module import Module

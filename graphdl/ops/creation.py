@@ -4,12 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import accelerators
-from ..errors import GradientError, located
+from ..base.errors import GradientError, located
+from ..core import Operand, Tensor, asarray, modes
+from ..devices.discovery import accelerators
 from ..node import Shape
-from ..operators import public
-from ..state import modes
-from ..tensor import Operand, Tensor, asarray
 from .shapes import as_shape, broadcast_to
 
 
@@ -17,25 +15,21 @@ def _on(device: str | None, x: Tensor) -> Tensor:
     return x if device is None else x.to(device)
 
 
-@public
 def full(shape: int | Shape, fill_value: Operand, dtype: Any = None, *, device: str | None = None) -> Tensor:
     """A tensor of `shape` that holds `fill_value` everywhere."""
     return broadcast_to(_on(device, asarray(fill_value, dtype)), as_shape(shape))
 
 
-@public
 def zeros(shape: int | Shape, dtype: Any = None, *, device: str | None = None) -> Tensor:
     """A tensor of zeros."""
     return full(shape, 0.0, dtype, device=device)
 
 
-@public
 def ones(shape: int | Shape, dtype: Any = None, *, device: str | None = None) -> Tensor:
     """A tensor of ones."""
     return full(shape, 1.0, dtype, device=device)
 
 
-@public
 def full_like(x: Operand, /, fill_value: Operand, dtype: Any = None, *, device: str | None = None) -> Tensor:
     """`full` with the shape and, by default, the dtype and device of `x`."""
     x = x if isinstance(x, Tensor) else asarray(x)
@@ -43,19 +37,16 @@ def full_like(x: Operand, /, fill_value: Operand, dtype: Any = None, *, device: 
     return full(x.shape, fill_value, x.dtype if dtype is None else dtype, device=device)
 
 
-@public
 def zeros_like(x: Operand, /, dtype: Any = None, *, device: str | None = None) -> Tensor:
     """Zeros with the shape and, by default, the dtype and device of `x`."""
     return full_like(x, 0, dtype, device=device)
 
 
-@public
 def ones_like(x: Operand, /, dtype: Any = None, *, device: str | None = None) -> Tensor:
     """Ones with the shape and, by default, the dtype and device of `x`."""
     return full_like(x, 1, dtype, device=device)
 
 
-@public
 def arange(
     start: float, /, stop: float | None = None, step: float = 1, dtype: Any = None, *, device: str | None = None
 ) -> Tensor:
@@ -66,7 +57,6 @@ def arange(
     return _on(device, asarray(np.arange(*bounds), dtype))
 
 
-@public
 def linspace(
     start: Operand,
     stop: Operand,
@@ -86,7 +76,6 @@ def linspace(
     return _on(device, asarray(values // 1 if np.dtype(dtype).kind in "iu" else values, dtype))
 
 
-@public
 def eye(
     n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: Any = None, *, device: str | None = None
 ) -> Tensor:

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import dtypes
+from ..base import dtypes
+from ..core import Operand, Tensor, apply, asarray, is_number
 from ..node import Op, Type, primitive
-from ..operators import public
-from ..tensor import WEAK, Operand, Tensor, apply, asarray
 
 Signature = Callable[..., Sequence[np.dtype]]
 Unary = Callable[[Operand], Tensor]
@@ -20,7 +19,7 @@ def _like(ufunc: np.ufunc) -> Signature:
     return lambda *kinds: [dtypes.supported(dtype) for dtype in ufunc.resolve_dtypes((*kinds, None))]
 
 
-def _declare(name: str, signature: Signature, *rules: Callable[..., Any] | None, **fields: Any) -> Op:
+def declare_elementwise(name: str, signature: Signature, *rules: Callable[..., Any] | None, **fields: Any) -> Op:
     def infer(*types: Type, **attrs: Any) -> Type:
         return Type(types[0].shape, signature(*(t.dtype for t in types), **attrs)[-1])
 
@@ -28,23 +27,23 @@ def _declare(name: str, signature: Signature, *rules: Callable[..., Any] | None,
 
 
 def _unary(name: str, doc: str, ufunc: np.ufunc, *rules: Callable[..., Any]) -> Unary:
-    op = _declare(name, _like(ufunc), *rules)
+    op = declare_elementwise(name, _like(ufunc), *rules)
 
     def function(x: Operand, /) -> Tensor:
         return apply(op, x)
 
     function.__name__, function.__qualname__, function.__doc__ = name, name, doc
-    return public(function)
+    return function
 
 
 def _binary(name: str, doc: str, ufunc: np.ufunc, *rules: Callable[..., Any]) -> Callable[[Operand, Operand], Tensor]:
-    op = _declare(name, _like(ufunc), *rules)
+    op = declare_elementwise(name, _like(ufunc), *rules)
 
     def function(x1: Operand, x2: Operand, /) -> Tensor:
         return apply(op, x1, x2)
 
     function.__name__, function.__qualname__, function.__doc__ = name, name, doc
-    return public(function)
+    return function
 
 
 def _slope(derivative: Callable[[Tensor, Tensor], Operand]) -> Callable[..., Tensor]:
@@ -79,7 +78,7 @@ def _chain_derivative(h: Tensor, out: Tensor, g: Operand, d: Operand) -> Tensor:
 
 
 # `chain(g, d)` is g * d, but zero wherever g is. Its own derivative is a product's, so higher orders stay right.
-_CHAIN = _declare("chain", _like(np.multiply), lambda h, out, g, d: chain(h, d), _chain_derivative)
+_CHAIN = declare_elementwise("chain", _like(np.multiply), lambda h, out, g, d: chain(h, d), _chain_derivative)
 
 
 def chain(g: Operand, derivative: Operand) -> Tensor:
@@ -145,10 +144,9 @@ tanh = _unary("tanh", "The hyperbolic tangent.", np.tanh, _slope(lambda y, x: 1 
 sigmoid = _unary("sigmoid", "1 / (1 + exp(-x)), without overflow.", np.exp, _slope(lambda y, x: y * (1 - y)))
 erf = _unary("erf", "The error function.", np.exp, _slope(lambda y, x: 2 / math.sqrt(math.pi) * exp(-x * x)))
 
-_EQUAL = _declare("equal", _like(np.equal))
-_LESS = _declare("less", _like(np.less))
-_LESS_EQUAL = _declare("less_equal", _like(np.less_equal))
-_declare("astype", lambda kind, dtype: [np.dtype(kind), dtype], lambda g, out, x, dtype: g)
+_EQUAL = declare_elementwise("equal", _like(np.equal))
+_LESS = declare_elementwise("less", _like(np.less))
+_LESS_EQUAL = declare_elementwise("less_equal", _like(np.less_equal))
 
 
 def _where_signature(condition: Any, *kinds: Any) -> list[np.dtype]:
@@ -156,18 +154,16 @@ def _where_signature(condition: Any, *kinds: Any) -> list[np.dtype]:
     return [dtypes.bool_, common, common, common]
 
 
-_WHERE = _declare(
+_WHERE = declare_elementwise(
     "where", _where_signature, None, lambda g, out, c, a, b: where(c, g, 0), lambda g, out, c, a, b: where(c, 0, g)
 )
 
 
-@public
 def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
     """`x1` where the condition holds, else `x2`. The other branch adds nothing to the gradient, even if it is NaN."""
     return apply(_WHERE, condition, x1, x2)
 
 
-@public
 def astype(x: Operand, dtype: Any, /, *, copy: bool = True, device: str | None = None) -> Tensor:
     """`x` converted to `dtype`. Tensors are immutable, so `copy` makes no difference."""
     result = asarray(asarray(x), dtype)
@@ -191,117 +187,99 @@ def _compare(op: Op, a: Operand, b: Operand) -> Tensor:
     return apply(op, a, b)
 
 
-@public
 def equal(x1: Operand, x2: Operand, /) -> Tensor:
     """x1 == x2."""
     return _compare(_EQUAL, x1, x2)
 
 
-@public
 def not_equal(x1: Operand, x2: Operand, /) -> Tensor:
     """x1 != x2."""
     return ~equal(x1, x2)
 
 
-@public
 def less(x1: Operand, x2: Operand, /) -> Tensor:
     """x1 < x2."""
     return _compare(_LESS, x1, x2)
 
 
-@public
 def less_equal(x1: Operand, x2: Operand, /) -> Tensor:
     """x1 <= x2."""
     return _compare(_LESS_EQUAL, x1, x2)
 
 
-@public
 def greater(x1: Operand, x2: Operand, /) -> Tensor:
     """x1 > x2."""
     return _compare(_LESS, x2, x1)
 
 
-@public
 def greater_equal(x1: Operand, x2: Operand, /) -> Tensor:
     """x1 >= x2."""
     return _compare(_LESS_EQUAL, x2, x1)
 
 
-@public
 def logical_and(x1: Operand, x2: Operand, /) -> Tensor:
     """Whether both are nonzero."""
     return astype(x1, bool) & astype(x2, bool)
 
 
-@public
 def logical_or(x1: Operand, x2: Operand, /) -> Tensor:
     """Whether either is nonzero."""
     return astype(x1, bool) | astype(x2, bool)
 
 
-@public
 def logical_xor(x1: Operand, x2: Operand, /) -> Tensor:
     """Whether exactly one is nonzero."""
     return astype(x1, bool) ^ astype(x2, bool)
 
 
-@public
 def logical_not(x: Operand, /) -> Tensor:
     """Whether x is zero."""
     return ~astype(x, bool)
 
 
-@public
 def isnan(x: Operand, /) -> Tensor:
     """Whether x is NaN."""
     return not_equal(x, x)
 
 
-@public
 def isinf(x: Operand, /) -> Tensor:
     """Whether x is an infinity."""
     return abs(x) == math.inf
 
 
-@public
 def isfinite(x: Operand, /) -> Tensor:
     """Whether x is neither NaN nor an infinity."""
     return abs(x) < math.inf
 
 
-@public
 def square(x: Operand, /) -> Tensor:
     """x * x."""
     x = asarray(x)
     return x**2 if x.dtype.kind != "b" else astype(x, dtypes.int32)
 
 
-@public
 def ceil(x: Operand, /) -> Tensor:
     """The smallest whole number not below x."""
     x = asarray(x)
     return -floor(-x) if x.dtype.kind == "f" else x
 
 
-@public
 def softplus(x: Operand, /) -> Tensor:
     """log(1 + exp(x)), without overflow."""
     return logaddexp(x, 0)
 
 
-@public
 def log_sigmoid(x: Operand, /) -> Tensor:
     """log(sigmoid(x)), without underflow."""
     return -softplus(-floating(x))
 
 
-@public
 def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """`x` limited to [min, max]. Its slope is 1 at both ends."""
     x = asarray(x)
     if x.dtype.kind != "f":
         # Arrays settle the dtype before a Python float can widen it.
-        strong = [getattr(b, "dtype", x.dtype) for b in (min, max) if not getattr(b, "_flags", 0) & WEAK]
+        strong = [getattr(b, "dtype", x.dtype) for b in (min, max) if not is_number(b)]
         x = asarray(x, np.result_type(x.dtype, *strong))
     for bound, outside, side in ((min, less, -1), (max, greater, 1)):
         if bound is None or (_beyond(bound, x) and side * bound > 0):
@@ -317,17 +295,3 @@ def floating(x: Operand) -> Tensor:
     """`x` as it is if it holds floats, else as float64."""
     x = asarray(x)
     return x if x.dtype.kind == "f" else asarray(x, dtypes.float64)
-
-
-def _check_signature(kind: Any, **attrs: Any) -> list[np.dtype]:
-    if np.dtype(kind).kind not in "iu":
-        raise TypeError(f"{attrs['what']} must be an integer, not {np.dtype(kind)}; convert with gd.astype")
-    return [np.dtype(kind), dtypes.int64]
-
-
-_CHECK_RANGE = _declare("check_range", _check_signature, may_fail=True)
-
-
-def check_range(indices: Operand, size: int, *, wrap: bool = False, what: str = "index") -> Tensor:
-    """`indices` as int64, or an IndexError unless they lie in [0, size). With `wrap`, -1 means size - 1."""
-    return apply(_CHECK_RANGE, asarray(indices), size=size, wrap=wrap, what=what)

@@ -5,15 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import dtypes
-from ..errors import TraceError, located, out_of_range
+from ..base import dtypes
+from ..base.errors import TraceError, located, out_of_range
+from ..core import Operand, Tensor, Window, apply, asarray, is_symbolic
 from ..node import Shape, Type, primitive
-from ..operators import public
-from ..tensor import SYMBOLIC, Operand, Tensor, apply, asarray
+from .checks import check_range
 from .creation import arange, ones
-from .elementwise import check_range, where
+from .elementwise import where
+from .joining import flip
 from .shapes import broadcast_to, moveaxis, normalize_axes, reshape
-from .windows import Window, assemble, flip, gather, scatter, take_window, whole
+from .windows import assemble, gather, scatter, take_window, whole
 
 
 class _Index(NamedTuple):
@@ -33,7 +34,7 @@ def _entry(item: Any) -> Any:
     array = asarray(item, dtypes.int64 if isinstance(item, list | tuple) and not item else None)
     if array.dtype.kind == "f":
         raise located(IndexError, f"an index must be an integer or a boolean, not {array.dtype}")
-    if array.dtype.kind == "b" and array._flags & SYMBOLIC:
+    if array.dtype.kind == "b" and is_symbolic(array):
         raise located(
             TraceError, "a boolean mask gives a shape that depends on traced data; use gd.where(mask, x, 0) instead"
         )
@@ -101,7 +102,6 @@ def _as_rows(x: Tensor, leading: int) -> Tensor:
     return reshape(x, (math.prod(x.shape[:leading]), *x.shape[leading:]))
 
 
-@public
 def getitem(x: Operand, index: Any) -> Tensor:
     """x[index]."""
     x = asarray(x)
@@ -121,7 +121,6 @@ def _fitted(values: Tensor, shape: Shape) -> Tensor:
     return broadcast_to(values, shape)
 
 
-@public
 def update_at(x: Operand, index: Any, values: Operand, add: bool) -> Tensor:
     """x.at[index].set(values), or x.at[index].add(values)."""
     x = asarray(x)
@@ -142,7 +141,6 @@ def update_at(x: Operand, index: Any, values: Operand, add: bool) -> Tensor:
     return reshape(scatter(table, reshape(rows, rows.size), values, add), x.shape)
 
 
-@public
 def take(x: Operand, indices: Operand, /, axis: int | None = None) -> Tensor:
     """The entries at `indices` along one axis; of the flattened tensor if `axis` is None."""
     x = reshape(x, -1) if axis is None else asarray(x)
@@ -153,7 +151,6 @@ def take(x: Operand, indices: Operand, /, axis: int | None = None) -> Tensor:
     return x[(slice(None),) * axis + (indices,)]
 
 
-@public
 def take_along_axis(x: Operand, indices: Operand, /, axis: int | None = -1) -> Tensor:
     """For each position of `indices`, the entry of `x` that it names along `axis`."""
     x, indices = reshape(x, -1) if axis is None else asarray(x), asarray(indices)
@@ -171,7 +168,6 @@ _ARGSORT = primitive("argsort", lambda x, axis: Type(x.shape, dtypes.int64))
 _SEARCHSORTED = primitive("searchsorted", lambda table, x, side: Type(x.shape, dtypes.int64))
 
 
-@public
 def argsort(x: Operand, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
     """The indices that sort `x`. The sort is always stable, and NaN counts as the largest value."""
     x = reshape(x, -1) if axis is None else asarray(x)
@@ -181,13 +177,11 @@ def argsort(x: Operand, /, axis: int | None = -1, *, descending: bool = False, s
     return apply(_ARGSORT, x, axis=axis)
 
 
-@public
 def sort(x: Operand, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
     """`x` sorted along `axis`."""
     return take_along_axis(x, argsort(x, axis, descending=descending), axis)
 
 
-@public
 def searchsorted(x1: Operand, x2: Operand, /, side: str = "left", sorter: Operand | None = None) -> Tensor:
     """Where each value of `x2` would go in the 1-d `x1`, which is sorted, or is sorted by the indices `sorter`."""
     x1 = asarray(x1)

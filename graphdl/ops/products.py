@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import located
+from ..base.errors import located
+from ..core import Operand, Tensor, apply, asarray
 from ..node import Op, Type, primitive
-from ..operators import public
-from ..tensor import Operand, Tensor, apply, asarray
 from .creation import arange
 from .reductions import any as any_of
 from .reductions import sum as sum_of
@@ -26,7 +25,6 @@ _MATMUL: Op = primitive(
 )
 
 
-@public
 def matmul(x1: Operand, x2: Operand, /) -> Tensor:
     """x1 @ x2, with NumPy's rules for 1-d and batched operands. Either may be a SciPy sparse matrix."""
     if type(x1) is not Tensor or type(x2) is not Tensor:
@@ -57,7 +55,6 @@ def matmul(x1: Operand, x2: Operand, /) -> Tensor:
     return reshape(apply(_MATMUL, a, broadcast_to(x2, batch + right[-2:])), batch + left[-2:-1] + right[-1:])
 
 
-@public
 def tensordot(x1: Operand, x2: Operand, /, axes: int | Sequence[Any] = 2) -> Tensor:
     """The sum of products over the last `axes` axes of `x1` and the first of `x2`, or over two lists of axes."""
     a, b = asarray(x1), asarray(x2)
@@ -75,7 +72,6 @@ Term = tuple[Tensor, str]
 """An operand of einsum with a letter for each axis."""
 
 
-@public
 def einsum(subscripts: str, /, *operands: Operand, optimize: Any = True) -> Tensor:
     """Einstein summation, as matrix products in the order that NumPy's planner picks, whatever `optimize` says."""
     tensors = [asarray(x) for x in operands]

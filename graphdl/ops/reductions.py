@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import dtypes
-from ..errors import GradientError, located
-from ..node import OPS, Op, Shape, Type, primitive
-from ..operators import public
-from ..tensor import Operand, Tensor, apply, asarray
+from ..base import dtypes
+from ..base.errors import GradientError, located
+from ..core import Operand, Tensor, apply, asarray
+from ..node import Op, Shape, Type, broadcasts_to, primitive
 from .creation import full, ones, zeros
 from .elementwise import exp, floating, isfinite, isnan, log, sqrt, where
-from .shapes import Axes, broadcast_to, moveaxis, normalize_axes, reshape
-from .windows import concat, flip
+from .joining import concat, flip
+from .shapes import RESHAPE, Axes, broadcast_to, moveaxis, normalize_axes, reshape
 
 
 def _collapsed(shape: Shape, axes: tuple[int, ...]) -> Shape:
@@ -73,7 +72,6 @@ def _count(x: Tensor, axis: Axes | None, caller: str) -> int:
     return math.prod(x.shape[i] for i in normalize_axes(axis, x.ndim, caller))
 
 
-@public
 def sum(x: Operand, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """The sum. Long float32 sums are accumulated in blocks or in float64."""
     return _reduce(_SUM, _accumulated(x, dtype), axis, keepdims)
@@ -81,25 +79,23 @@ def sum(x: Operand, /, axis: Axes | None = None, dtype: Any = None, *, keepdims:
 
 def sum_to_shape(x: Tensor, shape: Shape) -> Tensor:
     """Undo a broadcast from `shape` by summing."""
-    return apply(OPS["reshape"], apply(_SUM, x, axes=_broadcast_axes(shape, x.shape)), shape=shape)
+    return apply(RESHAPE, apply(_SUM, x, axes=_broadcast_axes(shape, x.shape)), shape=shape)
 
 
 @functools.lru_cache(maxsize=256)
 def _broadcast_axes(small: Shape, large: Shape) -> tuple[int, ...]:
-    padded = (1,) * (len(large) - len(small)) + small
-    if len(padded) > len(large) or builtins.any(size not in (1, have) for size, have in zip(padded, large)):
+    if not broadcasts_to(small, large):
         raise located(GradientError, f"a gradient of shape {large} does not fit an input of shape {small}")
+    padded = (1,) * (len(large) - len(small)) + small
     return tuple(axis for axis, size in enumerate(padded) if size != large[axis])
 
 
-@public
 def mean(x: Operand, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
     """The arithmetic mean."""
     x = floating(x)
     return sum(x, axis, keepdims=keepdims) / _count(x, axis, "mean")
 
 
-@public
 def var(x: Operand, /, axis: Axes | None = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
     """The variance, with divisor n - correction."""
     x = floating(x)
@@ -107,14 +103,12 @@ def var(x: Operand, /, axis: Axes | None = None, *, correction: float = 0, keepd
     return sum(deviation**2, axis, keepdims=keepdims) / builtins.max(_count(x, axis, "var") - correction, 0)
 
 
-@public
 def std(x: Operand, /, axis: Axes | None = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
     """The standard deviation. Its gradient is zero where there is no spread."""
     variance = var(x, axis, correction=correction, keepdims=keepdims)
     return where(variance == 0, 0, sqrt(variance))
 
 
-@public
 def prod(x: Operand, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """The product, taken in pairs, so that its derivatives need no division and are right at zeros."""
     x = _accumulated(x, dtype)
@@ -127,13 +121,11 @@ def prod(x: Operand, /, axis: Axes | None = None, dtype: Any = None, *, keepdims
     return _finish(reshape(rows, kept) if count else ones(kept, x.dtype), axes, keepdims)
 
 
-@public
 def max(x: Operand, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
     """The largest value, or NaN if there is one. Ties share the gradient."""
     return _reduce(_MAX, asarray(x), axis, keepdims)
 
 
-@public
 def min(x: Operand, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
     """The smallest value, or NaN if there is one. Ties share the gradient."""
     return _reduce(_MIN, asarray(x), axis, keepdims)
@@ -147,32 +139,27 @@ def _position(op: Op, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
     return _reduce(op, x, axis, keepdims)
 
 
-@public
 def argmax(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The index of the first largest value."""
     return _position(_ARGMAX, asarray(x), axis, keepdims)
 
 
-@public
 def argmin(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The index of the first smallest value."""
     return _position(_ARGMIN, asarray(x), axis, keepdims)
 
 
-@public
 def any(x: Operand, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
     """Whether some element is nonzero."""
     x = asarray(asarray(x), bool)
     return max(x, axis, keepdims=keepdims) if x.size else sum(x, axis, keepdims=keepdims) > 0
 
 
-@public
 def all(x: Operand, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
     """Whether every element is nonzero."""
     return ~any(~asarray(asarray(x), bool), axis, keepdims=keepdims)
 
 
-@public
 def cumulative_sum(
     x: Operand, /, axis: int | None = None, *, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
@@ -194,7 +181,6 @@ def _peak(x: Tensor, axis: Axes | None) -> Tensor:
     return where(isfinite(peak), peak, 0)
 
 
-@public
 def logsumexp(x: Operand, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow."""
     x = floating(x)
@@ -203,7 +189,6 @@ def logsumexp(x: Operand, /, axis: Axes | None = None, *, keepdims: bool = False
     return _finish(log(sum(exp(x - peak), axes, keepdims=True)) + peak, axes, keepdims)
 
 
-@public
 def softmax(x: Operand, /, axis: Axes | None = None) -> Tensor:
     """exp(x), scaled to sum to 1 along `axis`. As in SciPy, the default is all axes together."""
     x = floating(x)
@@ -211,7 +196,6 @@ def softmax(x: Operand, /, axis: Axes | None = None) -> Tensor:
     return weights / sum(weights, axis, keepdims=True)
 
 
-@public
 def log_softmax(x: Operand, /, axis: Axes | None = None) -> Tensor:
     """log(softmax(x)), without underflow."""
     x = floating(x)

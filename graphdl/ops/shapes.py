@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import located
-from ..node import Shape, Type, primitive
-from ..operators import public
-from ..tensor import Operand, Tensor, apply, asarray
+from ..base.errors import located
+from ..core import Operand, Tensor, apply, asarray
+from ..node import BROADCAST_TO, Shape, Type, primitive
 
 Axes = int | Sequence[int]
 
@@ -33,23 +32,14 @@ def normalize_axes(axes: Axes | None, ndim: int, caller: str) -> tuple[int, ...]
     return result
 
 
-def _broadcast_type(x: Type, shape: Shape) -> Type:
-    sizes = zip(reversed(x.shape), reversed(shape))
-    if len(x.shape) > len(shape) or min(shape, default=0) < 0 or any(old not in (1, new) for old, new in sizes):
-        raise ValueError(f"shape {x.shape} does not broadcast to {shape}; only axes of size 1 can be stretched")
-    return Type(shape, x.dtype)
-
-
-_RESHAPE = primitive("reshape", lambda x, shape: Type(shape, x.dtype), lambda g, out, x, shape: reshape(g, x.shape))
+RESHAPE = primitive("reshape", lambda x, shape: Type(shape, x.dtype), lambda g, out, x, shape: reshape(g, x.shape))
 _PERMUTE = primitive(
     "permute_dims",
     lambda x, axes: Type(tuple(x.shape[axis] for axis in axes), x.dtype),
     lambda g, out, x, axes: permute_dims(g, sorted(range(len(axes)), key=axes.__getitem__)),
 )
-_BROADCAST = primitive("broadcast_to", _broadcast_type, lambda g, out, x, shape: g)
 
 
-@public
 def reshape(x: Operand, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Tensor:
     """The same elements in a new shape. One size may be -1. Tensors are immutable, so `copy` makes no difference."""
     x, wanted = asarray(x), as_shape(shape)
@@ -57,10 +47,9 @@ def reshape(x: Operand, /, shape: int | Sequence[int], *, copy: bool | None = No
     new = tuple([x.size // known if size == -1 and known else size for size in wanted])
     if wanted.count(-1) > 1 or min(new, default=0) < 0 or math.prod(new) != x.size:
         raise located(ValueError, f"reshape: the {x.size} elements of shape {x.shape} do not fill shape {wanted}")
-    return x if new == x.shape else apply(_RESHAPE, x, shape=new)
+    return x if new == x.shape else apply(RESHAPE, x, shape=new)
 
 
-@public
 def permute_dims(x: Operand, /, axes: Sequence[int] | None = None) -> Tensor:
     """The axes in a new order; reversed by default."""
     x = asarray(x)
@@ -70,7 +59,6 @@ def permute_dims(x: Operand, /, axes: Sequence[int] | None = None) -> Tensor:
     return x if order == tuple(range(x.ndim)) else apply(_PERMUTE, x, axes=order)
 
 
-@public
 def matrix_transpose(x: Operand, /) -> Tensor:
     """The last two axes swapped."""
     x = asarray(x)
@@ -79,7 +67,6 @@ def matrix_transpose(x: Operand, /) -> Tensor:
     return apply(_PERMUTE, x, axes=(1, 0) if rank == 2 else (*range(rank - 2), rank - 1, rank - 2))
 
 
-@public
 def moveaxis(x: Operand, source: Axes, destination: Axes, /) -> Tensor:
     """Some axes moved to new positions, the others keeping their order."""
     x = asarray(x)
@@ -92,14 +79,12 @@ def moveaxis(x: Operand, source: Axes, destination: Axes, /) -> Tensor:
     return permute_dims(x, order)
 
 
-@public
 def broadcast_to(x: Operand, /, shape: int | Sequence[int]) -> Tensor:
     """`x` repeated along new leading axes and axes of size 1."""
     x, shape = asarray(x), as_shape(shape)
-    return x if shape == x.shape else apply(_BROADCAST, x, shape=shape)
+    return x if shape == x.shape else apply(BROADCAST_TO, x, shape=shape)
 
 
-@public
 def expand_dims(x: Operand, /, axis: Axes = 0) -> Tensor:
     """`x` with new axes of size 1."""
     x = asarray(x)
@@ -108,7 +93,6 @@ def expand_dims(x: Operand, /, axis: Axes = 0) -> Tensor:
     return reshape(x, [1 if i in new else next(sizes) for i in range(ndim)])
 
 
-@public
 def squeeze(x: Operand, /, axis: Axes | None = None) -> Tensor:
     """`x` without the given axes of size 1; by default without all of them."""
     x = asarray(x)

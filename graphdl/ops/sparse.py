@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import dtypes
-from ..errors import located
+from ..base import dtypes
+from ..base.errors import located
+from ..core import Operand, Tensor, apply, asarray
 from ..node import Op, Type, primitive
-from ..tensor import Operand, Tensor, apply, asarray
-from .elementwise import check_range
+from .checks import check_range
 from .shapes import reshape
 from .windows import gather
 

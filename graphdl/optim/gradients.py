@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import dtypes
-from ..errors import located
+from ..base import dtypes
+from ..base.errors import located
+from ..core import Operand, Pieces, Tensor, Variable, asarray, get_grad, set_grad
 from ..nn.module import as_tuple
+from ..ops.cotangents import as_rows, dense
 from ..ops.creation import arange, zeros
 from ..ops.elementwise import clip, minimum, sqrt
-from ..ops.windows import Pieces, dense, gather, scatter, stack
-from ..tensor import Operand, Tensor, asarray, get_grad, set_grad
-from ..variable import Variable
+from ..ops.joining import stack
+from ..ops.windows import gather, scatter
 
 
 class Gradient(NamedTuple):
@@ -28,7 +29,7 @@ def pending(w: Tensor) -> Gradient | None:
     gradient = get_grad(w)
     if gradient is None:
         return None
-    by_row = gradient.rows() if isinstance(gradient, Pieces) and isinstance(w, Variable) and w.sparse else None
+    by_row = as_rows(gradient) if isinstance(gradient, Pieces) and isinstance(w, Variable) and w.sparse else None
     if by_row is None:
         return Gradient(dense(gradient))
     rows, values = by_row

@@ -5,16 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from .. import dtypes
-from ..errors import TraceError, located
-from ..loop import scan
+from ..base import dtypes
+from ..base.errors import TraceError, located
+from ..core import Tensor, Variable, asarray, get_grad, modes, no_grad, using
 from ..nn.module import Parts
+from ..ops.cotangents import dense
 from ..ops.creation import zeros, zeros_like
 from ..ops.elementwise import minimum, where
-from ..ops.windows import concat, dense, split
-from ..state import modes, no_grad, using
-from ..tensor import Tensor, asarray, get_grad
-from ..variable import Variable
+from ..ops.joining import concat, split
+from ..transforms.loop import scan
 from .line_search import Point, strong_wolfe
 from .optimizer import Optimizer
 from .scalars import count, number

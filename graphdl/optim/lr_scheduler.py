@@ -8,12 +8,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from ..errors import located
+from ..base.errors import located
+from ..core import Operand, Variable, asarray, modes
 from ..nn.module import Parts
 from ..node import serials
-from ..state import Watched, modes
-from ..tensor import Operand, asarray
-from ..variable import Variable
+from ..state import Watched
 from .optimizer import Optimizer
 from .scalars import Scalar, advance, choose, cos, count, number, scalar
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import accelerators
-from ..errors import located
+from ..base.errors import located
+from ..core import Tensor, Variable, asarray, modes, no_grad, set_grad
+from ..devices.discovery import accelerators
 from ..nn.module import Parts, as_tuple
-from ..ops.elementwise import check_range, where
+from ..ops.checks import check
+from ..ops.elementwise import where
 from ..ops.windows import gather, scatter
-from ..state import Watched, modes, no_grad
-from ..tensor import Tensor, asarray, set_grad
-from ..variable import Variable
+from ..state import Watched
 from .gradients import Gradient, pending
 from .scalars import Scalar, advance, number, scalar
 
@@ -140,10 +140,7 @@ class Optimizer(Watched):
         first, *others = [group.lr for group in self.param_groups]
         advice = "opt.lr is the rate of all groups, and theirs differ; read opt.param_groups[i]['lr']"
         for rate in others:
-            if modes.trace:
-                check_range(where(rate == first, 0, 1), 1, what=f"{advice}: difference")
-            elif rate != first:
-                raise located(ValueError, advice)
+            check(rate == first, advice)
         return first
 
     @lr.setter

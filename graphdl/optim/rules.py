@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from ..errors import located
+from ..base.errors import located
+from ..core import Operand, Tensor, Variable, asarray, no_grad
 from ..nn.module import as_tuple
 from ..ops.elementwise import clip, maximum, sqrt
-from ..state import no_grad
-from ..tensor import Operand, Tensor, asarray
-from ..variable import Variable
 from .optimizer import Optimizer
 from .scalars import Scalar, choose, number, root
 

@@ -7,23 +7,16 @@ are weakly typed tensors, which promote as Python floats do.
 import math
 from typing import Any
 
-from .. import dtypes
-from ..errors import located
+from ..base.errors import located
+from ..core import Variable, modes, traced_float
 from ..ops import elementwise
-from ..state import modes
-from ..tensor import SYMBOLIC, WEAK, Tensor, asarray, value_of
-from ..variable import Variable
 
 Scalar = Any
 """A Python number, or a traced tensor that stands for a Python float."""
 
 
-def _weak(x: Any) -> Tensor:
-    return Tensor(value_of(asarray(x, dtypes.float64)), SYMBOLIC | WEAK)
-
-
 def scalar(variable: Variable) -> Scalar:
-    return _weak(variable) if modes.trace else variable.item()
+    return traced_float(variable) if modes.trace else variable.item()
 
 
 def advance(counter: Variable) -> Scalar:
@@ -33,15 +26,15 @@ def advance(counter: Variable) -> Scalar:
 
 
 def choose(condition: Any, a: Scalar, b: Scalar) -> Scalar:
-    return _weak(elementwise.where(condition, a, b)) if modes.trace else a if condition else b
+    return traced_float(elementwise.where(condition, a, b)) if modes.trace else a if condition else b
 
 
 def cos(x: Scalar) -> Scalar:
-    return _weak(elementwise.cos(x)) if modes.trace else math.cos(x)
+    return traced_float(elementwise.cos(x)) if modes.trace else math.cos(x)
 
 
 def root(x: Scalar) -> Scalar:
-    return _weak(elementwise.sqrt(x)) if modes.trace else math.sqrt(x)
+    return traced_float(elementwise.sqrt(x)) if modes.trace else math.sqrt(x)
 
 
 def number(name: str, value: Any, least: float = 0, below: float = math.inf) -> float:

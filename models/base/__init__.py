@@ -1,7 +1,8 @@
 """What all model families share, in pieces that can be used one by one. See docs/estimators.md."""
 
+from graphdl.base.errors import warn
+
 from . import rules
-from .alerts import warn
 from .batches import Batches, map_rows, spaced_rows
 from .estimator import Estimator
 from .labels import class_weights, encode_labels, find_classes

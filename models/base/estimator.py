@@ -26,6 +26,9 @@ FILE_KIND = "model"
 
 _moving = threading.RLock()
 
+ESTIMATORS: dict[str, type[Estimator]] = {}
+"""Every estimator by name: the only classes that a model file can hold. `graphdl.models` fills it."""
+
 
 class Estimator(BaseEstimator):
     """The base of every model. A subclass defines `_build` and `_state`, and fits inside `with self._fitting():`.
@@ -178,7 +181,7 @@ class Estimator(BaseEstimator):
 
     def _describe(self, encoder: Encoder, prefix: str) -> dict[str, Any]:
         kind = type(self)
-        if _exported().get(kind.__name__) is not kind:
+        if ESTIMATORS.get(kind.__name__) is not kind:
             raise TypeError(
                 f"model files hold the estimators of graphdl.models, not {kind.__name__}; use pickle instead"
             )
@@ -212,7 +215,7 @@ def _rebuild(description: dict[str, Any], decoder: Decoder, device: str | None) 
     def part(key: str) -> dict[str, Any]:
         return {name: decoder.decode(value) for name, value in description[key].items()}
 
-    if (kind := _exported().get(description["class"])) is None:
+    if (kind := ESTIMATORS.get(description["class"])) is None:
         raise ValueError(f"there is no estimator called {description['class']!r}")
     arguments = part("arguments")
     if device is not None and "device" in arguments:
@@ -225,10 +228,3 @@ def _rebuild(description: dict[str, Any], decoder: Decoder, device: str | None) 
     with gd.device(arguments.get("device")):
         model._build_from(part("state"))
     return model.set_params(**arguments)
-
-
-def _exported() -> dict[str, type[Estimator]]:
-    """The only classes that a file can name."""
-    from .. import ESTIMATORS
-
-    return ESTIMATORS

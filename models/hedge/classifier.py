@@ -189,7 +189,7 @@ class HedgeClassifier(ClassifierMixin, OneAtATime):
     def _scan(self, function: gd.Compiled, events: np.ndarray, chunk: np.ndarray) -> np.ndarray:
         try:
             return function.scan(events).numpy()[:, : len(self.labels_)]
-        except IndexError as error:
+        except ValueError as error:
             step = vars(error)["completed_steps"]
             weight = events[step, self.capacity_[0] + 1] if function is self._step else 1.0
             self._refuse(events[step].tolist(), f"row {chunk[step]}", weight)

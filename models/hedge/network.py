@@ -117,14 +117,14 @@ class HedgeNetwork(nn.Module):
         return self.known * mixed / gd.sum(mixed, -1, keepdims=True)
 
     def predict(self, x: gd.Tensor) -> gd.Tensor:
-        """The mixture for one event. One that is out of bounds raises IndexError."""
+        """The mixture for one event. One that is out of bounds raises ValueError."""
         with gd.no_grad():
             return self.mixture(self._checked_scores(x))
 
     def step(self, event: gd.Tensor) -> gd.Tensor:
         """Predict, then learn. `event` holds the features, the class, the event's weight and the `Settings`.
 
-        One array costs a call less than eight arguments. An event that is out of bounds raises IndexError, and one of
+        One array costs a call less than eight arguments. An event that is out of bounds raises ValueError, and one of
         weight 0 is only predicted: neither changes anything.
         """
         features = event.shape[0] - 2 - len(Settings._fields)
@@ -143,7 +143,7 @@ class HedgeNetwork(nn.Module):
         if self.input_head:
             shares = gd.where((gd.arange(len(alpha)) == 0) & (settings.input_boost > 0), settings.input_boost, alpha)
         rates = weight * settings.learning_rate * shares
-        _require(gd.all(rates < LIMIT))
+        gd.check(rates < LIMIT, "the weight of this event is out of bounds")
         parameters = self.parameters()
         objective = gd.sum(gd.astype(rates, losses.dtype) * losses)
         for w, change in zip(parameters, gd.gradients(objective, parameters)):
@@ -166,7 +166,8 @@ class HedgeNetwork(nn.Module):
 
     def _checked_scores(self, x: gd.Tensor) -> gd.Tensor:
         scores = self(x)
-        _require(~gd.any(gd.abs(x) >= self.input_limit) & gd.all(gd.abs(scores) < LIMIT))
+        in_bounds = ~gd.any(gd.abs(x) >= self.input_limit) & gd.all(gd.abs(scores) < LIMIT)
+        gd.check(in_bounds, "the features of this event are out of bounds")
         return scores
 
     def _relative_weight(self, weight: gd.Tensor, is_label: gd.Tensor, balanced: gd.Tensor, updates: Updates) -> Any:
@@ -182,8 +183,3 @@ class HedgeNetwork(nn.Module):
 
 def _log_probabilities(scores: gd.Tensor, known: gd.Tensor) -> gd.Tensor:
     return gd.log_softmax(gd.where(known, scores, _RULED_OUT), -1)
-
-
-def _require(condition: gd.Tensor) -> None:
-    """Fail the call, which the engine does before it writes to any Variable."""
-    gd.check_range(gd.where(condition, 0, 1), 1, what="a flag for numbers out of bounds")

@@ -62,7 +62,7 @@ class OneAtATime(StreamLearner):
             self._refuse(values)
         try:
             return function(array)
-        except IndexError:
+        except ValueError:
             self._refuse(values, weight=weight)
 
     def predict_proba_one(self, x: Any) -> dict[Any, float]:

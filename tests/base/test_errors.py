@@ -8,7 +8,7 @@ import pytest
 
 import graphdl as gd
 from graphdl import nn
-from graphdl.compile import trace
+from graphdl.core import trace
 
 pytestmark = pytest.mark.cuda_host
 

@@ -12,7 +12,7 @@ import pytest
 import graphdl as gd
 from graphdl import nn, optim
 from graphdl.backends.llvm.engine import Engine
-from graphdl.compile import function
+from graphdl.jit import function
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphdl.RetraceWarning")
 

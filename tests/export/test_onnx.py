@@ -10,6 +10,7 @@ rng = np.random.default_rng(0)
 W = gd.Variable(rng.normal(size=(6, 4)).astype("f4"))
 
 FUNCTIONS = {
+    "check": lambda x: (gd.check(x != 1e9, "too large"), x)[1],
     "arithmetic": lambda x: (x * 2 + 1 - x / 3) ** 3 - abs(-x) * gd.sign(x) + gd.floor(x),
     "exponentials": lambda x: [f(x) for f in (gd.exp, gd.tanh, gd.sigmoid, gd.erf, gd.sin, gd.cos, gd.softplus)],
     "near zero": lambda x: (gd.expm1(x * 1e-6) * 1e6, gd.log1p(x * 1e-6) * 1e6, gd.log(gd.sqrt(abs(x)))),

@@ -5,7 +5,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import graphdl as gd
-from graphdl.compile.rewrites import RULES, rewrite
+from graphdl.backend import rewrite
+from graphdl.devices.discovery import cpu_kernels
+from graphdl.ir.rewrites import simplifications
 
 EDGES = np.array([[np.inf, np.nan, 2.0], [-0.0, -3.0, 0.0]])
 
@@ -89,7 +91,9 @@ def test_summed_products_leave_the_loop(backend):
     assert_allclose(compiled(x), x.T @ x)
 
 
-@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.__name__)
+@pytest.mark.parametrize(
+    "rule", simplifications(cpu_kernels), ids=lambda rule: getattr(rule.replace, "func", rule.replace).__name__
+)
 def test_each_rule_is_safe_by_itself(rule):
     p = gd.placeholder(EDGES.shape, "float64")
     graph = gd.Graph([p], [f(p) for f, _ in CASES.values()] + [summed_products(p)])

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import graphdl as gd
 from graphdl import nn
-from graphdl.errors import BACKWARD_MARK
+from graphdl.base.source import BACKWARD_MARK
 
 pytestmark = pytest.mark.gpu
 

@@ -211,5 +211,5 @@ def test_bag_offsets_and_weights():
     assert nn.embedding_bag([0, 1, 1, 2], table, [0, 1, 3], **options).tolist() == [[2, 0, 0], [0, 7, 0]]
     assert nn.embedding_bag(np.zeros(0, int), table, [0, 0], mode="max").tolist() == [[0, 0, 0]] * 2
     for offsets in ([1, 2], [0, 3, 2], [0, 5]):
-        with pytest.raises(IndexError, match="offset"):
+        with pytest.raises(IndexError if max(offsets) > 4 else ValueError, match="offset"):
             nn.embedding_bag([0, 1, 1, 2], table, offsets)

@@ -81,7 +81,7 @@ def test_binary_cross_entropy(run):
     loss, gradient = both(np.float32([-60, 0, 1000]), np.array([1, 0, 1]))
     assert loss.item() == pytest.approx(60 + math.log(2))
     np.testing.assert_allclose(gradient.numpy(), [-1, 0.5, 0], atol=1e-7)
-    with pytest.raises(IndexError, match=r"\[0, 1\]"):
+    with pytest.raises(ValueError, match=r"\[0, 1\]"):
         both(np.float32([0, 0, 0]), np.array([1, -1, 1]))
 
 
@@ -99,7 +99,7 @@ def test_hinge(run):
     scores = np.array([2, 0.5, 0.5])
     assert hinge(scores, np.array([1, 1, -1])).tolist() == hinge(scores, np.array([1, 1, 0])).tolist() == [0, 0.5, 1.5]
     assert hinge(np.array([[3, 1, 2.5], [3, 1, 2], [3, 1, 1]]), np.array([0, 1, 0])).tolist() == [0.5, 3, 0]
-    with pytest.raises(IndexError, match="-1 or 0"):
+    with pytest.raises(ValueError, match="-1 or 0"):
         hinge(scores, np.array([1, 2, 1]))
 
 

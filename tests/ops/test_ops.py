@@ -13,16 +13,15 @@ from hypothesis import assume, given, note, settings
 from hypothesis import strategies as st
 
 import graphdl as gd
-from graphdl import dtypes, tree
+from graphdl.base import dtypes, tree
 from graphdl.node import OPS
-from graphdl.operators import FUNCTIONS
-from support.op_cases import CASES, DTYPES, ELEMENTWISE, SPARSE_FORMATS, Draw
+from support.op_cases import CASES, DTYPES, ELEMENTWISE, FUNCTIONS, SPARSE_FORMATS, Draw
 
 pytestmark = pytest.mark.cuda_host
 
 ERRORS = (IndexError, TypeError, OverflowError, ValueError)
 EXAMPLES = settings().max_examples
-NOT_ARRAY_FUNCTIONS = {"backward", "to", "from_dlpack", "to_dlpack"}
+ONLY_RAISE = {"check"}  # see test_checks.py
 WITHOUT_FLOAT_OPERANDS = {
     *(name for name in CASES if name.startswith("bitwise")),
     *("zeros", "ones", "arange", "eye", "uniform"),
@@ -81,13 +80,14 @@ def assert_matches(function, args, expected, ulps=32):
 
 
 def test_every_function_has_a_case():
-    assert not FUNCTIONS.keys() - NOT_ARRAY_FUNCTIONS - CASES.keys(), "add cases to op_cases.py"
+    assert not FUNCTIONS.keys() - ONLY_RAISE - CASES.keys(), "add cases to op_cases.py"
 
 
 def test_the_cases_reach_every_primitive():
-    # Only gradients make `chain`.
+    # Only gradients make `chain`, and `check` has no value to compare.
     gradient = gd.compile(gd.grad(lambda x: gd.sin(gd.exp(x))), backend="numpy").graph(np.array(1.0))
-    reached = {node.op.name for node in gradient.nodes}
+    checked = gd.compile(lambda x: gd.check(x, "zero"), backend="numpy").graph(np.array(1.0))
+    reached = {node.op.name for node in (*gradient.nodes, *checked.nodes)}
     for name in CASES:
 
         @settings(max_examples=4, derandomize=True)

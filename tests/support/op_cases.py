@@ -16,7 +16,11 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import graphdl as gd
-from graphdl.operators import FUNCTIONS
+from graphdl import linalg, ops
+from graphdl.ops import indexing
+
+FUNCTIONS = {name: getattr(module, name) for module in (ops, linalg) for name in module.__all__}
+FUNCTIONS |= {"getitem": indexing.getitem, "update_at": indexing.update_at}
 
 DTYPES = ["float32", "float64", "int32", "int64", "uint8", "uint32", "uint64", "bool"]
 FLOATS = DTYPES[:2]

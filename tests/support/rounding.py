@@ -5,7 +5,6 @@ NaN included. An infinite one means that rounding may change the outcome altoget
 """
 
 import contextlib
-import importlib
 import itertools
 import math
 from unittest import mock
@@ -14,6 +13,7 @@ import numpy as np
 
 from graphdl import Variable
 from graphdl.backends.numpy.kernels import KERNELS
+from graphdl.devices.discovery import cpu_kernels
 from graphdl.node import OPS
 
 UNKNOWN = math.inf
@@ -77,7 +77,7 @@ class Bounds:
             self._radii[id(variable._value)] = variable._value, self.radius(array)
 
         with (
-            mock.patch.dict(importlib.import_module("graphdl.tensor")._kernels, kernels),
+            mock.patch.dict(cpu_kernels, kernels),
             mock.patch.object(Variable, "store", store_with_radius),
         ):
             yield self

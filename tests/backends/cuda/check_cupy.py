@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import graphdl as gd
-from graphdl import dtypes
 from graphdl.backends import cupy as backend
 from graphdl.backends.cupy.kernels import KERNELS, SHARED_UFUNCS
+from graphdl.base import dtypes
 from graphdl.node import OPS
 from support.cuda import host_cupy
 

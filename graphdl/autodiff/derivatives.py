@@ -1,0 +1,120 @@
+"""Derivatives of functions: `vjp`, and `grad` on top of it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..base import tree
+from ..base.errors import located
+from ..core import Operand, Tensor, asarray, fresh_source, is_symbolic, modes, slot, using
+from ..node import serials
+from .tensors import as_seed, gradients_on
+from .walk import Tape
+
+
+def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`function(*primals)`, and its pullback: a function from a cotangent of the result to one for each primal.
+
+    Primals and the result may be arrays, or tuples, lists and dicts of them. The pullback may be called many times.
+    With `has_aux`, `function` returns (result, anything), and that comes third.
+    """
+    return _vjp(function, primals, has_aux, "vjp")
+
+
+def _vjp(function: Callable[..., Any], primals: tuple[Any, ...], has_aux: bool, caller: str) -> tuple[Any, ...]:
+    floor = next(serials)
+    leaves, primal_structure = tree.flatten(primals)
+    sources = [_source(x, caller) for x in leaves]
+    with using(recording=True, differentiating=True):
+        result, aux = _split(function(*tree.unflatten(primal_structure, sources)), has_aux, caller)
+        leaves, result_structure = tree.flatten(result)
+        outputs = [asarray(x) for x in leaves]
+    tape, own = Tape(outputs, floor), {slot(x) for x in sources}
+    # What is returned stays on the tape only if something outside could ask for its gradient.
+    is_nested = not tape.leaves.keys() <= own
+
+    def pullback(cotangent: Any) -> tuple[Any, ...]:
+        given, structure = tree.flatten(cotangent)
+        if structure != result_structure:
+            raise located(TypeError, f"{caller}: the cotangent must be nested in the same way as the result")
+        seeds = [(x, as_seed(x, g, caller)) for x, g in zip(outputs, given) if x.dtype.kind == "f"]
+        with using(recording=modes.recording and (is_nested or any(g.requires_grad for _, g in seeds))):
+            return tree.unflatten(primal_structure, gradients_on(tape, seeds, sources))
+
+    def released(x: Any) -> Any:
+        if type(x) is Tensor and (not modes.recording or Tape([x], floor).leaves.keys() <= own):
+            return x.detach()
+        return x
+
+    with using(recording=modes.recording and is_nested):
+        values = [x if is_symbolic(x) and not modes.trace else asarray(x) for x in outputs]
+    value = tree.unflatten(result_structure, values)
+    return (value, pullback, tree.map_leaves(released, aux)) if has_aux else (value, pullback)
+
+
+def _source(x: Operand, caller: str) -> Tensor:
+    x = asarray(x)
+    if x.dtype.kind != "f":
+        raise located(TypeError, f"{caller}: cannot differentiate for an argument of dtype {x.dtype}; pass floats")
+    return fresh_source(x)
+
+
+def _split(returned: Any, has_aux: bool, caller: str) -> tuple[Any, Any]:
+    if not has_aux:
+        return returned, None
+    if not isinstance(returned, tuple | list) or len(returned) != 2:
+        raise located(TypeError, f"{caller}: with has_aux=True the function must return a pair (result, aux)")
+    return returned[0], returned[1]
+
+
+def value_and_grad(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """A function that returns the scalar result of `function` and its gradient for the arguments `argnums`.
+
+    Those may be arrays or tuples, lists and dicts of them. With `has_aux`, `function` returns (scalar, anything).
+    """
+
+    @functools.wraps(function)
+    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        restricted, primals = restrict(function, argnums, args, kwargs, "grad")
+        value, pullback, *aux = _vjp(restricted, primals, has_aux, "grad")
+        if not isinstance(value, Tensor):
+            raise located(TypeError, "grad: the function must return a scalar, or with has_aux=True (scalar, aux)")
+        grads = pullback(as_seed(value, None, "grad"))
+        return (value, *aux) if has_aux else value, grads[0] if isinstance(argnums, int) else grads
+
+    return differentiated
+
+
+def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """Like `value_and_grad`, but the new function returns the gradient alone, or (gradient, aux)."""
+    both = value_and_grad(function, argnums, has_aux)
+
+    @functools.wraps(function)
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        value, grads = both(*args, **kwargs)
+        return (grads, value[1]) if has_aux else grads
+
+    return differentiated
+
+
+def restrict(
+    function: Callable[..., Any], argnums: int | Sequence[int], args: tuple, kwargs: dict[str, Any], caller: str
+) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """`function` as a function of the arguments `argnums` alone, and those arguments."""
+    positions = [argnums] if isinstance(argnums, int) else list(argnums)
+    if any(not -len(args) <= i < len(args) for i in positions):
+        raise located(TypeError, f"{caller}: argnums={argnums}, but {len(args)} positional arguments were passed")
+    if len({i % len(args) for i in positions}) < len(positions):
+        raise located(ValueError, f"{caller}: argnums={argnums} names an argument twice")
+
+    def restricted(*chosen: Any) -> Any:
+        merged = list(args)
+        for i, x in zip(positions, chosen):
+            merged[i] = x
+        return function(*merged, **kwargs)
+
+    return restricted, tuple(args[i] for i in positions)

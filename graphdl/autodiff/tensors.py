@@ -1,0 +1,106 @@
+"""Gradients of tensors that are already computed: `gradients` returns them, and `backward` stores them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from ..base.errors import GradientError, located
+from ..core import (
+    Operand,
+    Tensor,
+    asarray,
+    get_grad,
+    is_from_variable,
+    is_leaf,
+    is_symbolic,
+    modes,
+    no_grad,
+    set_grad,
+    slot,
+    using,
+)
+from ..ops.cotangents import add_cotangents, dense
+from ..ops.creation import ones_like, zeros_like
+from .walk import Tape
+
+
+def gradients(cost: Tensor, sources: Sequence[Tensor], gradient: Operand | None = None) -> list[Tensor]:
+    """The gradient of the scalar `cost` for each of `sources`, eager or symbolic. `.grad` is left alone."""
+    if isinstance(sources, Tensor):
+        raise located(TypeError, "gradients: pass a list of tensors, as in gd.gradients(cost, [w])")
+    sources = list(sources)
+    if not all(isinstance(x, Tensor) and x.requires_grad for x in [cost, *sources]):
+        raise located(
+            GradientError,
+            "gradients: the cost and every source must carry a gradient, that is, come from a trainable Variable, "
+            "a float placeholder or requires_grad=True, outside gd.no_grad()",
+        )
+    cost = _with_history(cost)
+    return gradients_on(Tape([cost]), [(cost, as_seed(cost, gradient, "gradients"))], sources)
+
+
+def gradients_on(tape: Tape, seeds: list[tuple[Tensor, Tensor]], sources: Sequence[Tensor]) -> list[Tensor]:
+    """A whole cotangent for each source: zeros for one that the seeds do not reach."""
+    found = tape.pull_back(seeds, {slot(x) for x in sources})
+    return [asarray(dense(found[slot(x)])) if slot(x) in found else zeros_like(x) for x in sources]
+
+
+def backward(output: Tensor, gradient: Operand | None = None, *, inputs: Iterable[Tensor] | None = None) -> None:
+    """Add the gradient of this scalar, or of its product with `gradient`, to `.grad` of all leaves or `inputs`."""
+    _check_has_gradient(output)
+    output = _with_history(output)
+    tape = Tape([output], modes.trace.floor if modes.trace else 0)
+    if not all(isinstance(key, Tensor) for key in tape.leaves):
+        raise outside_gradient()
+    targets = set(tape.leaves) if inputs is None else _as_leaves(inputs)
+    with no_grad():
+        found = tape.pull_back([(output, as_seed(output, gradient, "backward"))], targets)
+        totals = [(x, add_cotangents(get_grad(x), g.detach())) for x, g in found.items()]
+    for x, total in totals:
+        set_grad(x, total if is_from_variable(x) else dense(total))  # an optimiser can use a gradient in pieces
+
+
+def as_seed(output: Tensor, gradient: Operand | None, caller: str) -> Tensor:
+    """The cotangent that a walk from `output` starts with: `gradient`, or 1 for a scalar."""
+    if output.dtype.kind != "f":
+        raise located(TypeError, f"{caller}: only floats have a gradient, and the result is {output.dtype}")
+    if gradient is None:
+        if output.size != 1:
+            raise located(ValueError, f"{caller}: the result must be a scalar, not of shape {output.shape}; sum it")
+        return ones_like(output)
+    seed = asarray(gradient, output.dtype)
+    if seed.shape != output.shape:
+        raise located(ValueError, f"{caller}: the gradient has shape {seed.shape} but the result {output.shape}")
+    return seed.to(output.device)
+
+
+def outside_gradient() -> GradientError:
+    return located(
+        GradientError,
+        "backward() in traced code reaches a tensor that was computed outside it from something trainable; "
+        "pass x.detach(), or move that computation inside",
+    )
+
+
+def _with_history(x: Tensor) -> Tensor:
+    """`x`, or a Variable's current value, with its gradient even under `no_grad`."""
+    with using(recording=True):
+        return asarray(x)
+
+
+def _check_has_gradient(output: Tensor) -> None:
+    if not output.requires_grad:
+        raise located(
+            GradientError,
+            "backward: this tensor has no gradient; it must be computed, outside gd.no_grad(), "
+            "from a Variable or a tensor made with requires_grad=True",
+        )
+    if is_symbolic(output) and not modes.trace:
+        raise located(GradientError, "backward needs data; on placeholders use gd.gradients(cost, variables)")
+
+
+def _as_leaves(inputs: Tensor | Iterable[Tensor]) -> set[Tensor]:
+    leaves = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    if not all(isinstance(x, Tensor) and is_leaf(x) and x.requires_grad for x in leaves):
+        raise located(GradientError, "backward: inputs must be trainable Variables, or leaves with requires_grad")
+    return set(leaves)

@@ -1,0 +1,36 @@
+"""Errors and warnings that point at the user's line."""
+
+import warnings
+from typing import TypeVar
+
+from .source import user_frame, user_line
+
+E = TypeVar("E", bound=BaseException)
+
+
+class TraceError(TypeError):
+    """The code did something that a static graph cannot express."""
+
+
+class GradientError(RuntimeError):
+    """A gradient was refused because it could not be right."""
+
+
+class DeviceError(RuntimeError):
+    """A device cannot be had, or tensors on different devices met."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Issue a warning at the user's line."""
+    _, depth = user_frame()
+    warnings.warn(message, category, stacklevel=depth + 1)
+
+
+def located(kind: type[E], message: str, source: str | None = None) -> E:
+    """An exception whose message ends with the user's line."""
+    return kind(f"{message}\n  at {source or user_line()}")
+
+
+def out_of_range(index: int, size: int, what: str) -> str:
+    """The message of a failed range check, the same on every backend."""
+    return f"{what} {index} is out of range for size {size}"

@@ -1,0 +1,75 @@
+"""Tensors, the tape, and `apply`. This is the only package that knows a tensor's flag bits.
+
+Read it in this order: context, flags, tape, tensor, lifting, recording, dispatch, variable, trace.
+"""
+
+from .context import modes, no_grad, using
+from .dispatch import Converters, apply, asarray
+from .leaves import conform, from_dlpack, get_grad, is_leaf, set_grad
+from .lifting import placeholders_exist, track_placeholder, value_of
+from .numbers import as_operator, as_unary_operator, is_number, traced_float
+from .pieces import Pieces, Window
+from .placement import default_device, device
+from .recording import (
+    Slot,
+    carries_gradient,
+    fresh_source,
+    frozen,
+    program_result,
+    record,
+    result_of,
+    result_slots,
+    slot,
+)
+from .tape import ALIAS, REFUSAL, Record
+from .tensor import Operand, Tensor, awaits_gradient, is_from_variable, is_placed, is_symbolic, placed, symbolic
+from .trace import Trace, parameter
+from .variable import Variable
+
+__all__ = [
+    "ALIAS",
+    "REFUSAL",
+    "Converters",
+    "Operand",
+    "Pieces",
+    "Record",
+    "Slot",
+    "Tensor",
+    "Trace",
+    "Variable",
+    "Window",
+    "apply",
+    "as_operator",
+    "as_unary_operator",
+    "asarray",
+    "awaits_gradient",
+    "carries_gradient",
+    "conform",
+    "default_device",
+    "device",
+    "fresh_source",
+    "from_dlpack",
+    "frozen",
+    "get_grad",
+    "is_from_variable",
+    "is_leaf",
+    "is_number",
+    "is_placed",
+    "is_symbolic",
+    "modes",
+    "no_grad",
+    "parameter",
+    "placed",
+    "placeholders_exist",
+    "program_result",
+    "record",
+    "result_of",
+    "result_slots",
+    "set_grad",
+    "slot",
+    "symbolic",
+    "traced_float",
+    "track_placeholder",
+    "using",
+    "value_of",
+]

@@ -1,0 +1,67 @@
+"""Each thread's modes: whether ops are recorded, traced or watched, and where new tensors go."""
+
+from __future__ import annotations
+
+import contextvars
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..node import Node, Value
+
+
+class Tracing(Protocol):
+    """What ops and Variables ask of the trace under way. `trace.py` has the class."""
+
+    floor: int
+    compiling: bool
+    devices: dict[str, str]
+
+    def note(self, node: Node) -> None: ...
+    def note_unrepeatable(self, reason: str) -> None: ...
+    def claim(self, device: str, what: str) -> None: ...
+    def read(self, variable: Any) -> Any: ...
+    def assign(self, variable: Any, value: Value) -> None: ...
+    def get_grad(self, x: Any) -> Any: ...
+    def set_grad(self, x: Any, gradient: Any) -> None: ...
+
+
+CotangentCheck = Callable[[Any, Any], None]
+"""Is shown a record, and a cotangent that its rule gave."""
+
+
+class _Modes(threading.local):
+    def __init__(self) -> None:
+        self.recording = True  # whether ops go on the tape
+        self.differentiating = False  # whether a function given to `vjp` or `grad` is running
+        self.trace: Tracing | None = None
+        self.device = "cpu"  # where new tensors go
+        self.compiles = os.environ.get("GRAPHDL_NO_COMPILE", "") in ("", "0")
+        self.check_cotangent: CotangentCheck | None = None
+        # Kernels run with NumPy's warnings off, as native code does. A context does that for less than np.errstate.
+        quiet = contextvars.Context()
+        quiet.run(np.seterr, all="ignore")
+        self.run_kernel: Callable[..., Any] = quiet.run
+
+
+modes = _Modes()
+
+
+@contextmanager
+def using(**changes: Any) -> Iterator[None]:
+    """Change this thread's modes for the length of a block."""
+    before = {name: getattr(modes, name) for name in changes}
+    vars(modes).update(changes)
+    try:
+        yield
+    finally:
+        vars(modes).update(before)
+
+
+def no_grad() -> AbstractContextManager[None]:
+    """A block, or a decorated function, whose results carry no gradient."""
+    return using(recording=False)

@@ -1,0 +1,74 @@
+"""Leaves: the tensors where the tape begins, and the gradients that wait on them."""
+
+from typing import Any
+
+import numpy as np
+
+from ..base.errors import located
+from ..devices.discovery import accelerators
+from ..node import BROADCAST_TO
+from ..state import clock
+from .context import modes
+from .dispatch import apply, asarray
+from .flags import GRAD, PLACED, SYMBOLIC
+from .lifting import value_of
+from .placement import copy_from_library, refuse_sharing, to
+from .tensor import Operand, Tensor, is_symbolic, symbolic
+
+
+def tensor(data: Operand, dtype: Any = None, *, requires_grad: bool = False, device: str | None = None) -> Tensor:
+    """A tensor that holds a copy of `data`. With `requires_grad`, a new leaf for `backward`."""
+    result = asarray(data, dtype)
+    is_new = result is not data and not result._flags
+    if device is not None:
+        result = to(result, device)
+    elif is_new and not modes.trace:
+        result._flags = PLACED  # the common case: it lies where it should
+    elif not modes.trace and not is_symbolic(result):
+        result = to(result, str(result.device))
+    if not requires_grad:
+        return result
+    if result.dtype.kind != "f":
+        raise located(TypeError, f"only floats carry a gradient, not {result.dtype}; pass dtype='float32'")
+    if modes.trace:
+        return symbolic(value_of(result), requires_grad=True)  # so that the trace knows the leaf as its own
+    return Tensor(result._value, result._flags & (SYMBOLIC | PLACED) | GRAD)
+
+
+def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
+    """A tensor that holds a copy of another library's array, on that array's device unless `device` says otherwise."""
+    refuse_sharing(copy)
+    return tensor(x, device=device) if isinstance(x, Tensor) else to(copy_from_library(x), device)
+
+
+def is_leaf(x: Tensor) -> bool:
+    """Whether `x` has no history: it is a Variable, or was made from data."""
+    return x._origin is None
+
+
+def conform(value: Operand, like: Tensor, use: str) -> Tensor:
+    """`value` in the dtype and on the device of `like`, whose shape it must have unless it is a scalar."""
+    new = asarray(value, like.dtype if type(value) is int and like.dtype.kind in "iu" else None)
+    if new.dtype != like.dtype and not np.can_cast(new.dtype, like.dtype, "same_kind"):
+        raise located(TypeError, f"{use}: {new.dtype} values do not fit dtype {like.dtype}; convert with gd.astype")
+    if new.shape not in (like.shape, ()):
+        raise located(ValueError, f"{use}: got shape {new.shape} for shape {like.shape}; reshape the value")
+    if accelerators and not modes.trace and not is_symbolic(new):
+        new = to(new, like.device)
+    new = asarray(new, like.dtype)
+    return new if new.shape == like.shape else apply(BROADCAST_TO, new, shape=like.shape)
+
+
+def get_grad(x: Tensor) -> Any:
+    """The pending gradient of a leaf: None, a tensor, or `Pieces` that are not yet summed."""
+    return modes.trace.get_grad(x) if modes.trace else x._grad
+
+
+def set_grad(x: Tensor, gradient: Any) -> None:
+    if modes.trace:
+        modes.trace.set_grad(x, gradient)
+        return
+    changed = (gradient is None) != (x._grad is None)
+    x._grad = gradient
+    if changed:
+        clock.tick()

@@ -1,0 +1,44 @@
+"""Traced tensors that stand for Python numbers, such as a float argument or a rate, and promote as those do."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..base import dtypes
+from .dispatch import asarray
+from .flags import SYMBOLIC, WEAK
+from .lifting import value_of
+from .tape import NUMBERS
+from .tensor import Operand, Tensor
+
+
+def is_number(x: Any) -> bool:
+    """Whether `x` is a Python number, or stands for one."""
+    return type(x) in NUMBERS or (type(x) is Tensor and bool(x._flags & WEAK))
+
+
+def traced_float(x: Operand) -> Tensor:
+    """The scalar `x` as a symbolic stand-in for a Python float."""
+    return Tensor(value_of(asarray(x, dtypes.float64)), SYMBOLIC | WEAK)
+
+
+def as_operator(function: Callable[..., Tensor], *, swapped: bool = False, counts: bool = True) -> Callable[..., Any]:
+    """`function` as a binary operator. Between numbers it gives a number, as Python's does.
+
+    An operator that `counts` takes booleans as 0 and 1, where NumPy would do logic.
+    """
+
+    def method(self: Tensor, other: Operand) -> Tensor:
+        if self._flags & WEAK and is_number(other):
+            return _on_numbers(function, (other, self) if swapped else (self, other), counts)
+        return function(other, self) if swapped else function(self, other)
+
+    return method
+
+
+def as_unary_operator(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda self: _on_numbers(function, (self,), counts=True) if self._flags & WEAK else function(self)
+
+
+def _on_numbers(function: Callable[..., Tensor], numbers: tuple[Operand, ...], counts: bool) -> Tensor:
+    result = function(*(asarray(x, dtypes.float64) if counts else x for x in numbers))
+    return Tensor(result._value, result._flags | WEAK)

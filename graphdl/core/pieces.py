@@ -1,0 +1,37 @@
+"""Pieces: a cotangent that is left in parts. `ops/cotangents.py` adds them up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..node import Shape
+from .tensor import Tensor
+
+Window = tuple[range, ...]
+"""The positions taken along each axis."""
+
+Place = Window | Tensor | None
+"""Where a part belongs: at a window, at these row indices, or all over."""
+
+
+class Pieces:
+    """The cotangent of a tensor of which only parts were used, left in parts until something needs it whole.
+
+    Summing a whole-sized cotangent for every part would make a loop over x[t] quadratic.
+    """
+
+    def __init__(self, like: Tensor | Pieces, parts: list[tuple[Place, Tensor]]) -> None:
+        self.shape: Shape = like.shape
+        self.dtype: np.dtype = like.dtype
+        self.parts = parts
+        self.size = sum(values.size for _, values in parts)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Pieces:
+        """The same parts, with `function` applied to every tensor in them."""
+        places = [function(place) if isinstance(place, Tensor) else place for place, _ in self.parts]
+        return Pieces(self, [(place, function(values)) for place, (_, values) in zip(places, self.parts)])
+
+    def detach(self) -> Pieces:
+        return self.map(Tensor.detach)

@@ -1,0 +1,246 @@
+"""Tensor: a value, its flags and its origin. `graphdl.methods` attaches whatever computes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ..base.errors import GradientError, TraceError, located
+from ..devices.arrays import Presumed, device_of, moved
+from ..devices.discovery import accelerators
+from ..node import Shape, Type, Value
+from .context import modes
+from .flags import GRAD, GRADIENT_STATE, PLACED, STATEFUL, SYMBOLIC, WEAK
+from .tape import Record
+
+Operand = Any
+"""A tensor, an array, a nested list or a Python number."""
+
+Method = Callable[..., "Tensor"]
+
+
+class Tensor:
+    """An immutable array that remembers how it was computed. Make one with `gd.tensor`."""
+
+    __slots__ = ("__weakref__", "_flags", "_grad", "_origin", "_position", "_value")
+
+    def __init__(self, value: Any, flags: int = 0, origin: Record | Tensor | None = None, position: int = 0) -> None:
+        self._value = value  # an array, or a Value if SYMBOLIC
+        self._flags = flags
+        self._origin = origin  # the record that made it, or the Variable that it was read from
+        self._position = position  # which of the record's results it is
+        self._grad: Any = None
+
+    @property
+    def shape(self) -> Shape:
+        return self._value.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._value.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._value.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._value.shape)
+
+    @property
+    def device(self) -> str:
+        if is_placed(self) and not is_symbolic(self):
+            return device_of(self._value)
+        if modes.trace:
+            return Presumed(next(iter(modes.trace.devices), modes.device))
+        return Presumed(modes.device if is_symbolic(self) else device_of(self._value))
+
+    @property
+    def requires_grad(self) -> bool:
+        return bool(self._flags & GRAD)
+
+    def detach(self) -> Tensor:
+        """The same value, with no gradient and no history."""
+        x = self._read()
+        return Tensor(x._value, x._flags & (SYMBOLIC | WEAK | PLACED))
+
+    def numpy(self) -> np.ndarray:
+        """A copy of the data."""
+        return np.array(self._data(".numpy()"), order="C")
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        return self._only(".item()").item()
+
+    def tolist(self) -> Any:
+        """The data as nested lists."""
+        return self._data(".tolist()").tolist()
+
+    def _read(self) -> Tensor:
+        """The current value, as a tensor that later updates leave alone. Only a Variable has any to fear."""
+        return self
+
+    def _data(self, use: str) -> np.ndarray:
+        if self._flags & SYMBOLIC:
+            raise unreadable(use)
+        return moved(self._value, "cpu") if accelerators else self._value
+
+    def _only(self, use: str) -> np.ndarray:
+        data = self._data(use)
+        if data.size != 1:
+            raise located(ValueError, f"{use} needs one element, not shape {data.shape}; reduce with any, all or sum")
+        return data
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise located(TypeError, "a 0-d tensor has no length")
+        return self.shape[0]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise located(TypeError, "tensors are immutable; write x = x.at[i].set(v), or w.assign(w.at[i].set(v))")
+
+    def __bool__(self) -> bool:
+        return bool(self._only("a Python branch (if, while, and, or)"))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._only("round()").item(), digits)
+
+    def __int__(self) -> int:
+        return int(self._only("int()").item())
+
+    def __index__(self) -> int:
+        return self._data("use as a Python integer").__index__()
+
+    def __float__(self) -> float:
+        data = self._only("float() or a function of `math`")
+        if self.requires_grad and modes.differentiating and modes.recording:
+            raise located(GradientError, "float() or `math` would drop a gradient; use gd functions, or .item()")
+        return float(data.item())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        data = self._data("conversion to a NumPy array")
+        if awaits_gradient(self):
+            raise located(GradientError, "NumPy would drop this tensor's gradient; use gd functions, or .numpy()")
+        return np.array(data, dtype)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        is_variable = type(self) is not Tensor
+        if is_symbolic(self) or (modes.trace and is_variable):
+            return f"{name}(traced {Type(self.shape, self.dtype)})"
+        text = np.array2string(self.numpy(), separator=", ", prefix=f"{name}(")
+        gradient = ", requires_grad=True" if self.requires_grad else ""
+        return f"{name}({text}, dtype={self.dtype}{gradient})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        flags = self._flags & PLACED
+        if self._flags & GRADIENT_STATE == GRAD:
+            flags |= GRAD
+        return _unpickled, (self.numpy(), flags, str(self.device))
+
+    # Attached in `graphdl.methods`, and named here for type checkers.
+    grad: Any
+    backward: Callable[..., None]
+    to: Method
+    to_dot: Callable[..., str]
+    draw: Callable[..., None]
+    at: Any
+    T: Tensor
+    mT: Tensor
+    reshape: Method
+    astype: Method
+    squeeze: Method
+    clip: Method
+    sum: Method
+    mean: Method
+    max: Method
+    min: Method
+    var: Method
+    std: Method
+    prod: Method
+    argmax: Method
+    argmin: Method
+    any: Method
+    all: Method
+    __iter__: Callable[..., Iterator[Tensor]]
+    __getitem__: Method
+    __neg__: Method
+    __pos__: Method
+    __abs__: Method
+    __invert__: Method
+    __eq__: Method  # type: ignore[assignment]
+    __ne__: Method  # type: ignore[assignment]
+    __lt__: Method
+    __le__: Method
+    __gt__: Method
+    __ge__: Method
+    __add__: Method
+    __radd__: Method
+    __sub__: Method
+    __rsub__: Method
+    __mul__: Method
+    __rmul__: Method
+    __truediv__: Method
+    __rtruediv__: Method
+    __floordiv__: Method
+    __rfloordiv__: Method
+    __mod__: Method
+    __rmod__: Method
+    __pow__: Method
+    __rpow__: Method
+    __matmul__: Method
+    __rmatmul__: Method
+    __and__: Method
+    __rand__: Method
+    __or__: Method
+    __ror__: Method
+    __xor__: Method
+    __rxor__: Method
+
+
+def is_symbolic(x: Tensor) -> bool:
+    """Whether `x` is a value of a graph, with no data yet."""
+    return bool(x._flags & SYMBOLIC)
+
+
+def is_placed(x: Tensor) -> bool:
+    """Whether `x` is tied to its device, as against following the tensors that it meets."""
+    return bool(x._flags & PLACED)
+
+
+def is_from_variable(x: Tensor) -> bool:
+    """Whether `x` is a Variable, or was computed from one."""
+    return bool(x._flags & STATEFUL)
+
+
+def awaits_gradient(x: Tensor) -> bool:
+    """Whether a backward pass may still reach `x`, so that handing out its bare data would lose a gradient."""
+    return x._flags & GRADIENT_STATE == GRAD and modes.recording
+
+
+def symbolic(value: Value, requires_grad: bool = False) -> Tensor:
+    """A value of a graph as a tensor with no history."""
+    return Tensor(value, SYMBOLIC | GRAD if requires_grad else SYMBOLIC)
+
+
+def placed(array: Any) -> Tensor:
+    """An array that nobody will write to, as a tensor that is tied to the array's device."""
+    return Tensor(array, PLACED)
+
+
+def unreadable(use: str) -> TraceError:
+    return located(
+        TraceError,
+        f"{use} needs the data of a traced value, which exists only when the graph runs; select with gd.where, "
+        "return the value from the compiled function, or list the argument in static=",
+    )
+
+
+def _unpickled(data: np.ndarray, flags: int, device: str) -> Tensor:
+    return Tensor(moved(data, device), flags)

@@ -1,0 +1,89 @@
+"""Trace: what Variables and gradients stand for while a function is turned into a graph."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from ..base.errors import TraceError, located
+from ..devices.claims import claim
+from ..node import INPUT, VARIABLE, Node, Value, leaf, serials
+from .context import modes, using
+from .flags import GRAD, STATEFUL, SYMBOLIC
+from .tensor import Tensor, symbolic
+from .variable import Variable
+
+MAX_NODES = 50_000
+"""The most ops that one trace may hold."""
+
+
+def parameter(like: Any, requires_grad: bool = False) -> Tensor:
+    """A new input of a traced function, with the shape and dtype of `like`."""
+    return symbolic(leaf(INPUT, like.shape, like.dtype), requires_grad)
+
+
+class Trace:
+    """While it is active, nothing real changes: reads, assigns and gradients go through its maps."""
+
+    def __init__(self, compiling: bool | None = None) -> None:
+        self.floor = next(serials)  # whatever is numbered lower was made outside
+        self.parent = modes.trace if isinstance(modes.trace, Trace) else None
+        # Whether it serves gd.compile, as against a loop in a graph that is written on placeholders.
+        self.compiling: bool = bool(self.parent and self.parent.compiling) if compiling is None else compiling
+        self._ops: Iterator[int] = self.parent._ops if self.parent else itertools.count(1)  # loop bodies count too
+        self.devices: dict[str, str] = self.parent.devices if self.parent else {}  # at most one, and what put it there
+        self.checks: list[Value] = []
+        self.initial: dict[Variable, Tensor] = {}  # each Variable as the call finds it
+        self.assigned: dict[Variable, Value] = {}  # and as the call has left it so far
+        self.initial_grads: dict[Tensor, Tensor | None] = {}  # the same for `.grad`
+        self.grads: dict[Tensor, Any] = {}
+        self.unrepeatable: str | None = None  # why the graph is good for one call only
+
+    def active(self) -> AbstractContextManager[None]:
+        return using(trace=self)
+
+    def note(self, node: Node) -> None:
+        if node.may_fail:
+            self.checks.append(Value(node))
+        if next(self._ops) > MAX_NODES:
+            raise located(
+                TraceError,
+                f"the traced graph has grown past {MAX_NODES:,} ops; tracing unrolls Python loops, "
+                "so write a long loop with gd.scan, or call step.scan",
+            )
+
+    def note_unrepeatable(self, reason: str) -> None:
+        self.unrepeatable = reason
+        if self.parent:
+            self.parent.note_unrepeatable(reason)
+
+    def claim(self, device: str, what: str) -> None:
+        claim(self.devices, device, what)
+
+    def start_of(self, variable: Variable) -> Tensor:
+        if variable not in self.initial:
+            self.claim(variable.device, "a Variable")
+            value = leaf(VARIABLE, variable.shape, variable.dtype, variable=variable)
+            self.initial[variable] = Tensor(value, variable._flags & GRAD | STATEFUL | SYMBOLIC, variable)
+        return self.initial[variable]
+
+    def read(self, variable: Variable) -> Tensor:
+        if variable in self.assigned:
+            return Tensor(self.assigned[variable], variable._flags | SYMBOLIC, variable)
+        return self.start_of(variable)
+
+    def assign(self, variable: Variable, value: Value) -> None:
+        self.claim(variable.device, "a Variable")
+        self.assigned[variable] = value
+
+    def get_grad(self, x: Tensor) -> Any:
+        if x not in self.grads:
+            pending = self.parent.get_grad(x) if self.parent else x._grad
+            self.grads[x] = self.initial_grads[x] = None if pending is None else parameter(x)
+        return self.grads[x]
+
+    def set_grad(self, x: Tensor, gradient: Any) -> None:
+        self.get_grad(x)
+        self.grads[x] = gradient

@@ -1,0 +1,180 @@
+"""Variable: the only mutable thing, and how its buffer is shared with tensors and compiled programs."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from ..base import dtypes
+from ..base.errors import DeviceError, TraceError, located
+from ..devices.alignment import aligned_copy
+from ..devices.arrays import Presumed, device_of, moved
+from ..devices.discovery import accelerators, check_device
+from ..state import clock
+from .context import modes
+from .flags import GRAD, PLACED, STATEFUL, SYMBOLIC
+from .leaves import conform
+from .lifting import value_of
+from .pieces import Pieces
+from .tensor import Operand, Tensor, is_placed, placed, unreadable
+
+
+def _in_place(function: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Variable]:
+    return lambda self, other: self.assign(function(self, other))
+
+
+class Variable(Tensor):
+    """The only mutable thing: a parameter, or with `trainable=False` plain state.
+
+    With `sparse=True`, optimisers update only the rows whose gradient is not zero. A single untrained number, such
+    as a rate or a counter, is not placed unless a device is named: it moves to whichever program uses it.
+    """
+
+    __slots__ = ("_shared", "frozen", "sparse")
+
+    def __init__(
+        self,
+        value: Operand,
+        trainable: bool = True,
+        *,
+        dtype: Any = None,
+        sparse: bool = False,
+        device: str | None = None,
+    ) -> None:
+        data = dtypes.to_array(value._data("a new Variable") if isinstance(value, Tensor) else value, dtype)
+        if trainable and data.dtype.kind != "f":
+            raise located(TypeError, f"a trainable Variable holds floats, not {data.dtype}; pass trainable=False")
+        names_a_device = device is not None and type(device) is not Presumed
+        is_tied = trainable or data.ndim > 0 or names_a_device
+        device = _home_of(value) if device is None else device
+        check_device(device)
+        flags = STATEFUL | (GRAD if trainable else 0) | (PLACED if is_tied else 0)
+        super().__init__(moved(data, device) if is_tied else data, flags)
+        self._shared = True  # whether anything else may hold the buffer, so that it cannot be written in place
+        self.sparse, self.frozen = sparse, False
+        if modes.trace:
+            modes.trace.note_unrepeatable("it creates a Variable")
+
+    @property
+    def trainable(self) -> bool:
+        return self.requires_grad
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze this Variable, so that it gets no gradient and optimisers pass over it, or thaw it."""
+        if modes.trace:
+            raise located(TraceError, "freeze weights outside the compiled function; inside, use backward(inputs=...)")
+        if requires_grad and self.dtype.kind != "f":
+            raise located(TypeError, f"only floats carry a gradient, not {self.dtype}")
+        if requires_grad != self.trainable:
+            self._flags, self._grad, self.frozen = self._flags ^ GRAD, None, not requires_grad
+            clock.tick()
+        return self
+
+    def assign(self, value: Operand) -> Self:
+        """Replace the value, keeping shape and dtype. Tensors computed from the old value keep theirs."""
+        new = conform(value, self, "assign")
+        if modes.trace:
+            modes.trace.assign(self, value_of(new))
+        elif new._flags & SYMBOLIC:
+            raise located(TraceError, "assign needs data; to update from a placeholder use Graph(updates={w: value})")
+        else:
+            self.store(new._value)
+        return self
+
+    def move_to(self, device: str) -> Self:
+        """Keep the value, and any pending gradient, on `device` from now on."""
+        check_device(device)
+        with clock.lock:
+            if device_of(self._value) != device or not self._flags & PLACED:
+                self._value, self._shared = moved(self._value, device), True
+                self._flags |= PLACED
+                self._grad = _moved_gradient(self._grad, device)
+                clock.epoch += 1
+        return self
+
+    def snapshot(self) -> np.ndarray:
+        """For backends: the current data, which later updates leave alone."""
+        return self._read()._value
+
+    def store(self, array: np.ndarray) -> None:
+        """For backends: take on an array of the right type that nobody will write to."""
+        with clock.lock:
+            if accelerators:
+                array = moved(array, device_of(self._value))
+            if array.size != 1:
+                self._value, self._shared = array, True
+            elif self._shared:
+                self._value, self._shared = _private(array), False
+            else:
+                self._value[...] = array
+                return  # a new rate at every step must not make compiled calls bind again
+            clock.epoch += 1
+
+    def buffer(self, writable: bool, row_length: int | None = None, device: str = "cpu") -> np.ndarray:
+        """For backends, which hold `clock.lock`: the storage on `device`, valid until the epoch moves.
+
+        It is in C order, with rows that lie `row_length` elements apart if that is given.
+        """
+        if accelerators and (here := device_of(self._value)) != device:
+            if self._flags & PLACED:
+                raise located(
+                    DeviceError, f"a Variable has moved to {here!r} since this was compiled; compile it again"
+                )
+            self._value, self._shared = moved(self._value, device), True
+        old = self._value
+        fits = old.strides == (row_length * old.itemsize, old.itemsize) if row_length else old.flags.c_contiguous
+        if not fits or (self._shared and (writable or old.size == 1)):
+            self._value, self._shared = aligned_copy(old, row_length) if device == "cpu" else old.copy(), False
+            clock.epoch += 1
+        return self._value
+
+    def _read(self) -> Tensor:
+        if modes.trace:
+            return modes.trace.read(self)
+        with clock.lock:
+            if accelerators and not self._flags & PLACED and device_of(self._value) != "cpu":
+                # On its device it would draw eager work there.
+                return Tensor(moved(self._value, "cpu"), self._flags, self)
+            if not self._shared:
+                self._shared = True
+                clock.epoch += 1
+            return Tensor(self._value, self._flags, self)
+
+    def _data(self, use: str) -> np.ndarray:
+        if modes.trace:
+            raise unreadable(use)
+        with clock.lock:
+            return np.array(moved(self._value, "cpu") if accelerators else self._value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        make = functools.partial(Variable, device=self.device if self._flags & PLACED else None)
+        return make, (self.numpy(), self.trainable), (None, {"sparse": self.sparse, "frozen": self.frozen})
+
+    __iadd__, __isub__, __imul__ = _in_place(operator.add), _in_place(operator.sub), _in_place(operator.mul)
+    __itruediv__, __ifloordiv__ = _in_place(operator.truediv), _in_place(operator.floordiv)
+    __imod__, __ipow__, __imatmul__ = _in_place(operator.mod), _in_place(operator.pow), _in_place(operator.matmul)
+    __iand__, __ior__, __ixor__ = _in_place(operator.and_), _in_place(operator.or_), _in_place(operator.xor)
+
+
+def _home_of(value: Operand) -> str:
+    """Where a Variable that is made from `value` goes by default."""
+    if isinstance(value, Tensor) and (is_placed(value) or device_of(value._value) != "cpu"):
+        return device_of(value._value)
+    return modes.device
+
+
+def _moved_gradient(gradient: Tensor | Pieces | None, device: str) -> Tensor | Pieces | None:
+    def move(x: Tensor) -> Tensor:
+        return placed(moved(x._value, device))
+
+    if isinstance(gradient, Pieces):
+        return gradient.map(move)
+    return None if gradient is None else move(gradient)
+
+
+def _private(array: Any) -> Any:
+    return np.array(array) if device_of(array) == "cpu" else array.copy()

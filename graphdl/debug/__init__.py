@@ -1,0 +1,1 @@
+"""Tools for finding faults: pictures, and modes that stop early."""

@@ -1,0 +1,84 @@
+"""The interface that backends implement."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..base.errors import located
+from ..base.interrupts import run_steps
+from ..ir.graph import Graph
+from ..node import Node
+from .profile import Profile
+
+
+class Program(ABC):
+    """A graph made ready to run."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    @abstractmethod
+    def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        """Compute the outputs and apply the updates, or raise and change no Variable.
+
+        The inputs are C-ordered and have the graph's types. They stay the caller's: neither write nor keep them.
+        Off the CPU, each is a NumPy array or one on the device, in any layout, and the outputs are on the device.
+        The outputs become the caller's: never write them again.
+        """
+
+    def scan(self, inputs: list[np.ndarray], stepped: Sequence[bool], steps: int) -> list[np.ndarray]:
+        """Run once for each item of the leading axis of the `stepped` inputs, and stack the outputs."""
+        outputs = self.stacked_outputs(steps)
+
+        def step(i: int) -> None:
+            results = self.run([x[i, ...] if moves else x for x, moves in zip(inputs, stepped)])
+            for stack, result in zip(outputs, results):
+                stack[i] = result
+
+        run_steps(step, steps)
+        return outputs
+
+    def stacked_outputs(self, steps: int) -> list[np.ndarray]:
+        return [np.empty((steps, *value.shape), value.dtype) for value in self.graph.outputs]
+
+
+class Backend(ABC):
+    """A way to run graphs."""
+
+    kernels: Mapping[str, Callable[..., Any]] = {}
+    """For a backend that also runs ops one at a time: each primitive as a function of arrays."""
+
+    device = "cpu"
+    array_type: type = np.ndarray
+
+    def upload(self, array: np.ndarray) -> Any:
+        """The data of a NumPy array on this backend's device."""
+        return array
+
+    def download(self, array: Any) -> np.ndarray:
+        """The data of one of its arrays in NumPy."""
+        return np.asarray(array)
+
+    def from_dlpack(self, x: Any) -> Any:
+        """One of its arrays that shares the memory of another library's."""
+        return np.from_dlpack(x)
+
+    @abstractmethod
+    def compile(self, graph: Graph) -> Program:
+        """Prepare an optimised graph."""
+
+    def profile(self, graph: Graph, inputs: list[np.ndarray], seconds: float) -> Profile:
+        """Time each kernel of an optimised graph, for about `seconds` in all. No Variable changes."""
+        raise located(NotImplementedError, "this backend has no kernels to time; compile with backend='llvm'")
+
+    def code(self, graph: Graph) -> str:
+        """The source that the backend generates for an optimised graph."""
+        raise located(NotImplementedError, "this backend generates no code; compile with backend='llvm'")
+
+    def kernels_of(self, graph: Graph) -> tuple[Graph, list[list[Node]]]:
+        """For pictures: the graph as the backend runs it, and the groups of its nodes that become one kernel."""
+        return graph, []

@@ -1,0 +1,122 @@
+"""A tensor's operators and methods, each of which is a function of the lower layers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .. import ops
+from ..autodiff.tensors import backward
+from ..base.errors import GradientError, located
+from ..core import Operand, Tensor, as_operator, as_unary_operator, asarray, conform, get_grad, is_leaf, set_grad
+from ..core.placement import dlpack_device_of, to, to_dlpack
+from ..debug import drawing
+from ..ops.cotangents import dense
+from ..ops.indexing import getitem, update_at
+
+
+def _both_ways(name: str, function: Callable[..., Tensor], counts: bool = True) -> dict[str, Any]:
+    return {
+        f"__{name}__": as_operator(function, counts=counts),
+        f"__r{name}__": as_operator(function, swapped=True, counts=counts),
+    }
+
+
+def _equality(function: Callable[..., Tensor]) -> Callable[[Tensor, Any], Any]:
+    compare = as_operator(function, counts=False)
+    return lambda x, other: NotImplemented if other is None or isinstance(other, str) else compare(x, other)
+
+
+def _reshape(x: Tensor, *shape: Any) -> Tensor:
+    """`gd.reshape`, with the sizes in a tuple or one by one."""
+    return ops.reshape(x, shape[0] if len(shape) == 1 else shape)
+
+
+def _rows(x: Tensor) -> Iterator[Tensor]:
+    current = asarray(x)
+    return (current[i] for i in range(len(x)))
+
+
+def _get_grad(x: Tensor) -> Tensor | None:
+    """What `backward` has added up for this leaf, or None."""
+    if x.requires_grad and not is_leaf(x):
+        raise located(GradientError, "only leaves keep .grad; use gd.gradients(loss, [x]) for a computed tensor")
+    return dense(get_grad(x))
+
+
+def _set_grad(x: Tensor, value: Operand | None) -> None:
+    set_grad(x, None if value is None else conform(value, x, "grad").detach())
+
+
+def _to_dot(x: Tensor) -> str:
+    """Graphviz source for a picture of the dynamic graph that `backward` would go through."""
+    return drawing.tape_to_dot(x._read())
+
+
+def _draw(x: Tensor, path: str | os.PathLike[str]) -> None:
+    """Write the picture of `to_dot`, in the format of the file's ending: .svg, .png, .pdf, or .dot for the source."""
+    drawing.draw(_to_dot(x), path)
+
+
+class _At:
+    """`x.at[index].set(v)` and `x.at[index].add(v)` give new tensors."""
+
+    __slots__ = ("_index", "_tensor")
+
+    def __init__(self, tensor: Tensor, index: Any = ...) -> None:
+        self._tensor, self._index = tensor, index
+
+    def __getitem__(self, index: Any) -> _At:
+        return _At(self._tensor, index)
+
+    def set(self, values: Operand) -> Tensor:
+        """A copy with `values` at the index. Where an index repeats, the last write wins."""
+        return update_at(self._tensor, self._index, values, add=False)
+
+    def add(self, values: Operand) -> Tensor:
+        """A copy with `values` added at the index. Where an index repeats, every value is added."""
+        return update_at(self._tensor, self._index, values, add=True)
+
+
+_SAME_NAME: list[Callable[..., Tensor]] = [ops.astype, ops.squeeze, ops.clip, ops.argmax, ops.argmin, ops.any, ops.all]
+_SAME_NAME += [ops.sum, ops.mean, ops.max, ops.min, ops.var, ops.std, ops.prod]
+
+MEMBERS: dict[str, Any] = {
+    **_both_ways("add", ops.add),
+    **_both_ways("sub", ops.subtract),
+    **_both_ways("mul", ops.multiply),
+    **_both_ways("truediv", ops.divide),
+    **_both_ways("floordiv", ops.floor_divide),
+    **_both_ways("mod", ops.remainder),
+    **_both_ways("pow", ops.pow),
+    **_both_ways("and", ops.bitwise_and, counts=False),
+    **_both_ways("or", ops.bitwise_or, counts=False),
+    **_both_ways("xor", ops.bitwise_xor, counts=False),
+    "__matmul__": ops.matmul,
+    "__rmatmul__": lambda x, other: ops.matmul(other, x),
+    "__eq__": _equality(ops.equal),
+    "__ne__": _equality(ops.not_equal),
+    "__lt__": as_operator(ops.less, counts=False),
+    "__le__": as_operator(ops.less_equal, counts=False),
+    "__gt__": as_operator(ops.greater, counts=False),
+    "__ge__": as_operator(ops.greater_equal, counts=False),
+    "__neg__": as_unary_operator(ops.negative),
+    "__pos__": as_unary_operator(lambda x: ops.multiply(x, 1)),
+    "__abs__": as_unary_operator(ops.abs),
+    "__invert__": ops.bitwise_invert,
+    "__getitem__": getitem,
+    "__iter__": _rows,
+    "__dlpack__": to_dlpack,
+    "__dlpack_device__": dlpack_device_of,
+    **{function.__name__: function for function in _SAME_NAME},
+    "reshape": _reshape,
+    "T": property(ops.permute_dims),
+    "mT": property(ops.matrix_transpose),
+    "at": property(_At),
+    "to": to,
+    "grad": property(_get_grad, _set_grad),
+    "backward": backward,
+    "to_dot": _to_dot,
+    "draw": _draw,
+}

@@ -1,0 +1,38 @@
+"""Ops that raise, in compiled code too, before any state changes."""
+
+from typing import Any
+
+import numpy as np
+
+from ..base import dtypes
+from ..core import Operand, Tensor, apply, asarray, is_symbolic, modes, value_of
+from ..node import INPUT, ancestors
+from .elementwise import declare_elementwise
+
+
+def _range_signature(kind: Any, **attrs: Any) -> list[np.dtype]:
+    if np.dtype(kind).kind not in "iu":
+        raise TypeError(f"{attrs['what']} must be an integer, not {np.dtype(kind)}; convert with gd.astype")
+    return [np.dtype(kind), dtypes.int64]
+
+
+_CHECK = declare_elementwise("check", lambda kind, message: [dtypes.bool_] * 2, may_fail=True, own_message=True)
+_CHECK_RANGE = declare_elementwise("check_range", _range_signature, may_fail=True, own_message=True)
+
+
+def check(condition: Operand, message: str) -> None:
+    """Raise ValueError(message) unless every element of `condition` is true.
+
+    A traced condition is checked at every call, before any Variable changes.
+    """
+    passed = apply(_CHECK, asarray(condition), message=str(message))
+    if is_symbolic(passed) and not modes.trace:
+        # No trace collects it, so it waits on its placeholders for a Graph that has them all as inputs.
+        for node in ancestors([value_of(passed)]):
+            if node.op is INPUT:
+                node.attrs.setdefault("checks", []).append(value_of(passed))
+
+
+def check_range(indices: Operand, size: int, *, wrap: bool = False, what: str = "index") -> Tensor:
+    """`indices` as int64, or an IndexError unless they lie in [0, size). With `wrap`, -1 means size - 1."""
+    return apply(_CHECK_RANGE, asarray(indices), size=size, wrap=wrap, what=what)

@@ -1,0 +1,52 @@
+"""Sums of cotangents, which may be whole tensors or `Pieces`."""
+
+import math
+from typing import Any
+
+from ..core import Pieces, Tensor
+from .creation import zeros
+from .elementwise import add
+from .joining import concat
+from .windows import assemble, scatter
+
+Cotangent = Tensor | Pieces
+
+
+def as_rows(pieces: Pieces) -> tuple[Tensor, Tensor] | None:
+    """(indices, values) if every part is a set of rows. Indices may repeat."""
+    if not all(isinstance(place, Tensor) for place, _ in pieces.parts):
+        return None
+    return concat([place for place, _ in pieces.parts]), concat([values for _, values in pieces.parts])
+
+
+def dense(cotangent: Any) -> Any:
+    """A cotangent as one tensor. None stays None."""
+    if type(cotangent) is not Pieces:
+        return cotangent
+    wholes = [values for place, values in cotangent.parts if place is None]
+    windows = [(place, values) for place, values in cotangent.parts if isinstance(place, tuple)]
+    by_row = [part for part in cotangent.parts if isinstance(part[0], Tensor)]
+    if windows:
+        wholes.append(assemble([values for _, values in windows], [place for place, _ in windows], cotangent.shape))
+    total = sum(wholes[1:], wholes[0]) if wholes else zeros(cotangent.shape, cotangent.dtype)
+    rows = as_rows(Pieces(cotangent, by_row)) if by_row else None
+    return scatter(total, *rows, add=True) if rows else total
+
+
+def add_cotangents(total: Any, new: Any) -> Cotangent:
+    """The sum of two cotangents, of which the first may be None. It may reuse the first."""
+    if total is None:
+        return new
+    if type(total) is Tensor and type(new) is Tensor:
+        return add(total, new)
+    if type(total) is Tensor:
+        total = Pieces(total, [(None, total)])
+    if type(new) is Pieces:
+        total.parts += new.parts
+        total.size += new.size
+    elif total.parts[0][0] is None:
+        total.parts[0] = (None, total.parts[0][1] + new)
+    else:
+        total.parts.insert(0, (None, new))
+    outweighs_the_whole = total.size + len(total.parts) > 4 * math.prod(total.shape)
+    return dense(total) if outweighs_the_whole else total
