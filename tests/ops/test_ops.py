@@ -21,7 +21,7 @@ pytestmark = pytest.mark.cuda_host
 
 ERRORS = (IndexError, TypeError, OverflowError, ValueError)
 EXAMPLES = settings().max_examples
-ONLY_RAISE = {"check"}  # see test_checks.py
+ONLY_RAISE = {"check", "check_range"}  # test_checks.py and the cases of indexing cover these
 WITHOUT_FLOAT_OPERANDS = {
     *(name for name in CASES if name.startswith("bitwise")),
     *("zeros", "ones", "arange", "eye", "uniform"),
