@@ -3,11 +3,21 @@
 from graphdl.base.errors import warn
 
 from . import rules
-from .batches import Batches, map_rows, spaced_rows
+from .batches import Batches, bucket, gather, map_rows, plan_rows, spaced_rows, spread
 from .estimator import Estimator
 from .labels import class_weights, encode_labels, find_classes
-from .scaling import Scaler
-from .training import DivergenceError, EarlyStopping, Snapshot, hold_out, host_generator, make_generator, train
+from .scaling import Scaler, Statistics, rounding_noise
+from .training import (
+    DivergenceError,
+    EarlyStopping,
+    Patience,
+    Snapshot,
+    hold_out,
+    host_generator,
+    make_generator,
+    pace,
+    train,
+)
 from .validation import Rows, check_labels, check_rows, check_targets, check_weights, is_pandas_na, is_reordered
 
 __all__ = [
@@ -15,9 +25,12 @@ __all__ = [
     "DivergenceError",
     "EarlyStopping",
     "Estimator",
+    "Patience",
     "Rows",
     "Scaler",
     "Snapshot",
+    "Statistics",
+    "bucket",
     "check_labels",
     "check_rows",
     "check_targets",
@@ -25,14 +38,19 @@ __all__ = [
     "class_weights",
     "encode_labels",
     "find_classes",
+    "gather",
     "hold_out",
     "host_generator",
     "is_pandas_na",
     "is_reordered",
     "make_generator",
     "map_rows",
+    "pace",
+    "plan_rows",
+    "rounding_noise",
     "rules",
     "spaced_rows",
+    "spread",
     "train",
     "warn",
 ]

@@ -1,4 +1,7 @@
-"""Rows cut into batches of one shape, so that one program serves any number of them."""
+"""Rows cut into batches of one shape, so that one program serves any number of them.
+
+Which rows go together is a plan: row numbers of shape (steps, size), with -1 for padding. `gather` carries it out.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ class Batches:
         self.arrays, self.weights = arrays, weights
         self.rows = np.arange(arrays[0].shape[0]) if rows is None else rows
         # A huge batch_size asks for full-batch training, not for that much padding.
-        self.batch_size = min(int(batch_size), max(_ALWAYS_PADDED, _power_of_two(len(self.rows))))
+        self.batch_size = min(int(batch_size), max(_ALWAYS_PADDED, bucket(len(self.rows))))
 
     def __len__(self) -> int:
         """The number of rows."""
@@ -42,10 +45,11 @@ class Batches:
     def chunks(self, shuffle: gd.random.Generator | None = None) -> Iterator[tuple[np.ndarray, list[Any]]]:
         """One pass: the number of rows in each step of a chunk, and the chunk's arguments for `step.scan`."""
         order = self.rows if shuffle is None else host_generator(shuffle).permutation(self.rows)
-        for index, real in _chunks(self.arrays, order, self.batch_size):
+        for index in _chunks(self.arrays, plan_rows(order, self.batch_size)):
+            real = index >= 0
             counts = real.sum(1)
             shares = (real if self.weights is None else real * self.weights[index]) / counts[:, None]
-            yield counts, [*(_gather(x, index, real) for x in self.arrays), shares.astype(np.float32)]
+            yield counts, [*(gather(x, index) for x in self.arrays), shares.astype(np.float32)]
 
     def run(
         self, step: gd.Compiled, *constants: Any, shuffle: gd.random.Generator | None = None
@@ -68,10 +72,10 @@ def map_rows(function: gd.Compiled, *arrays: Rows, rows: np.ndarray | None = Non
     done, steps = 0, 1
     while done < len(rows):
         # The first block shows how large the results are, and so how many blocks a chunk can hold.
-        for index, real in _chunks(arrays, rows[done : done + steps * block], block):
+        for index in _chunks(arrays, plan_rows(rows[done : done + steps * block], block)):
             with gd.no_grad():
-                results = function.scan(*(_gather(x, index, real) for x in arrays))
-            parts = [x.numpy()[real] for x in (results if isinstance(results, tuple) else [results])]
+                results = function.scan(*(gather(x, index) for x in arrays))
+            parts = [x.numpy()[index >= 0] for x in (results if isinstance(results, tuple) else [results])]
             outputs = outputs or [np.empty((len(rows), *x.shape[1:]), x.dtype) for x in parts]
             for output, part in zip(outputs, parts):
                 output[done : done + len(part)] = part
@@ -80,49 +84,60 @@ def map_rows(function: gd.Compiled, *arrays: Rows, rows: np.ndarray | None = Non
     return tuple(outputs) if isinstance(results, tuple) else outputs[0]
 
 
-def _chunks(arrays: tuple[Rows, ...], order: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Row numbers of shape (steps, size), and which of them are not padding."""
-    index = np.concatenate([order, np.full(-len(order) % size, order[-1])]).reshape(-1, size)
-    real = (np.arange(index.size) < len(order)).reshape(index.shape)
+def bucket(size: int, least: int = 1) -> int:
+    """The power of two to which `size` is padded, so that few shapes occur."""
+    return max(least, 1 << (int(size) - 1).bit_length())
+
+
+def plan_rows(order: np.ndarray, size: int) -> np.ndarray:
+    """The plan that takes the rows `order` in turn, `size` at a time."""
+    return np.pad(order, (0, -len(order) % size), constant_values=-1).reshape(-1, size)
+
+
+def gather(x: Rows, plan: np.ndarray, capacity: int | None = None) -> Any:
+    """The batches `x[plan]` as an argument of `step.scan`; or of `step`, if the plan has one axis.
+
+    Dense padding repeats a real row. Sparse padding is empty, and each batch has room for `capacity` entries.
+    Dense int64 stays as it is, since it may index; other numbers become floats that hold them.
+    """
+    real, precision = plan >= 0, np.float32 if np.can_cast(x.dtype, np.float32) else np.float64
+    if not sparse.issparse(x):
+        batches = x[np.where(real, plan, plan.max())]
+        return batches if x.dtype == np.int64 else batches.astype(precision, copy=False)
+    lengths, picked = _lengths(x, plan), x[plan[real]]
+    rows, used = spread(lengths, capacity or _capacity(lengths))
+    values, columns = np.zeros(used.shape, precision), np.zeros(used.shape, np.int64)
+    values[used], columns[used] = picked.data, picked.indices
+    return gd.SparseMatrix(values, rows, columns, (plan.shape[-1], x.shape[1]))
+
+
+def spread(sizes: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each batch, every row's number repeated `sizes` times and padded to `capacity`; and what is not padding."""
+    used = np.arange(capacity) < sizes.sum(-1, keepdims=True)
+    rows = np.zeros(used.shape, np.int64)
+    rows[used] = np.repeat(np.arange(sizes.size) % sizes.shape[-1], sizes.ravel())
+    return rows, used
+
+
+def _chunks(arrays: tuple[Rows, ...], plan: np.ndarray) -> Iterator[np.ndarray]:
+    """The plan in pieces whose batches take a few megabytes."""
     step_bytes = sum(
-        _ENTRY_BYTES * _capacity(_lengths(x, index, real))
+        _ENTRY_BYTES * _capacity(_lengths(x, plan))
         if sparse.issparse(x)
-        else size * x[:1].size * max(4, x.itemsize)
+        else plan.shape[1] * x[:1].size * max(4, x.itemsize)
         for x in arrays
     )
     steps = min(max(1, _CHUNK_BYTES // max(1, step_bytes)), _CHUNK_STEPS)
-    for start in range(0, len(index), steps):
-        yield index[start : start + steps], real[start : start + steps]
+    return (plan[start : start + steps] for start in range(0, len(plan), steps))
 
 
-def _gather(x: Rows, index: np.ndarray, real: np.ndarray) -> Any:
-    """The batches `x[index]`. int64 stays as it is, since it may index; other numbers become floats that hold them."""
-    precision = np.float32 if np.can_cast(x.dtype, np.float32) else np.float64
-    if not sparse.issparse(x):
-        return x[index] if x.dtype == np.int64 else x[index].astype(precision, copy=False)
-    lengths, picked = _lengths(x, index, real), x[index[real]]
-    used = np.arange(_capacity(lengths)) < lengths.sum(1, keepdims=True)
-    values, rows, columns = (
-        np.zeros(used.shape, precision),
-        np.zeros(used.shape, np.int64),
-        np.zeros(used.shape, np.int64),
-    )
-    values[used], columns[used] = picked.data, picked.indices
-    rows[used] = np.repeat(np.arange(index.size) % index.shape[1], lengths.ravel())
-    return gd.SparseMatrix(values, rows, columns, (index.shape[1], x.shape[1]))
-
-
-def _lengths(x: Rows, index: np.ndarray, real: np.ndarray) -> np.ndarray:
-    """The number of stored entries in each row. Padding is empty."""
-    return (x.indptr[index + 1] - x.indptr[index]) * real
+def _lengths(x: Rows, plan: np.ndarray) -> np.ndarray:
+    """The number of stored entries in each row."""
+    return np.where(plan < 0, 0, x.indptr[plan + 1] - x.indptr[plan])
 
 
 def _capacity(lengths: np.ndarray) -> int:
-    return _power_of_two(max(int(lengths.sum(1).max()), 16 * lengths.shape[1]))
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+    return bucket(max(lengths.sum(-1).max(), 16 * lengths.shape[-1]))
 
 
 def spaced_rows(X: Any, most: int) -> Any:

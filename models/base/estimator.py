@@ -23,6 +23,7 @@ from .storage import Decoder, Encoder
 from .training import EarlyStopping, Snapshot, are_finite, make_generator, train
 
 FILE_KIND = "model"
+_MOST_BLUR = 1e-3  # in standard deviations of a column
 
 _moving = threading.RLock()
 
@@ -167,14 +168,25 @@ class Estimator(BaseEstimator):
 
     @available_if(lambda self: hasattr(self, "_dense_output"))
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
-        """Write an ONNX file from raw float32 rows to `predict_proba`; failing that `predict`, or `transform`."""
+        """Write an ONNX file from raw rows to `predict_proba`; failing that `predict`, or `transform`.
+
+        It takes float32, or float64 if float32 would blur a column that the model uses, such as one of Unix times.
+        """
         check_is_fitted(self)
+        mean, factor = self._input_scale()
+        blur = np.max(np.abs(mean) * factor) * np.finfo(np.float32).eps
+        dtype = np.float64 if blur > _MOST_BLUR else np.float32
 
         def output(x: gd.Tensor) -> gd.Tensor:
             y = self._dense_output(x)
             return y.astype(gd.float32) if y.dtype.kind == "f" else y
 
-        gd.export_onnx(output, np.zeros((1, self.n_features_in_), np.float32), path)
+        gd.export_onnx(output, np.zeros((1, self.n_features_in_), dtype), path)
+
+    def _input_scale(self) -> tuple[Any, Any]:
+        """The mean and the factor with which the model scales its columns."""
+        scaler = self._state().get("input_scaler")
+        return (0, 1) if scaler is None else (scaler.mean.numpy(), scaler.factor.numpy())
 
     def _fitted_attributes(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name.endswith("_") and not name.startswith("_")}

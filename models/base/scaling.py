@@ -1,6 +1,8 @@
-"""Scaler: brings columns to a common scale, the same for dense and sparse rows."""
+"""Statistics of columns, and the Scaler that brings them to a common scale. Dense and sparse rows give the same."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -11,14 +13,83 @@ from graphdl import nn
 from .validation import Rows
 
 _BLOCK_VALUES = 1 << 17
+_FLOAT64_NOISE, _FLOAT32_NOISE = 1e-13, 1e-6
+_MOST_FLOAT32_NOISE = 0.01  # large whole numbers fit float32 too, and they are exact
+
+
+def rounding_noise(mean: Any, is_float32: Any = False) -> Any:
+    """The standard deviation that rounding alone can give to values near `mean`."""
+    narrow = np.minimum(_FLOAT32_NOISE * np.abs(mean), _MOST_FLOAT32_NOISE)
+    return np.maximum(_FLOAT64_NOISE * np.abs(mean), narrow * is_float32)
+
+
+class Statistics(NamedTuple):
+    """The weighted moments of each column. Those of the parts of a table merge into those of the whole."""
+
+    weight: float
+    mean: np.ndarray
+    variance: np.ndarray
+    density: np.ndarray
+    """The share of values that are not 0."""
+    is_float32: np.ndarray
+    """Whether a nearly constant column holds only what float32 can hold, whatever its dtype is now."""
+
+    @classmethod
+    def of(cls, X: Rows, rows: np.ndarray | None = None, weights: np.ndarray | None = None) -> Statistics:
+        """The statistics of `X[rows]`, a block at a time. `weights` has one entry for each of those rows."""
+        rows = np.arange(X.shape[0]) if rows is None else rows
+        weights = np.ones(len(rows)) if weights is None else weights
+        if not weights.any():
+            zeros = np.zeros(X.shape[1])
+            return cls(0.0, zeros, zeros, zeros, zeros == 0)
+        shares = weights / weights.mean()
+        # Sums about a typical value keep their digits, and are exactly 0 for a constant column.
+        typical = X[rows[[shares.argmax()]]]
+        origin = (typical.toarray() if sparse.issparse(X) else typical)[0].astype(np.float64)
+        sums, width = (_sparse_sums, X.nnz // X.shape[0] + 1) if sparse.issparse(X) else (_dense_sums, X.shape[1])
+        size = max(_BLOCK_VALUES, X.shape[1]) // width
+        blocks = [slice(start, start + size) for start in range(0, len(rows), size)]
+        with np.errstate(over="ignore", invalid="ignore"):
+            totals: Any = sum(sums(X[rows[block]], origin, shares[block]) for block in blocks)
+            shift, squares, density = totals / len(rows)
+            mean, variance = origin + shift, np.maximum(squares - shift**2, 0)
+            is_float32 = np.sqrt(variance) < rounding_noise(mean, is_float32=True)
+            suspects = np.flatnonzero(is_float32)
+            for block in blocks if suspects.size else ():
+                values = X[rows[block]][:, suspects]
+                values = values.toarray() if sparse.issparse(values) else values
+                is_float32[suspects] &= (values.astype(np.float32) == values).all(0)
+        return cls(float(weights.sum()), mean, variance, density, is_float32)._checked()
+
+    def merge(self, other: Statistics) -> Statistics:
+        if not (self.weight and other.weight):
+            return self if self.weight else other
+        weight = self.weight + other.weight
+        share, gap = other.weight / weight, other.mean - self.mean
+        with np.errstate(over="ignore", invalid="ignore"):
+            variance = (1 - share) * (self.variance + share * gap**2) + share * other.variance
+        density = self.density + share * (other.density - self.density)
+        is_float32 = self.is_float32 & other.is_float32
+        return Statistics(weight, self.mean + share * gap, variance, density, is_float32)._checked()
+
+    def _checked(self) -> Statistics:
+        if not (finite := np.isfinite(self.variance)).all():
+            raise ValueError(f"the values in column {finite.argmin()} are too large; rescale them")
+        return self
+
+    def factor(self, damp_rare: bool = True) -> np.ndarray:
+        """1 / standard deviation, and 0 for a column that is constant, or constant but for rounding.
+
+        With `damp_rare` it is multiplied by the root of the density. A rare word or a corner pixel then comes out near
+        1 when it does occur, where plain standardisation would make it huge.
+        """
+        deviation = np.sqrt(self.variance)
+        varies = deviation > rounding_noise(self.mean, self.is_float32)
+        return np.divide(np.sqrt(self.density) if damp_rare else 1, deviation, np.zeros_like(deviation), where=varies)
 
 
 class Scaler(nn.Module):
-    """(x - mean) * factor, where the factor is 1 / standard deviation, and 0 for a column that has been constant.
-
-    With `damp_rare` the factor is multiplied by the root of the share of values that are not 0. A rare word or a
-    corner pixel then comes out near 1 when it does occur, where plain standardisation would make it huge.
-    """
+    """(x - mean) * factor, with the `Statistics` of all rows so far. Before any it changes nothing."""
 
     def __init__(self, columns: int, damp_rare: bool = True) -> None:
         self.damp_rare = damp_rare
@@ -29,32 +100,20 @@ class Scaler(nn.Module):
         self.factor = gd.Variable(np.ones(columns), trainable=False)
 
     def update(self, X: Rows, rows: np.ndarray | None = None, weights: np.ndarray | None = None) -> None:
-        """Add `X[rows]` to the statistics, a block at a time. `weights` count relative to their mean."""
+        """Add `X[rows]` to the statistics. `weights[rows]` count relative to their mean."""
         rows = np.arange(X.shape[0]) if rows is None else rows
-        shares = np.ones(len(rows)) if weights is None else weights[rows] / weights[rows].mean()
-        seen = self.count.item()
-        count = seen + len(rows)
-        # Sums about a typical value keep their digits, and are exactly 0 for a constant column.
-        typical = X[rows[[shares.argmax()]]]
-        origin = self.mean.numpy() if seen else (typical.toarray() if sparse.issparse(X) else typical)[0]
-        origin = origin.astype(np.float64)
-        sums, width = (_sparse_sums, X.nnz // X.shape[0] + 1) if sparse.issparse(X) else (_dense_sums, X.shape[1])
-        block = max(_BLOCK_VALUES, X.shape[1]) // width
-        with np.errstate(over="ignore", invalid="ignore"):
-            total, squares, filled = np.zeros((3, X.shape[1])) + sum(
-                sums(X[rows[start : start + block]], origin, shares[start : start + block])
-                for start in range(0, len(rows), block)
-            )
-            variance = np.maximum((squares + seen * self.variance.numpy()) / count - (total / count) ** 2, 0)
-        if not np.isfinite(variance).all():
-            raise ValueError(f"the values in column {np.isfinite(variance).argmin()} are too large; rescale them")
-        density = (filled + seen * self.density.numpy()) / count
-        share = density if self.damp_rare else np.ones_like(density)
-        self.count.assign(count)
-        self.mean.assign(origin + total / count)
-        self.variance.assign(variance)
-        self.density.assign(density)
-        self.factor.assign(np.divide(np.sqrt(share), np.sqrt(variance), out=np.zeros_like(share), where=variance > 0))
+        self.merge(Statistics.of(X, rows, None if weights is None else weights[rows]), len(rows))
+
+    def merge(self, statistics: Statistics, rows: int) -> None:
+        """Add the statistics of so many `rows`."""
+        seen, was_constant = self.count.item(), self.factor.numpy() == 0
+        before = Statistics(seen, self.mean.numpy(), self.variance.numpy(), self.density.numpy(), was_constant)
+        now = before.merge(statistics._replace(weight=rows))
+        self.count.assign(seen + rows)
+        self.mean.assign(now.mean)
+        self.variance.assign(now.variance)
+        self.density.assign(now.density)
+        self.factor.assign(now.factor(self.damp_rare))
 
     def forward(self, x: Any) -> gd.Tensor:
         """Dense rows as float32. The mean comes off in float64, so that a column of timestamps keeps its digits."""
@@ -71,6 +130,17 @@ class Scaler(nn.Module):
         values = x.values * gd.take(self.factor, x.columns)
         offset, wide = self.mean * self.factor, gd.astype(weight, gd.float64)
         return gd.astype(gd.SparseMatrix(values, x.rows, x.columns, x.shape) @ wide - offset @ wide, weight.dtype)
+
+    def fold(self, weights: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The float64 layer that does to raw rows what this one does to scaled rows."""
+        weights = self.factor.numpy()[:, None] * weights
+        return weights, bias - self.mean.numpy() @ weights
+
+    def fold_inverse(self, weights: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The float64 layer that gives in the original units what this one gives scaled."""
+        factor = self.factor.numpy()
+        width = np.divide(1, factor, out=np.zeros_like(factor), where=factor > 0)
+        return weights * width, bias * width + self.mean.numpy()
 
 
 def _dense_sums(block: np.ndarray, origin: np.ndarray, shares: np.ndarray) -> np.ndarray:

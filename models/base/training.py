@@ -27,23 +27,49 @@ class Snapshot:
             w.assign(value)
 
 
-class EarlyStopping:
-    """Ends training once `validate()`, a loss, has not fallen by more than `tol` for `patience` epochs."""
+def pace(schedule: str, done: Any, total: float) -> Any:
+    """The share of the full rate after `done` of `total` epochs or steps. "inverse" is down to a half by then."""
+    if schedule == "cosine":
+        return (1 + math.cos(math.pi * done / total)) / 2
+    if schedule == "linear":
+        return 1 - done / total
+    return 1 / (1 + done / total) if schedule == "inverse" else 1.0
 
-    def __init__(self, validate: Callable[[], float], patience: int, tol: float = 0.0) -> None:
-        self.validate, self.patience, self.tol = validate, patience, tol
-        self.best: Snapshot | None = None
-        self._lowest = self._last_gain = math.inf
+
+class Patience:
+    """Follows a loss, and is exhausted once that has not fallen by more than `tol` for `patience` turns.
+
+    Without a `tol` the losses may be anything that has an order, such as tuples.
+    """
+
+    def __init__(self, patience: int, tol: float = 0.0) -> None:
+        self.patience, self.tol = patience, tol
+        self._lowest: Any = None
+        self._last_gain: Any = None
         self._waited = 0
 
-    def has_stalled(self, loss: float, variables: list[gd.Variable]) -> bool:
-        """Take note of an epoch's loss, and of the weights if they are the best so far."""
-        if loss < self._lowest:
-            self._lowest, self.best = loss, Snapshot(variables)
+    def is_best(self, loss: Any) -> bool:
+        """Take note of the next loss, and say whether it is the lowest so far."""
+        first = self._lowest is None
         self._waited += 1
-        if loss < self._last_gain - self.tol:
+        if first or loss < (self._last_gain - self.tol if self.tol else self._last_gain):
             self._last_gain, self._waited = loss, 0
+        if best := first or loss < self._lowest:
+            self._lowest = loss
+        return bool(best)
+
+    @property
+    def exhausted(self) -> bool:
         return self._waited >= self.patience
+
+
+class EarlyStopping(Patience):
+    """Patience with the loss `validate()` after each epoch of `train`, which then goes back to the best weights."""
+
+    def __init__(self, validate: Callable[[], float], patience: int, tol: float = 0.0) -> None:
+        super().__init__(patience, tol)
+        self.validate = validate
+        self.best: Snapshot | None = None
 
 
 def train(
@@ -84,7 +110,9 @@ def train(
                 number = history[-1]["epoch"] + 1 if history and history[-1].get("stage") == stage else 1
                 history.append(({"stage": stage} if stage else {}) | {"epoch": number} | losses)
                 bar.set_postfix({"epoch": number} | losses, refresh=False)
-                if stopping and stopping.has_stalled(losses["validation_loss"], variables):
+                if stopping and stopping.is_best(losses["validation_loss"]):
+                    stopping.best = Snapshot(variables)
+                if stopping and stopping.exhausted:
                     break
     finally:
         if stopping and stopping.best:

@@ -92,6 +92,30 @@ def test_scaler_matches_numpy_however_the_rows_arrive(form):
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_merged_statistics_are_those_of_repeated_rows(form):
+    rng = np.random.default_rng(0)
+    X, weights = rng.poisson(1, (60, 3)) * [1, 1e6, -0.5], rng.integers(0, 4, 60)
+    parts = [base.Statistics.of(form(X), rows, weights[rows]) for rows in np.split(np.arange(60), [0, 1, 20])]
+    whole, repeated = parts[0].merge(parts[1]).merge(parts[2].merge(parts[3])), X.repeat(weights, 0)
+    assert whole.weight == len(repeated)
+    np.testing.assert_allclose(whole[1:4], [repeated.mean(0), repeated.var(0), (repeated != 0).mean(0)])
+
+
+@pytest.mark.parametrize("calls", [1, 100])
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_rounding_is_not_variation(form, calls):
+    rng = np.random.default_rng(0)
+    shares, bit = rng.dirichlet(np.ones(5), 100), np.arange(100) % 2
+    noise = [shares.sum(1), (1e9 * shares).sum(1), shares.astype(np.float32).sum(1)]
+    signal = [1.7e9 + rng.normal(size=100), 1e7 + bit, 1e-30 * bit, 1 + 1e-9 * bit]
+    X, scaler = form(np.column_stack(noise + signal)), base.Scaler(7)
+    for rows in np.split(np.arange(100), calls):
+        scaler.update(X, rows)
+    assert all(column.std() > 0 for column in noise)
+    assert (scaler.factor.numpy() > 0).tolist() == [False] * 3 + [True] * 4
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 def test_batches_hold_each_row_once(form, monkeypatch):
     monkeypatch.setattr(batching, "_CHUNK_STEPS", 2)
     X, rows = np.diag(np.arange(1.0, 24)), np.arange(1, 23)
