@@ -1,32 +1,38 @@
-# Every target sets up what it needs, in .venv.
+# Every target sets up what it needs, in .venv. Another Python gets an environment of its own:
+# `make test PYTHON=python3.14` uses .venv-3.14.
 PYTHON ?= python3
-BIN := .venv/bin
+ifeq ($(PYTHON),python3)
+VENV := .venv
+else
+VENV := .venv-$(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_python_version())")
+endif
+BIN := $(VENV)/bin
 FUZZ_MINUTES ?= 20
 
 .PHONY: demo test lint fuzz bench test-cuda-host test-gpu bench-gpu gpu-setup
 
-demo: .venv/.has-base
+demo: $(VENV)/.has-base
 	$(BIN)/python examples/demo.py
 
-test: .venv/.has-test
+test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-lint: .venv/.has-test .venv/.has-lint
+lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy graphdl backends models
 	$(BIN)/lint-imports --no-cache
 
-fuzz: .venv/.has-test
+fuzz: $(VENV)/.has-test
 	end=$$(( $$(date +%s) + 60 * $(FUZZ_MINUTES) )); while [ $$(date +%s) -lt $$end ]; do \
 		FUZZ_EXAMPLES=200 $(BIN)/python -m pytest -x tests/fuzz || exit 1; \
 	done
 
-bench: .venv/.has-bench
+bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/steps.py --runs 3
 
 # See docs/gpu.md for these three.
-test-cuda-host: .venv/.has-cuda-host
+test-cuda-host: $(VENV)/.has-cuda-host
 	rm -rf build/cuda
 	$(BIN)/python -m pytest tests/backends/cuda/check_cupy.py
 	GRAPHDL_TEST_DEVICE=cuda-host $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m cuda_host
@@ -49,12 +55,12 @@ bench-gpu: gpu-setup
 	$(ON_GPU) $(PYTHON) benchmarks/gpu.py
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/.has-base: pyproject.toml | $(BIN)/python
+$(VENV)/.has-base: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-.venv/.has-%: pyproject.toml | $(BIN)/python
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
