@@ -1,8 +1,9 @@
 """All that a backend needs from the engine, and the only module of it that a backend should import."""
 
 from .base import dtypes
+from .base.blocks import new_lock
 from .base.errors import DeviceError, located, out_of_range
-from .base.interrupts import report_progress, uninterrupted
+from .base.interrupts import interrupt_listener, report_progress, uninterrupted
 from .devices.alignment import aligned_copy, aligned_empty
 from .devices.discovery import accelerators, get_backend, optimized
 from .devices.interface import Backend, Program
@@ -39,10 +40,12 @@ __all__ = [
     "constant",
     "dtypes",
     "get_backend",
+    "interrupt_listener",
     "leaf",
     "located",
     "make",
     "matches",
+    "new_lock",
     "optimized",
     "out_of_range",
     "report_progress",

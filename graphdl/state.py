@@ -1,8 +1,9 @@
 """The clock that tells compiled calls when state has changed, and the lock that guards Variables."""
 
 import os
-import threading
 from typing import Any
+
+from .base.blocks import new_lock
 
 
 class _Clock:
@@ -15,7 +16,7 @@ class _Clock:
 
     def __init__(self) -> None:
         self.epoch = 0
-        self.lock = threading.RLock()
+        self.lock = new_lock()
 
     def tick(self) -> None:
         with self.lock:
@@ -27,7 +28,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=lambda: clock.lock.acquire(),
         after_in_parent=lambda: clock.lock.release(),
-        after_in_child=lambda: setattr(clock, "lock", threading.RLock()),
+        after_in_child=lambda: setattr(clock, "lock", new_lock()),
     )
 
 

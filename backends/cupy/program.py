@@ -42,6 +42,7 @@ class CudaProgram(Program):
             self._place(layout.status, cupy.zeros(layout.status.shape, layout.status.dtype))
         self._lasting = list(self._owners)
         self._epoch = -1
+        self._hear_interrupt: Callable[[], None] = lambda: None  # for loops, which come before any update
         self._step = 0  # of a scan
         self._unanswered: list[tuple[Launch, int]] = []  # the checks under way, and their steps; tickets count from 1
 
@@ -49,7 +50,8 @@ class CudaProgram(Program):
         outputs = [cupy.empty(value.shape, value.dtype) for value in self.graph.outputs]
         arrays = [*map(_on_device, inputs), *outputs]
         # Ctrl-C must leave neither half of the updates nor a failed check unheard.
-        with clock.lock, uninterrupted() if self.graph.updates or self._layout.checks else nullcontext():
+        must_finish = self.graph.updates or self._layout.checks
+        with clock.lock, uninterrupted() if must_finish else nullcontext(lambda: None) as self._hear_interrupt:
             self._steps(arrays, None, range(1))
         return outputs
 
@@ -61,7 +63,7 @@ class CudaProgram(Program):
             moving = [*stepped, *[True] * len(outputs)]
             strides = np.array([x.nbytes // steps * moves for x, moves in zip(arrays, moving)], np.int64)
             while done < steps:
-                with clock.lock, uninterrupted():
+                with clock.lock, uninterrupted() as self._hear_interrupt:
                     try:
                         self._steps(arrays, strides, range(done, min(done + _STEPS_A_STRETCH, steps)))
                     finally:
@@ -148,6 +150,7 @@ class CudaProgram(Program):
         strides = np.array([x.strides[0] * x.buffer.dtype.itemsize for _, x in loop.moving], np.int64)
         places, starts = np.array(targets, np.int64), self._addresses[sources] + offsets
         for i in reversed(range(length)) if loop.reverse else range(length):
+            self._hear_interrupt()
             self._addresses[places] = starts + i * strides
             self._execute(body)
             if len(self._unanswered) > 4096:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+
+from graphdl.backend import new_lock
 
 from ..lowering import Kernel
 from .emitter import Emitter, Work
@@ -29,7 +30,7 @@ class Code:
     engine: Engine  # owns the memory at `address`
 
 
-_lock = threading.Lock()
+_lock = new_lock()
 _alive: weakref.WeakValueDictionary[tuple[Target, Kernel], Code] = weakref.WeakValueDictionary()
 _recent: deque[list[Code]] = deque(maxlen=_RECENT_PROGRAMS)  # so that a model's clone finds its kernels
 _modules_built = 0

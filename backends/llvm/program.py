@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 import time
 import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any, NoReturn
 
 import numpy as np
 
@@ -21,6 +19,7 @@ from .runtime import (
     ARRAY_COUNT,
     BAD_VALUE,
     COMMANDS,
+    ERROR,
     FAILED,
     HEADER,
     MAX_CHUNKS,
@@ -29,12 +28,16 @@ from .runtime import (
     STEP,
     STOP,
     STRIDES,
+    WORKSPACE,
+    raise_fetched,
     runtime,
 )
 from .target import Target
 
 _CYCLES_WORTH_SHARING = 45_000  # less work than this does not repay moving its data to another core
 _CYCLES_A_CHUNK = 12_000
+_CYCLES_A_COMMAND = 20  # on top of its kernel's work
+_NO_HOST_CALL = -1
 _SECONDS_A_STRETCH = 0.05  # a scan returns to Python about this often, to hear Ctrl-C
 
 
@@ -48,6 +51,7 @@ class Workspace:
         self.table = np.zeros(HEADER + len(program.slots), np.int64)
         self.address = self.table.ctypes.data
         self.strides = np.zeros(len(plan.inputs) + len(plan.outputs), np.int64)
+        self.table[WORKSPACE] = id(self)
         self.table[COMMANDS] = program.commands
         self.table[ARRAY_COUNT] = len(self.strides)
         self.table[STRIDES] = self.strides.ctypes.data
@@ -77,9 +81,8 @@ class NativeProgram(Program):
         self._words: list[np.ndarray] = []  # what the commands point to
         self._step_at: dict[int, Step] = {}
         self._host_calls: list[HostCall] = []
-        self._host_errors = threading.local()
-        call_host = weakref.WeakMethod(self._call_host)  # no cycle, so that a dropped program frees its memory at once
-        self._callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(lambda *args: call_host()(*args))  # type: ignore[misc]
+        turn = weakref.WeakMethod(self._pythons_turn)  # no cycle, so that a dropped program frees its memory at once
+        self._callback = lambda workspace, which: turn()(workspace, which)  # type: ignore[misc]
         self._threaded = False
         self.commands = self._commands(plan.steps)
         self._output_types = [value.type for value in graph.outputs]
@@ -119,6 +122,7 @@ class NativeProgram(Program):
             return code.address, operands, units, chunks
         if isinstance(step, Loop):
             operands = [*self._place(step.length.buffer, step.length.offset), step.reverse, self._commands(step.body)]
+            operands += [self._cycles(step.body), id(self._callback), _NO_HOST_CALL]
             for buffer, view in step.moving:
                 operands += [
                     self._slot(buffer),
@@ -130,8 +134,12 @@ class NativeProgram(Program):
         for buffer in step.reads + step.writes:
             self._slot(buffer)
         self._host_calls.append(step)
-        callback = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
-        return self._runtime.call_python, [callback, len(self._host_calls) - 1], 1, 1
+        return self._runtime.call_python, [id(self._callback), len(self._host_calls) - 1], 1, 1
+
+    def _cycles(self, body: list[Step]) -> int:
+        """About how long one step of a loop takes. Inner loops count for themselves."""
+        work = sum(self._code[step.kernel].work[1] for step in body if isinstance(step, Launch))
+        return int(work) + _CYCLES_A_COMMAND * (1 + len(body))
 
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         outputs = [np.empty(shape, dtype) for shape, dtype in self._output_types]
@@ -191,31 +199,29 @@ class NativeProgram(Program):
                 workspace.table[self.slots[buffer]] = array.ctypes.data
         workspace.epoch = clock.epoch
 
-    def _raise(self, workspace: Workspace) -> NoReturn:
+    def _raise(self, workspace: Workspace) -> None:
         step = self._step_at[int(workspace.table[FAILED])]
         if isinstance(step, Launch):
             raise step.failure(int(workspace.table[BAD_VALUE]))
-        # With no error noted, Ctrl-C struck the callback outside its `try`.
-        raise vars(self._host_errors).pop("error", None) or KeyboardInterrupt()
+        raise_fetched(*workspace.table[ERROR : ERROR + 3].tolist())
 
-    def _call_host(self, table_address: int, which: int) -> None:
-        try:
-            step = self._host_calls[which]
-            table = (ctypes.c_int64 * (HEADER + len(self.slots))).from_address(table_address)
+    def _pythons_turn(self, workspace: Workspace, which: int) -> None:
+        """Native code calls this for an op that it leaves to NumPy, or only so that signal handlers run."""
+        if which != _NO_HOST_CALL:
+            step, table = self._host_calls[which], workspace.table
             with np.errstate(all="ignore"):
                 results = evaluate(step.node, [self._as_array(table, view) for view in step.operands])
             for buffer, result in zip(step.writes, results):
                 self._as_array(table, buffer.view())[...] = result
-            table[FAILED] = 0
-        except BaseException as error:
-            self._host_errors.error = error
+        if workspace.epoch != clock.epoch:  # a handler may have taken a Variable's value, which must then stay as it is
+            self._bind(workspace)
 
-    def _as_array(self, table: Any, view: View) -> np.ndarray:
+    def _as_array(self, table: np.ndarray, view: View) -> np.ndarray:
         dtype = view.buffer.dtype
         if not view.size:
             return np.empty(view.shape, dtype)
         first = (ctypes.c_byte * dtype.itemsize).from_address(
-            table[self._slot(view.buffer)] + view.offset * dtype.itemsize
+            int(table[self._slot(view.buffer)]) + view.offset * dtype.itemsize
         )
         strides = [stride * dtype.itemsize for stride in view.strides]
         return np.lib.stride_tricks.as_strided(np.frombuffer(memoryview(first), dtype), view.shape, strides)

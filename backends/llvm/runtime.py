@@ -11,15 +11,21 @@ from __future__ import annotations
 
 import ctypes
 import os
-import threading
+
+from graphdl.backend import new_lock
 
 from . import threads
 from .engine import Engine
 from .object_layout import ARRAY_DATA, TUPLE_ITEMS, check_object_layout
 from .target import Target, host_target
 
-FAILED, BAD_VALUE, COMMANDS, ARRAY_COUNT, STRIDES, STEP, STOP, SCRATCH, SCRATCH_SIZE, HEADER = range(10)
+FAILED, BAD_VALUE, COMMANDS, ARRAY_COUNT, STRIDES, STEP, STOP, SCRATCH, SCRATCH_SIZE = range(9)
+WORKSPACE = 9  # the Python object that owns the table
+CYCLES_LEFT = 10  # the work that loops may still do before Python gets a turn
+ERROR = 11  # three words: the type, value and traceback of what Python raised
+HEADER = 14
 MAX_CHUNKS = 64
+_CYCLES_BETWEEN_TURNS = 100_000_000  # about 30 ms
 _SPINS = 4000  # about 0.1 ms
 
 _COMMANDS = """
@@ -79,13 +85,30 @@ done:
   ret i64 0
 }}
 
-; Its callback clears the status last, so an exception at any point of it counts as failure.
+@two_arguments = internal constant [3 x i8] c"OL\\00"
+
+; Operands: a Python function, and a number to pass it after the workspace. An exception is kept, and is a failure.
 define void @call_python(ptr %table, ptr %operands, i64 %begin, i64 %end, ptr %scratch) {{
-  store i64 1, ptr %table
-  %callback = load ptr, ptr %operands
+entry:
+  %function = load ptr, ptr %operands
   %which.at = getelementptr i64, ptr %operands, i64 1
   %which = load i64, ptr %which.at
-  call void %callback(ptr %table, i64 %which)
+  %workspace.at = getelementptr ptr, ptr %table, i64 {workspace}
+  %workspace = load ptr, ptr %workspace.at
+  %gil = call i32 {take_gil}()
+  %result = call ptr (ptr, ptr, ...) {call}(ptr %function, ptr @two_arguments, ptr %workspace, i64 %which)
+  %raised = icmp eq ptr %result, null
+  br i1 %raised, label %keep, label %done
+keep:
+  %type = getelementptr ptr, ptr %table, i64 {error}
+  %value = getelementptr ptr, ptr %type, i64 1
+  %traceback = getelementptr ptr, ptr %type, i64 2
+  call void {fetch_error}(ptr %type, ptr %value, ptr %traceback)
+  store i64 1, ptr %table
+  br label %done
+done:
+  call void {drop}(ptr %result)
+  call void {give_gil}(i32 %gil)
   ret void
 }}
 
@@ -105,8 +128,9 @@ define void @stamp(ptr %table, ptr %operands, i64 %begin, i64 %end, ptr %scratch
   ret void
 }}
 
-; Operands: the length's slot and offset, whether to go backwards, the body, then for each moving buffer its slot and
-; the slot, offset and stride of its source, and last a zero.
+; Operands: the length's slot and offset, whether to go backwards, the body, the cycles that a step takes, and two for
+; @call_python. Then for each moving buffer its slot and the slot, offset and stride of its source, and last a zero.
+; Python gets a turn now and then, since only there can a signal be heard.
 define void @loop(ptr %table, ptr %operands, i64 %begin, i64 %end, ptr %scratch) {{
 entry:
   %head = load <4 x i64>, ptr %operands, align 8
@@ -120,10 +144,14 @@ entry:
   %length.base = load ptr, ptr %length.entry
   %length.at = getelementptr i8, ptr %length.base, i64 %length.offset
   %length = load i64, ptr %length.at
-  %moves = getelementptr i64, ptr %operands, i64 4
+  %cycles.at = getelementptr i64, ptr %operands, i64 4
+  %cycles = load i64, ptr %cycles.at
+  %turn = getelementptr i64, ptr %operands, i64 5
+  %moves = getelementptr i64, ptr %operands, i64 7
+  %left.at = getelementptr i64, ptr %table, i64 {cycles_left}
   br label %next
 next:
-  %count = phi i64 [0, %entry], [%counted, %step]
+  %count = phi i64 [0, %entry], [%counted, %charge], [%counted, %pause]
   %counted = add i64 %count, 1
   %mirrored = sub i64 %length, %counted
   %i = select i1 %backwards, i64 %mirrored, i64 %count
@@ -151,7 +179,19 @@ point:
 step:
   %status = call i64 @run(ptr %table, ptr %body)
   %fine = icmp eq i64 %status, 0
-  br i1 %fine, label %next, label %done
+  br i1 %fine, label %charge, label %done
+charge:
+  %had = load i64, ptr %left.at
+  %left = sub i64 %had, %cycles
+  store i64 %left, ptr %left.at
+  %spent = icmp slt i64 %left, 0
+  br i1 %spent, label %pause, label %next
+pause:
+  store i64 {cycles_between_turns}, ptr %left.at
+  call void @call_python(ptr %table, ptr %turn, i64 0, i64 1, ptr %scratch)
+  %answer = load i64, ptr %table
+  %go.on = icmp eq i64 %answer, 0
+  br i1 %go.on, label %next, label %done
 done:
   ret void
 }}
@@ -161,6 +201,8 @@ define i64 @run_steps(ptr %table, ptr %tuple) {{
 entry:
   %mode = call i64 @flush_subnormals()
   store i64 0, ptr %table
+  %left.at = getelementptr i64, ptr %table, i64 {cycles_left}
+  store i64 {cycles_between_turns}, ptr %left.at
   %commands.at = getelementptr ptr, ptr %table, i64 {commands}
   %count.at = getelementptr i64, ptr %table, i64 {array_count}
   %strides.at = getelementptr ptr, ptr %table, i64 {strides}
@@ -224,7 +266,16 @@ def source(target: Target) -> str:
     return processor + (threads.POOL + _COMMANDS).format(
         acquire=python_function("PyThread_acquire_lock_timed"),
         release=python_function("PyThread_release_lock"),
+        take_gil=python_function("PyGILState_Ensure"),
+        give_gil=python_function("PyGILState_Release"),
+        call=python_function("PyObject_CallFunction"),
+        fetch_error=python_function("PyErr_Fetch"),
+        drop=python_function("Py_DecRef"),
         spins=_SPINS,
+        cycles_between_turns=_CYCLES_BETWEEN_TURNS,
+        workspace=WORKSPACE,
+        cycles_left=CYCLES_LEFT,
+        error=ERROR,
         commands=COMMANDS,
         array_count=ARRAY_COUNT,
         strides=STRIDES,
@@ -236,6 +287,10 @@ def source(target: Target) -> str:
         tuple_items=TUPLE_ITEMS,
         array_data=ARRAY_DATA,
     )
+
+
+raise_fetched = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(("PyErr_Restore", ctypes.pythonapi))
+"""Raises the exception that three ERROR words hold, and takes over their references."""
 
 
 def thread_count() -> int:
@@ -289,7 +344,7 @@ class Runtime:
         self._words("busy")[0] = 0
 
 
-_lock = threading.Lock()
+_lock = new_lock()
 _runtime: Runtime | None = None
 
 if hasattr(os, "register_at_fork"):

@@ -215,7 +215,7 @@ class Translation:
                 moving,
                 reads=[x.buffer for x in (length, *xs, *fixed)],
                 writes=[x.buffer for x in carries + ys],
-                may_fail=any(step.may_fail for step in steps),
+                may_fail=True,  # Ctrl-C can end it, so updates wait for it
             )
         )
         return carries + ys

@@ -6,7 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from graphdl.backend import CONSTANT, INPUT, VARIABLE, Graph, Node, Program, Value, accelerators, clock
+from graphdl.backend import (
+    CONSTANT,
+    INPUT,
+    VARIABLE,
+    Graph,
+    Node,
+    Program,
+    Value,
+    accelerators,
+    clock,
+    interrupt_listener,
+    uninterrupted,
+)
 
 from .kernels import KERNELS
 
@@ -33,16 +45,24 @@ class NumpyProgram(Program):
             self._released.setdefault(node, []).append(value)
 
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        return self._run(inputs, hear=lambda: None)
+
+    def run_step(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        return self._run(inputs, interrupt_listener()) if self._bodies else self.run(inputs)
+
+    def _run(self, inputs: list[np.ndarray], hear: Callable[[], None]) -> list[np.ndarray]:
+        """Loops call `hear` at every step, for a Ctrl-C that is being held back."""
         with clock.lock if self._stateful else nullcontext(), np.errstate(all="ignore"):
             for variable in self.graph.variables if accelerators else ():
                 variable.buffer(writable=False)  # brings it to the CPU, or refuses
             # Views of the inputs may end up in results and Variables, so they must not be the caller's arrays.
-            values = self._evaluate([x.copy() for x in inputs])
-            for variable, value in self.graph.updates.items():
-                variable.store(values[value])
+            values = self._evaluate([x.copy() for x in inputs], hear)
+            with uninterrupted() if self.graph.updates else nullcontext():
+                for variable, value in self.graph.updates.items():
+                    variable.store(values[value])
         return [values[value] for value in self.graph.outputs]
 
-    def _evaluate(self, inputs: list[Any]) -> dict[Value, Any]:
+    def _evaluate(self, inputs: list[Any], hear: Callable[[], None]) -> dict[Value, Any]:
         values = dict(zip(self.graph.inputs, inputs))
         for node in self.graph.nodes:
             if node.op is CONSTANT:
@@ -51,17 +71,21 @@ class NumpyProgram(Program):
                 values[Value(node)] = node.attrs["variable"].snapshot()
             elif node.op is not INPUT:
                 operands = [values[value] for value in node.inputs]
-                results = self._loop(node, *operands) if node in self._bodies else evaluate(node, operands)
+                results = self._loop(node, hear, *operands) if node in self._bodies else evaluate(node, operands)
                 values.update(zip(node.outputs, results))
                 for value in self._released.get(node, ()):
                     del values[value]
         return values
 
-    def _loop(self, node: Node, length: Any, *operands: Any) -> list[Any]:
-        body, count, moving = self._bodies[node], node.attrs["carries"], node.attrs["carries"] + node.attrs["xs"]
-        carries, ys = list(operands[:count]), [np.zeros(*kind) for kind in node.types[count:]]
-        for i in range(int(length))[:: -1 if node.attrs["reverse"] else 1]:
-            values = body._evaluate([*carries, *(x[i] for x in operands[count:moving]), *operands[moving:]])
+    def _loop(self, node: Node, hear: Callable[[], None], length: Any, *operands: Any) -> list[Any]:
+        body, count = self._bodies[node], node.attrs["carries"]
+        moving = count + node.attrs["xs"]
+        carries, xs, fixed = list(operands[:count]), operands[count:moving], operands[moving:]
+        ys = [np.zeros(*kind) for kind in node.types[count:]]
+        steps = range(int(length))
+        for i in reversed(steps) if node.attrs["reverse"] else steps:
+            hear()
+            values = body._evaluate([*carries, *(x[i] for x in xs), *fixed], hear)
             results = [values[value] for value in body.graph.outputs]
             carries = results[:count]
             for stack, y in zip(ys, results[count:]):

@@ -7,24 +7,46 @@ from contextlib import contextmanager
 from typing import Any
 
 
+class _HeldBack:
+    """Stands in for the handler of SIGINT, and passes the signal on only when asked."""
+
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        self.handler = handler
+        self._pending: tuple[Any, ...] | None = None
+
+    def __call__(self, *interrupt: Any) -> None:
+        self._pending = interrupt
+
+    def hear(self) -> None:
+        if self._pending:
+            interrupt, self._pending = self._pending, None
+            self.handler(*interrupt)
+
+
+def _handler() -> Any:
+    """What Ctrl-C calls in this thread, if anything."""
+    return signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
+
+
 @contextmanager
 def uninterrupted() -> Iterator[Callable[[], None]]:
     """Ctrl-C waits for the end of the block, or for a call of the function that it yields."""
-    handler = signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
-    interrupts: list[Any] = []
-
-    def hear() -> None:
-        if interrupts and callable(handler):
-            handler(*interrupts.pop())
-
-    if callable(handler):
-        signal.signal(signal.SIGINT, lambda *interrupt: interrupts.append(interrupt))
+    if not callable(handler := _handler()):
+        yield lambda: None
+        return
+    held_back = _HeldBack(handler)
+    signal.signal(signal.SIGINT, held_back)
     try:
-        yield hear
+        yield held_back.hear
     finally:
-        if callable(handler):
-            signal.signal(signal.SIGINT, handler)
-    hear()
+        signal.signal(signal.SIGINT, handler)
+    held_back.hear()
+
+
+def interrupt_listener() -> Callable[[], None]:
+    """The function that the innermost `uninterrupted` block yielded, for a long loop that has changed nothing yet."""
+    handler = _handler()
+    return handler.hear if isinstance(handler, _HeldBack) else lambda: None
 
 
 def run_steps(step: Callable[[int], None], steps: int) -> None:

@@ -2,9 +2,9 @@
 
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import FrameType
+
+from .blocks import Changed
 
 BACKWARD_MARK = " (backward pass)"
 """Ends the source of a node that a gradient rule made."""
@@ -14,19 +14,15 @@ _NOT_THE_USERS = ("graphdl.", "numpy.", "scipy.", "sklearn.", "joblib.", "contex
 
 
 class _Phase(threading.local):
-    backward = False  # whether gradient rules are running
+    def __init__(self) -> None:
+        self.backward = False  # whether gradient rules are running
 
 
 phase = _Phase()
 
 
-@contextmanager
-def backward_pass() -> Iterator[None]:
-    before, phase.backward = phase.backward, True
-    try:
-        yield
-    finally:
-        phase.backward = before
+def backward_pass() -> Changed:
+    return Changed(phase, {"backward": True})
 
 
 def user_frame() -> tuple[FrameType, int]:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextvars
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 
+from ..base.blocks import Changed
 from ..node import Node, Value
 
 
@@ -51,17 +51,11 @@ class _Modes(threading.local):
 modes = _Modes()
 
 
-@contextmanager
-def using(**changes: Any) -> Iterator[None]:
+def using(**changes: Any) -> Changed:
     """Change this thread's modes for the length of a block."""
-    before = {name: getattr(modes, name) for name in changes}
-    vars(modes).update(changes)
-    try:
-        yield
-    finally:
-        vars(modes).update(before)
+    return Changed(modes, changes)
 
 
-def no_grad() -> AbstractContextManager[None]:
+def no_grad() -> Changed:
     """A block, or a decorated function, whose results carry no gradient."""
     return using(recording=False)

@@ -3,13 +3,13 @@
 A tensor is either placed on its device, or merely lies there and follows the tensors that it meets, as arrays do.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from ..base import dtypes
+from ..base.blocks import Changed
 from ..base.errors import DeviceError, GradientError, TraceError, located
 from ..devices.arrays import Presumed, device_of, dlpack_device, moved
 from ..devices.discovery import DEVICES, check_device, eager_backend
@@ -23,14 +23,12 @@ from .tensor import Tensor, awaits_gradient, is_placed, is_symbolic, placed
 _TRANSFER = Op(ALIAS, rules=[lambda g, out, x: to(g, x.device)])
 
 
-@contextmanager
-def device(name: str | None) -> Iterator[None]:
+def device(name: str | None) -> Changed:
     """A block whose new tensors, layers and draws are on device `name`, in this thread. None changes nothing."""
     check_device(name)
     if name is not None and modes.trace:
         modes.trace.claim(name, "gd.device")
-    with using(device=modes.device if name is None else str(name)):
-        yield
+    return using() if name is None else using(device=str(name))
 
 
 def default_device() -> str:

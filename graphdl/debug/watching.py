@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -21,15 +21,13 @@ def no_compile() -> AbstractContextManager[None]:
     return using(compiles=False)
 
 
-@contextmanager
-def stop_at_non_finite() -> Iterator[None]:
+def stop_at_non_finite() -> AbstractContextManager[None]:
     """A block without compilation, where the first NaN or infinity, forward or backward, is a FloatingPointError."""
     changes: dict[str, Any] = {}
     if not modes.check_cotangent:  # else an enclosing block is watching already
         watcher = Watcher(modes.run_kernel)
         changes = {"run_kernel": watcher.run_kernel, "check_cotangent": watcher.check_cotangent}
-    with using(compiles=False, **changes):
-        yield
+    return using(compiles=False, **changes)
 
 
 class Watcher:

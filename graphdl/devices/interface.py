@@ -35,12 +35,16 @@ class Program(ABC):
         outputs = self.stacked_outputs(steps)
 
         def step(i: int) -> None:
-            results = self.run([x[i, ...] if moves else x for x, moves in zip(inputs, stepped)])
+            results = self.run_step([x[i, ...] if moves else x for x, moves in zip(inputs, stepped)])
             for stack, result in zip(outputs, results):
                 stack[i] = result
 
         run_steps(step, steps)
         return outputs
+
+    def run_step(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        """`run` as one step of `scan`, which holds Ctrl-C back. A long loop may ask `interrupt_listener` for it."""
+        return self.run(inputs)
 
     def stacked_outputs(self, steps: int) -> list[np.ndarray]:
         return [np.empty((steps, *value.shape), value.dtype) for value in self.graph.outputs]
