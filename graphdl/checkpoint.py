@@ -1,126 +1,30 @@
-"""Files, as `gd.checkpoint`: one format for all that graphdl stores, and `gd.save` and `gd.restore` on top of it.
-
-A file is safetensors. Its metadata entry "graphdl" is JSON with the format version, the kind of content, a checksum
-of each array, and a header that belongs to the kind.
-"""
+"""`gd.save` and `gd.restore`. As `gd.checkpoint` it also offers the file format that they use."""
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
-import shutil
-import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .base.errors import TraceError, located
-from .core import Variable, modes
-from .nn.module import Module, Parts, parts_of, walk
+from .base.file_format import VERSION, Path, read, write
+from .core import AllOrNothing, Variable, modes
+from .nn.module import Module, Parts, is_parameter, parts_of, walk
+from .optim.lbfgs import LBFGS
 from .optim.lr_scheduler import Schedule
 from .optim.optimizer import Optimizer, ParamGroup
 from .random import Generator, default_generator
-from .state import clock
+from .state import Watched, clock
 
 __all__ = ["VERSION", "read", "restore", "save", "variables", "write"]
-
-VERSION = 1
-"""The newest format that this release reads, and the one that it writes."""
-
-Path = str | os.PathLike[str]
 
 _KIND = "checkpoint"
 _RANDOM = "random"  # the default generator's array; those of the caller's objects all begin with _STATE
 _STATE = "state"
 _HOLDERS = (Variable, Module, Optimizer, ParamGroup, Schedule, Generator)
-
-
-def write(path: Path, kind: str, header: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-    """Store a JSON header and numeric arrays. Whenever this stops, `path` holds the old file or the new one, whole."""
-    from safetensors.numpy import save as serialize
-
-    plain = {name: np.asarray(x, np.asarray(x).dtype.newbyteorder("<"), order="C") for name, x in arrays.items()}
-    for name, x in plain.items():
-        if x.dtype.kind not in "biuf" or x.itemsize > 8:
-            raise located(TypeError, f"a file holds arrays of booleans and real numbers, and {name!r} is {x.dtype}")
-    envelope = {"version": VERSION, "kind": kind, "header": header, "crc32": _checksums(plain)}
-    content = serialize(plain, {"graphdl": json.dumps(envelope, default=_as_json)})
-
-    target = os.path.realpath(path)  # a link keeps pointing at the file
-    folder = os.path.dirname(target)
-    if not os.path.isdir(folder):
-        raise located(FileNotFoundError, f"cannot write {os.fspath(path)}: the folder {folder} does not exist")
-    temporary = os.path.join(folder, f".graphdl-{os.urandom(6).hex()}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copymode(target, temporary)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(temporary)
-    if os.name == "posix":  # the new name is on disk only once the folder is
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def read(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The header and arrays that `write` stored as `kind`, or a ValueError that says what the file is. Runs no code."""
-    from safetensors import SafetensorError, safe_open
-
-    path = os.fspath(path)
-    open(path, "rb").close()  # for Python's own errors about a missing file, a folder or permissions
-    try:
-        with safe_open(path, "np") as file:
-            envelope = _envelope(path, (file.metadata() or {}).get("graphdl"), kind)
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except SafetensorError as error:
-        raise located(ValueError, f"{path} is truncated, or is not a graphdl file ({error})") from None
-    if _checksums(arrays) != envelope["crc32"]:
-        raise located(ValueError, f"{path} is damaged: its arrays are not the ones that were written")
-    return envelope["header"], arrays
-
-
-def _envelope(path: str, text: str | None, kind: str) -> dict[str, Any]:
-    if text is None:
-        raise located(ValueError, f"{path} is a safetensors file, but not a graphdl file")
-    try:
-        envelope = json.loads(text)
-        version = envelope["version"]
-        newer = version > VERSION
-        whole = newer or (isinstance(envelope["header"], dict) and {"kind", "crc32"} <= envelope.keys())
-    except (ValueError, KeyError, TypeError):
-        whole = False
-    if not whole:
-        raise located(ValueError, f"{path} is damaged: its header cannot be read")
-    if newer:
-        raise located(ValueError, f"{path} has format version {version}, newer than {VERSION}; upgrade graphdl")
-    if envelope["kind"] != kind:
-        raise located(
-            ValueError,
-            f"{path} is of kind {envelope['kind']!r}, not {kind!r}; gd.restore reads what gd.save wrote, "
-            "and graphdl.models.load what an estimator's save wrote",
-        )
-    return envelope
-
-
-def _checksums(arrays: Mapping[str, np.ndarray]) -> dict[str, int]:
-    return {name: zlib.crc32(x.reshape(-1).view(np.uint8).data) for name, x in arrays.items()}
-
-
-def _as_json(x: Any) -> Any:
-    if isinstance(x, np.generic | np.ndarray) and x.dtype.kind in "biufU":
-        return x.tolist()
-    raise located(TypeError, f"a file's header holds numbers, text, lists and dicts, not a {type(x).__name__}")
 
 
 def _parts(x: Any) -> Parts:
@@ -153,9 +57,13 @@ def _settings(x: Any, names: dict[int, str]) -> dict[str, Any] | None:
     if isinstance(x, Module):
         return {"training": x.training}
     if isinstance(x, ParamGroup):
-        return {"options": x.options, "params": [names.get(id(w)) for w in x.params]}
+        params, frozen = [names.get(id(w)) for w in x.params], [w.frozen for w in x.params]
+        return {"options": x.options, "params": params, "frozen": frozen}
     if isinstance(x, Schedule):
-        return {"type": type(x).__name__, "options": {name: getattr(x, name) for name in x._settings}}
+        options = {name: getattr(x, name) for name in x._settings}
+        return {"type": type(x).__name__, "options": options, "rates": x.get_last_lr()}
+    if is_parameter(x):
+        return {"frozen": x.frozen}
     return {"type": type(x).__name__} if isinstance(x, Optimizer) else None
 
 
@@ -165,6 +73,11 @@ def _is_plain(x: Any) -> bool:
     if isinstance(x, list | tuple):
         return all(map(_is_plain, x))
     return x is None or isinstance(x, str | int | float | np.bool_ | np.integer | np.floating)
+
+
+def _is_odd_item(key: Any, value: Any) -> bool:
+    """Whether a plain value stands under a key that would come back as another."""
+    return not isinstance(key, str) and not any(x is None or isinstance(x, _HOLDERS) for _, x in walk(value))
 
 
 def _entries(objects: Any, caller: str) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
@@ -185,6 +98,13 @@ def _entries(objects: Any, caller: str) -> tuple[dict[str, dict[str, Any]], dict
             values[key] = entry
             continue
         for name, x in walk(entry, lambda x: () if isinstance(x, _HOLDERS) else parts_of(x), key):
+            odd_keys = [k for k, value in x.items() if _is_odd_item(k, value)] if isinstance(x, dict) else []
+            if odd_keys:
+                raise located(
+                    TypeError,
+                    f"{caller}: cannot store the key {odd_keys[0]!r} of {name!r}, since a file's keys are text; "
+                    "convert the keys with str(), or store list(d.items())",
+                )
             if not isinstance(x, (*_HOLDERS, dict, list, tuple)) and x is not None:
                 raise located(
                     TypeError,
@@ -217,17 +137,63 @@ def restore(objects: Any, path: Path) -> dict[str, Any]:
     """
     entries, _ = _entries(objects, "restore")
     header, arrays = read(path, _KIND)
-    changes = [_assignment(default_generator.state, arrays[_RANDOM], _RANDOM)]
-    for key, holders in entries.items():
+    holders = {name: x for entry in entries.values() for name, x in entry.items()}
+    settings = header["settings"]
+    for key in entries:
         if key not in header["entries"]:
             saved = "one object, not a dict" if header["entries"] == [""] else f"the entries {header['entries']}"
             raise _misfit(f"it holds {saved}, and {f'{key!r}' if key else 'one object'} was asked for")
-        changes += _changes(holders, header["settings"], arrays, f"{_STATE}.{key}")
-    _check_order(entries, header["settings"])
-    with clock.lock:
+    for name, x in holders.items():
+        if isinstance(x, ParamGroup) and "params" in settings.get(name, {}):
+            _match_parameters(name, holders, settings[name]["params"], arrays)
+    changes = [_assignment(default_generator.state, arrays[_RANDOM], _RANDOM)]
+    for key, entry in entries.items():
+        changes += _changes(entry, settings, arrays, f"{_STATE}.{key}")
+    rates, frozen = _rates(holders, settings, arrays), _frozen(holders, settings)
+    changes += [partial(w.assign, rate) for w, rate in rates.items()]
+    changes += [partial(w.requires_grad_, not is_frozen) for w, is_frozen in frozen.items()]
+
+    changing = [default_generator.state, *rates, *frozen, *(x for x in holders.values() if isinstance(x, Variable))]
+    watched = [x for x in holders.values() if isinstance(x, Watched)]
+    with clock.lock, AllOrNothing(changing, gradients=frozen, attributes=watched):
         for change in changes:
             change()
     return header["values"]
+
+
+def _frozen(holders: dict[str, Any], settings: dict[str, Any]) -> dict[Variable, bool]:
+    """Which weights were frozen, if a run is resumed. Weights that are loaded without an optimiser stay as they are."""
+    groups = {name: x for name, x in holders.items() if isinstance(x, ParamGroup)}
+    found = {x: settings[name]["frozen"] for name, x in holders.items() if is_parameter(x) and name in settings}
+    for name, group in groups.items():
+        if len(stored := settings[name].get("frozen", ())) == len(group.params):
+            found.update(zip(group.params, stored))
+    return found if groups else {}
+
+
+def _rates(holders: dict[str, Any], settings: dict[str, Any], arrays: dict[str, np.ndarray]) -> dict[Variable, Any]:
+    """The rates that schedules had reached, where their optimiser is not restored with them.
+
+    It may have been restored before the schedule was made, which sets the rates of step 0; or not at all.
+    """
+    found: dict[Variable, Any] = {}
+    for name, x in holders.items():
+        if isinstance(x, Schedule) and x.optimizer not in [y for y in holders.values() if isinstance(y, Optimizer)]:
+            groups = x.optimizer.param_groups
+            rates = settings[name].get("rates") or _rates_in_version_1(name, settings, arrays)
+            if len(rates) != len(groups):
+                raise _misfit(f"it lacks the rates of {_shown(name)}; restore it together with its optimiser")
+            found.update((group.rate, rate) for group, rate in zip(groups, rates))
+    return found
+
+
+def _rates_in_version_1(schedule: str, settings: dict[str, Any], arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
+    """Those of the file's only optimiser, or else the last that the schedule set."""
+    groups = [name for name, stored in settings.items() if "params" in stored]
+    if len({name.rpartition(".")[0] for name in groups}) == 1:
+        return [arrays[f"{name}.lr"] for name in groups]
+    prefix = f"{schedule}.last_lrs."
+    return [arrays[f"{prefix}{i}"] for i in range(sum(name.startswith(prefix) for name in arrays))]
 
 
 def _changes(
@@ -262,14 +228,42 @@ def _changes(
     return changes + [_assignment(x, arrays[name], name) for name, x in here.items()]
 
 
-def _check_order(entries: dict[str, dict[str, Any]], settings: dict[str, Any]) -> None:
-    """An optimiser's state goes by position, so it would silently suit other weights of the same shape."""
-    holders = {name: x for entry in entries.values() for name, x in entry.items()}
-    for name, group in holders.items():
-        if isinstance(group, ParamGroup):
-            for w, stored in zip(group.params, settings[name]["params"]):
-                if holders.get(stored, w) is not w:
-                    raise _misfit(f"{_shown(name)} has another parameter in the place of {_shown(stored)}")
+def _match_parameters(name: str, holders: dict[str, Any], stored: list[Any], arrays: dict[str, np.ndarray]) -> None:
+    """Check a group's parameters: its state goes by position, so it would silently suit others of the same shape.
+
+    The saved group may lack weights that are frozen here. Then `arrays` gains their first state.
+    """
+    group = holders[name]
+    kept = list(group.params)
+    if len(kept) != len(stored):
+        named = {holders[x] for x in stored if x in holders}
+        kept = [w for w in kept if not w.frozen or w in named]
+    if len(kept) != len(stored):
+        raise _misfit(f"{_shown(name)} has {len(stored)} parameters there and {len(group.params)} here")
+    for w, other in zip(kept, stored):
+        if holders.get(other, w) is not w:
+            raise _misfit(f"{_shown(name)} has another parameter in the place of {_shown(other)}")
+    if len(kept) < len(group.params):
+        _add_first_state(name, group, {w: i for i, w in enumerate(kept)}, arrays)
+
+
+def _add_first_state(name: str, group: ParamGroup, places: dict[Variable, int], arrays: dict[str, np.ndarray]) -> None:
+    prefix, first = f"{name}.state.", group._rule.initial_state(group)
+    old = {key.removeprefix(prefix): arrays.pop(key) for key in list(arrays) if key.startswith(prefix)}
+    positions = {str(places[w]): i for i, w in enumerate(group.params) if w in places}
+    for key, array in old.items():
+        place, _, slot = key.partition(".")
+        arrays[f"{prefix}{positions[place]}.{slot}"] = array
+    for i, (w, state) in enumerate(zip(group.params, group.state)):
+        for slot, x in () if w in places else vars(state).items():
+            arrays[f"{prefix}{i}.{slot}"] = np.full(x.shape, first.get(slot, 0), x.dtype)
+    if issubclass(group._rule, LBFGS):  # it keeps vectors that run over all the weights
+        known = np.repeat([w in places for w in group.params], [w.size for w in group.params])
+        for part in ("history.moves", "history.changes", "latest.move", "latest.gradient"):
+            key = f"{name.removesuffix('.param_groups.0')}.{part}"
+            if key in arrays and (narrow := arrays[key]).shape[-1] == known.sum():
+                arrays[key] = np.zeros((*narrow.shape[:-1], len(known)), narrow.dtype)
+                arrays[key][..., known] = narrow
 
 
 def _assignment(variable: Variable, array: np.ndarray, name: str) -> Callable[[], Any]:

@@ -15,7 +15,6 @@ from support import FIXTURES
 
 pytestmark = pytest.mark.gpu
 
-FIXTURE = FIXTURES / "checkpoint-v1.safetensors"
 WORDS, LABELS = np.array([[1, 2], [3, 1], [0, 4]]), np.array([0, 1, 1])
 
 
@@ -92,14 +91,134 @@ def test_lbfgs_resumes(path):
     assert step().item() == resumed().item() and snapshot(first) == snapshot(second)
 
 
-def test_version_1_still_opens():
+@pytest.mark.parametrize("version", range(1, checkpoint.VERSION + 1))
+def test_every_version_still_opens(version):
     """The file holds new_run(0) after three steps in evaluation mode, and an LBFGS after one on (w - 1) ** 4."""
     objects, w = new_run(7, beta=0.5, T_max=99), gd.Variable([0.0])
-    assert gd.restore(objects | {"w": w, "lbfgs": optim.LBFGS([w], history_size=2)}, FIXTURE) == {"epoch": 3}
+    file = FIXTURES / f"checkpoint-v{version}.safetensors"
+    assert gd.restore(objects | {"w": w, "lbfgs": optim.LBFGS([w], history_size=2)}, file) == {"epoch": 3}
     assert objects["opt"].param_groups[0]["betas"] == (0.9, 0.99) and objects["schedules"][0].T_max == 10
     assert w.item() == pytest.approx(0.53571429) and not objects["net"][1].training
     trainer(objects)(2)
     np.testing.assert_allclose(objects["net"][3].bias.numpy(), [-0.015996, 0.282477], atol=1e-5)
+
+
+def two_weights(rule):
+    """Weights a and b, an optimiser of both, and a function that takes a step."""
+    net = nn.Module()
+    net.a, net.b = gd.Variable([1.0, 2.0]), gd.Variable([3.0])
+    opt = optim.Adam(net, lr=0.1) if rule == "adam" else optim.LBFGS(net, max_iter=2, history_size=2)
+
+    def closure():
+        loss = (net.a.sum() * net.b.sum()) ** 4 / 1000
+        loss.backward()
+        return loss
+
+    return {"net": net, "opt": opt}, lambda: opt.step(closure)
+
+
+@pytest.mark.parametrize("rule", ["adam", "lbfgs"])
+def test_a_version_1_optimiser_that_left_frozen_weights_out_resumes(rule):
+    """The file holds two_weights(rule) after one step. Weight a was frozen before the optimiser was made."""
+    file = FIXTURES / f"checkpoint-v1-frozen-{rule}.safetensors"
+    (unbroken, step), (resumed, resumed_step) = two_weights(rule), two_weights(rule)
+    with pytest.raises(ValueError, match="1 parameters there and 2 here"):
+        gd.restore(resumed, file)
+    resumed_step()
+    for objects in unbroken, resumed:
+        objects["net"].a.requires_grad_(False)
+    gd.restore(resumed, file)
+    step()
+    for thawed in False, True:
+        for objects in unbroken, resumed:
+            objects["net"].a.requires_grad_(thawed)
+        step(), resumed_step()
+        for w, expected in zip(resumed["net"].parameters(), unbroken["net"].parameters()):
+            np.testing.assert_allclose(w.numpy(), expected.numpy())
+
+
+@pytest.mark.parametrize("calls", [[["net", "opt"]], [["opt"], ["net"]], [["net"], ["opt"]], [["net"]]])
+def test_the_frozen_layers_come_back_with_an_optimiser(path, calls):
+    saved, resumed = two_weights("adam")[0], two_weights("adam")[0]
+    saved["net"].a.requires_grad_(False)
+    resumed["net"].b.requires_grad_(False)
+    gd.save(saved, path)
+    for keys in calls:
+        gd.restore({key: resumed[key] for key in keys}, path)
+    expected = [True, False] if calls == [["net"]] else [False, True]
+    assert [w.trainable for w in resumed["net"].parameters()] == expected
+
+
+@pytest.mark.parametrize("order", ["build opt schedule", "build schedule opt", "opt build schedule", "build schedule"])
+def test_a_schedule_resumes_in_any_order(path, order):
+    def build(opt):
+        return [lr_scheduler.LinearLR(opt, 0.1, total_iters=9), lr_scheduler.ReduceLROnPlateau(opt, patience=1)]
+
+    def rates(objects, steps):
+        warm_up, plateau = objects["schedule"]
+        return [(warm_up.step(), plateau.step(1.0), objects["opt"].lr)[-1] for _ in range(steps)]
+
+    unbroken, resumed = ({"opt": optim.SGD([gd.Variable(0.0)], lr=1)} for _ in range(2))
+    unbroken["schedule"] = build(unbroken["opt"])
+    rates(unbroken, 3)
+    gd.save(unbroken, path)
+    for action in order.split():
+        if action == "build":
+            resumed["schedule"] = build(resumed["opt"])
+        else:
+            gd.restore({action: resumed[action]}, path)
+    assert rates(resumed, 4) == rates(unbroken, 4)
+
+
+@pytest.mark.parametrize("keys", [["schedule"], ["schedule", "opt"]])
+def test_a_schedule_stored_without_rates_as_in_version_1_finds_them(path, keys):
+    def build():
+        opt = optim.SGD([gd.Variable(0.0)], lr=1)
+        return {"opt": opt, "schedule": lr_scheduler.ExponentialLR(opt, 0.5)}
+
+    saved, resumed = build(), build()
+    saved["schedule"].step()
+    gd.save({key: saved[key] for key in keys}, path)
+    header, arrays = checkpoint.read(path, "checkpoint")
+    del header["settings"]["state.schedule"]["rates"]
+    checkpoint.write(path, "checkpoint", header, arrays)
+    gd.restore({"schedule": resumed["schedule"]}, path)
+    assert resumed["opt"].lr == 0.5
+    with pytest.raises(ValueError, match="together with its optimiser"):  # there are two, and a plateau keeps no rate
+        gd.restore({"schedules": new_run(0)["schedules"]}, FIXTURES / "checkpoint-v1.safetensors")
+
+
+def test_no_flipped_bit_changes_what_is_read(path):
+    checkpoint.write(path, "k", {"label": "cat", "n": 12}, {"x": np.arange(6, dtype="i4").reshape(2, 3)})
+    whole = path.read_bytes()
+    damaged = [whole.replace(b"[2,3]", b"[3,2]"), whole.replace(b"I32", b"F32")]
+    damaged += [whole[:i] + bytes([byte ^ 1 << i % 7]) + whole[i + 1 :] for i, byte in enumerate(whole)]
+    for content in damaged:
+        path.write_bytes(content)
+        with pytest.raises(ValueError):
+            checkpoint.read(path, "k")
+
+
+WRITERS = {
+    "save": lambda path: gd.save({"epoch": 1}, path),
+    "export": lambda path: gd.export_onnx(nn.ReLU(), np.ones((1, 2), "f4"), path),
+    "draw": lambda path: (gd.Variable(1.0) * 2).draw(path),
+}
+
+
+@pytest.mark.cpu_only
+@pytest.mark.skipif(os.name != "posix", reason="named pipes")
+@pytest.mark.parametrize("writer", WRITERS)
+def test_no_writer_replaces_a_special_file_or_spoils_an_old_one(writer, tmp_path, monkeypatch):
+    pipe, old = tmp_path / "pipe.dot", tmp_path / "old.dot"
+    os.mkfifo(pipe)
+    with pytest.raises(OSError, match="ordinary file"):
+        WRITERS[writer](pipe)
+    old.write_bytes(b"old")
+    monkeypatch.setattr(os, "fsync", lambda descriptor: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        WRITERS[writer](old)
+    assert pipe.is_fifo() and old.read_bytes() == b"old" and len(list(tmp_path.iterdir())) == 2
 
 
 class Pair(nn.Module):
@@ -161,7 +280,7 @@ def test_a_bad_file_changes_nothing(path):
         (b"a,b\n1,2\n" * 9, "not a graphdl file"),
         (with_metadata(None), "not a graphdl file"),
         (with_metadata("{"), "damaged"),
-        (with_metadata(json.dumps({"version": 2})), "version 2.*upgrade"),
+        (with_metadata(json.dumps({"version": 99})), "version 99.*upgrade"),
         (whole[:-1] + bytes([whole[-1] ^ 1]), "damaged"),
     ]
     for content, message in cases:
@@ -180,6 +299,8 @@ def test_what_cannot_be_stored_is_refused(path):
     for entry in (np.ones(2), gd.ones(2), {1: 2}, [nn.ReLU(), 3], object()):
         with pytest.raises(TypeError, match="cannot store"):
             gd.save({"x": entry}, path)
+    with pytest.raises(TypeError, match=r"the key 7 of 'x\.words'"):
+        gd.save({"x": {"words": {7: "a"}}}, path)
     with pytest.raises(TypeError, match="objects first"):
         gd.save(path, {})
     with pytest.raises(TypeError, match="'labels'"):

@@ -29,7 +29,8 @@ def gradients(cost: Tensor, sources: Sequence[Tensor], gradient: Operand | None 
     if isinstance(sources, Tensor):
         raise located(TypeError, "gradients: pass a list of tensors, as in gd.gradients(cost, [w])")
     sources = list(sources)
-    if not all(isinstance(x, Tensor) and x.requires_grad for x in [cost, *sources]):
+    thawed = [x for x in sources if not getattr(x, "frozen", False)] or sources  # frozen weights among them get zeros
+    if not all(isinstance(x, Tensor) and x.requires_grad for x in [cost, *thawed]):
         raise located(
             GradientError,
             "gradients: the cost and every source must carry a gradient, that is, come from a trainable Variable, "
@@ -100,7 +101,8 @@ def _check_has_gradient(output: Tensor) -> None:
 
 
 def _as_leaves(inputs: Tensor | Iterable[Tensor]) -> set[Tensor]:
-    leaves = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    given = [inputs] if isinstance(inputs, Tensor) else inputs
+    leaves = [x for x in given if not getattr(x, "frozen", False)]  # `parameters()` lists frozen weights too
     if not all(isinstance(x, Tensor) and is_leaf(x) and x.requires_grad for x in leaves):
         raise located(GradientError, "backward: inputs must be trainable Variables, or leaves with requires_grad")
     return set(leaves)

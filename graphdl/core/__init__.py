@@ -21,6 +21,7 @@ from .recording import (
     result_slots,
     slot,
 )
+from .rollback import AllOrNothing
 from .tape import ALIAS, REFUSAL, Record
 from .tensor import Operand, Tensor, awaits_gradient, is_from_variable, is_placed, is_symbolic, placed, symbolic
 from .trace import Trace, parameter
@@ -29,6 +30,7 @@ from .variable import Variable
 __all__ = [
     "ALIAS",
     "REFUSAL",
+    "AllOrNothing",
     "Converters",
     "Operand",
     "Pieces",

@@ -52,11 +52,21 @@ def conform(value: Operand, like: Tensor, use: str) -> Tensor:
     if new.dtype != like.dtype and not np.can_cast(new.dtype, like.dtype, "same_kind"):
         raise located(TypeError, f"{use}: {new.dtype} values do not fit dtype {like.dtype}; convert with gd.astype")
     if new.shape not in (like.shape, ()):
-        raise located(ValueError, f"{use}: got shape {new.shape} for shape {like.shape}; reshape the value")
+        raise located(ValueError, f"{use}: got shape {new.shape} for shape {like.shape}; {_cure(new, like)}")
     if accelerators and not modes.trace and not is_symbolic(new):
         new = to(new, like.device)
     new = asarray(new, like.dtype)
     return new if new.shape == like.shape else apply(BROADCAST_TO, new, shape=like.shape)
+
+
+def _cure(value: Tensor, like: Tensor) -> str:
+    if value.shape == like.shape[::-1]:
+        return "transpose the value with .T (PyTorch keeps a weight as (out, in), and graphdl as (in, out))"
+    if [size for size in value.shape if size != 1] == [size for size in like.shape if size != 1]:
+        return "reshape the value"
+    if sorted(value.shape) == sorted(like.shape):
+        return "transpose the value's axes with gd.permute_dims"
+    return "the shapes must be equal, unless the value is a scalar"
 
 
 def get_grad(x: Tensor) -> Any:

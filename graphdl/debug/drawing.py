@@ -10,6 +10,7 @@ from typing import Any
 
 from ..autodiff.walk import Tape
 from ..base.errors import located
+from ..base.files import write_atomically
 from ..base.source import BACKWARD_MARK
 from ..core import Record, Tensor, Variable, modes, slot
 from ..devices.claims import backend_for, claims_of
@@ -147,6 +148,4 @@ def for_notebook(graph: Graph) -> str | None:
 def draw(dot: str, path: str | os.PathLike[str]) -> None:
     """Write the picture in the format that the file's ending names. ".dot" needs no Graphviz."""
     kind = os.path.splitext(path)[1][1:].lower()
-    picture = dot.encode() if kind == "dot" else render(dot, kind)
-    with open(path, "wb") as file:
-        file.write(picture)
+    write_atomically(path, dot.encode() if kind == "dot" else render(dot, kind))

@@ -1,10 +1,12 @@
 """`gd.export_onnx`: a function or module as an ONNX file.
 
 Shapes are static, so to leave the batch size free we trace at three sizes and find each number that grows with it.
+The traces are given shapes, and no data.
 """
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,14 +16,18 @@ import numpy as np
 
 from ..base import tree
 from ..base.errors import located
-from ..core import Operand, Tensor, asarray, no_grad
+from ..base.files import write_atomically
+from ..core import Operand, Tensor, Trace, asarray, no_grad, parameter, value_of
+from ..devices.discovery import optimized
 from ..ir.graph import Graph
-from ..jit.function import compile
-from ..nn.module import Module
-from ..node import CONSTANT, INPUT, VARIABLE, Node, Value
-from .operators import CONVERTERS, Writer
+from ..nn.module import Module, Parts, parts_of, walk
+from ..node import CONSTANT, INPUT, VARIABLE, Node, Type, Value
+from .operators import CONVERTERS, Writer, convert
 
-_BATCH_SIZES = (1031, 1033, 100_003)  # primes, to coincide with no layer's size; too large for constants to be folded
+_BATCH_SIZES = (1031, 1033)  # primes, to coincide with no layer's size; too large for constants to be folded
+# A third size, far off, shows up limits such as x[:5000]. Code that builds arrays by the batch size gets a near one.
+_FAR_SIZE, _NEAR_SIZE, _GROWING_BYTES = 100_003, 2063, 2**16
+_SMALL_SIZES = (1, 2, 3, 7)
 _OPSET, _IR_VERSION = 18, 9
 
 
@@ -38,32 +44,57 @@ def export_onnx(
 ) -> None:
     """Write `function`, with the current values of its Variables, for inputs like `example` (an array, or a tuple).
 
-    With `free_batch`, the leading axis of every input may have any size. A Module is exported in evaluation mode.
-    The inputs are called input0, input1, ... and the outputs output0, output1, ...
+    With `free_batch`, the leading axis of every input may have any size. A Module, compiled or not, or a method of
+    one, is exported in evaluation mode. The inputs are called input0, input1, ... and the outputs output0, ...
     """
     import onnx
 
     examples = [asarray(x) for x in (example if isinstance(example, tuple) else (example,))]
     if free_batch and not all(x.ndim for x in examples):
         raise located(ExportError, "export_onnx: a scalar input has no batch axis; pass free_batch=False")
-    modules = [(module, module.training) for module in (function.modules() if isinstance(function, Module) else ())]
-    traced = compile(function)
+    modules = [(x, x.training) for _, x in walk(function, _parts) if isinstance(x, Module)]
     try:
         for module, _ in modules:
             module.training = False
         with no_grad():
-            graphs = [
-                traced.graph(*(np.zeros((size, *x.shape[1:]) if size else x.shape, x.dtype) for x in examples))
-                for size in (_BATCH_SIZES if free_batch else (None,))
-            ]
+            graphs = _traces(function, examples) if free_batch else [_trace(function, examples, None)]
             model = _model(graphs)
             onnx.checker.check_model(model, full_check=True)
-            for size in {1, 7, min(len(examples[0]), _BATCH_SIZES[0])} if free_batch else ():
+            for size in sorted({*_SMALL_SIZES, min(len(examples[0]), _BATCH_SIZES[0])}) if free_batch else ():
                 _compare(model, function, examples, size)
     finally:
         for module, training in modules:
             module.training = training
-    onnx.save_model(model, path, format="protobuf")
+    write_atomically(path, model.SerializeToString())
+
+
+def _parts(x: Any) -> Parts:
+    """`parts_of`, also through partial functions and decorators."""
+    if isinstance(x, functools.partial):
+        return enumerate([x.func, x.args, x.keywords])
+    return [("wrapped", x.__wrapped__)] if callable(x) and hasattr(x, "__wrapped__") else parts_of(x)
+
+
+def _tensors_in(result: Any) -> list[Tensor]:
+    return [asarray(x) for x in tree.flatten(result)[0] if isinstance(x, Tensor | np.ndarray | np.generic)]
+
+
+def _trace(function: Callable[..., Any], examples: list[Tensor], size: int | None) -> Graph:
+    trace = Trace(compiling=True)
+    inputs = [parameter(Type((size, *x.shape[1:]) if size else x.shape, x.dtype)) for x in examples]
+    with trace.active():
+        outputs = [value_of(x) for x in _tensors_in(function(*inputs))]
+    if not outputs:
+        raise located(ExportError, "export_onnx: the function must return tensors, also in tuples, lists and dicts")
+    return optimized(Graph([value_of(x) for x in inputs], outputs, trace.assigned, trace.checks))
+
+
+def _traces(function: Callable[..., Any], examples: list[Tensor]) -> list[Graph]:
+    graphs = [_trace(function, examples, size) for size in _BATCH_SIZES]
+    _check_exportable(graphs)
+    pairs = zip(graphs[0].nodes, graphs[1].nodes)
+    growing = sum(a.attrs["value"].nbytes for a, b in pairs if a.op is CONSTANT and a.types != b.types)
+    return [*graphs, _trace(function, examples, _FAR_SIZE if growing <= _GROWING_BYTES else _NEAR_SIZE)]
 
 
 def _compare(model: Any, function: Callable[..., Any], examples: list[Tensor], size: int) -> None:
@@ -73,9 +104,7 @@ def _compare(model: Any, function: Callable[..., Any], examples: list[Tensor], s
     inputs = [np.resize(x.numpy(), (size, *x.shape[1:])) for x in examples]
     inputs = [x + np.random.default_rng(0).random(x.shape, x.dtype) if x.dtype.kind == "f" else x for x in inputs]
     try:
-        expected = [
-            asarray(x).numpy() for x in tree.flatten(function(*map(asarray, inputs)))[0] if isinstance(x, Tensor)
-        ]
+        expected = [x.numpy() for x in _tensors_in(function(*map(asarray, inputs)))]
     except (IndexError, ValueError):
         return  # the function itself takes no such batch
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
@@ -87,11 +116,13 @@ def _compare(model: Any, function: Callable[..., Any], examples: list[Tensor], s
     if len(same) != len(expected) or not all(same):
         message = f"export_onnx: the function works differently on a batch of {size}; pass free_batch=False"
         raise located(ExportError, message)
+    for output, array in zip(model.graph.output, expected):
+        for axis, length in zip(output.type.tensor_type.shape.dim, array.shape):
+            if length != (size if axis.dim_param else axis.dim_value):
+                axis.Clear()  # as for x[:4], which has four rows in large batches only
 
 
-def _model(graphs: Sequence[Graph]) -> Any:
-    from onnx import helper
-
+def _check_exportable(graphs: Sequence[Graph]) -> None:
     first = graphs[0]
     for node in first.nodes:
         if node.inputs and node.op.name not in CONVERTERS:
@@ -101,7 +132,14 @@ def _model(graphs: Sequence[Graph]) -> Any:
     if len({tuple(node.op for node in graph.nodes) for graph in graphs}) > 1:
         raise located(ExportError, "export_onnx: the ops depend on the batch size; pass free_batch=False")
 
-    writer = Writer(_BATCH_SIZES[: len(graphs)])
+
+def _model(graphs: Sequence[Graph]) -> Any:
+    from onnx import helper
+
+    _check_exportable(graphs)
+    first = graphs[0]
+    batch_sizes = tuple(graph.inputs[0].shape[0] for graph in graphs) if len(graphs) > 1 else ()
+    writer = Writer(batch_sizes)
     names = {value: f"input{i}" for i, value in enumerate(first.inputs)}
     for versions in zip(*(graph.nodes for graph in graphs)):
         node = versions[0]
@@ -117,7 +155,7 @@ def _model(graphs: Sequence[Graph]) -> Any:
         infos = []
         for i, versions in enumerate(zip(*values)):
             axes = zip(*(value.shape for value in versions))
-            shape = [sizes[0] if len(set(sizes)) == 1 else "batch" if sizes == _BATCH_SIZES else None for sizes in axes]
+            shape = [sizes[0] if len(set(sizes)) == 1 else "batch" if sizes == batch_sizes else None for sizes in axes]
             infos.append(
                 helper.make_tensor_value_info(f"{prefix}{i}", helper.np_dtype_to_tensor_dtype(versions[0].dtype), shape)
             )
@@ -136,4 +174,4 @@ def _convert(writer: Writer, versions: Sequence[Node], operands: list[str]) -> s
         return writer.constant(node.attrs["variable"].numpy())
     if node.op is CONSTANT:
         return writer.growing([version.attrs["value"] for version in versions])
-    return CONVERTERS[node.op.name](writer, versions, *operands)
+    return convert(writer, versions, operands)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..ir.rewrites import scalar_of
 from ..node import Node
 
 Versions = Sequence[Node]
@@ -76,14 +77,8 @@ def _plain(kind: str, for_bool: str | None = None) -> Converter:
     return lambda w, versions, *x: w.op(for_bool if for_bool and _is_bool(versions) else kind, *x)
 
 
-def _ordering(kind: str, axis: bool = False) -> Converter:
-    """ONNX orders no booleans."""
-
-    def convert(w: Writer, versions: Versions, *operands: str) -> str:
-        numbers = [w.cast(x, np.int32) if _is_bool(versions) else x for x in operands]
-        return w.op(kind, *numbers, **({"axis": versions[0].attrs["axes"][0]} if axis else {}))
-
-    return convert
+def _along_axis(kind: str) -> Converter:
+    return lambda w, versions, x: w.op(kind, x, axis=versions[0].attrs["axes"][0])
 
 
 def _is_bool(versions: Versions) -> bool:
@@ -132,19 +127,27 @@ def _chain(w: Writer, versions: Versions, g: str, derivative: str) -> str:
     return w.op("Where", w.op("Equal", g, _number(w, versions, 0)), g, w.op("Mul", g, derivative))
 
 
-def _where(w: Writer, versions: Versions, condition: str, a: str, b: str) -> str:
-    if _is_bool(versions):
-        return w.op("Or", w.op("And", condition, a), w.op("And", w.op("Not", condition), b))
-    return w.op("Where", condition, a, b)
-
-
 def _reduction(kind: str) -> Converter:
-    def convert(w: Writer, versions: Versions, x: str) -> str:
-        axes, dtype = w.constant(versions[0].attrs["axes"], np.int64), versions[0].types[0].dtype
-        # ONNX Runtime reduces no booleans and few unsigned types.
-        return w.cast(w.op(kind, w.cast(x, np.int64), axes), dtype) if dtype.kind in "bu" else w.op(kind, x, axes)
+    return lambda w, versions, x: w.op(kind, x, w.constant(versions[0].attrs["axes"], np.int64))
 
-    return convert
+
+def _pow(w: Writer, versions: Versions, x: str, exponent: str) -> str:
+    """Runtimes raise integers to a power in floating point, which neither wraps around nor keeps all digits."""
+    kind, powers = versions[0].types[0].dtype.kind, {scalar_of(node.inputs[1]) for node in versions}
+    power = powers.pop() if len(powers) == 1 else None
+    if kind == "f" or power is None or power < 1:
+        if kind == "u" and power is None:
+            raise ValueError("of unsigned integers needs a fixed exponent; convert with gd.astype")
+        return w.op("Pow", x, exponent)
+    result = x
+    for bit in f"{power:b}"[1:]:
+        result = w.op("Mul", result, result)
+        result = w.op("Mul", result, x) if bit == "1" else result
+    return result
+
+
+def _unless_unsigned(kind: str, otherwise: Callable[[Writer, str], str]) -> Converter:
+    return lambda w, versions, x: otherwise(w, x) if versions[0].inputs[0].dtype.kind == "u" else w.op(kind, x)
 
 
 def _check_range(w: Writer, versions: Versions, x: str) -> str:
@@ -187,20 +190,20 @@ def _assemble(w: Writer, versions: Versions, *parts: str) -> str:
             for node in versions
         ]
         padded = w.op("Pad", part, w.growing(margins, np.int64))
-        total = padded if total is None else w.op("Or" if _is_bool(versions) else "Add", total, padded)
+        total = padded if total is None else w.op("Add", total, padded)
     return total or ""
 
 
-_SAME = {"subtract": "Sub", "divide": "Div", "pow": "Pow", "negative": "Neg", "abs": "Abs", "sign": "Sign"}
+_SAME = {"subtract": "Sub", "divide": "Div", "negative": "Neg", "add": "Add", "multiply": "Mul"}
 _SAME |= {"sqrt": "Sqrt", "exp": "Exp", "log": "Log", "sin": "Sin", "tanh": "Tanh", "matmul": "MatMul"}
-_SAME |= {"equal": "Equal", "gather": "Gather"}
+_SAME |= {"equal": "Equal", "gather": "Gather", "maximum": "Max", "minimum": "Min", "where": "Where"}
+_SAME |= {"less": "Less", "less_equal": "LessOrEqual"}
 
 CONVERTERS: dict[str, Converter] = {
     **{name: _plain(kind) for name, kind in _SAME.items()},
-    "add": _plain("Add", "Or"),
-    "multiply": _plain("Mul", "And"),
-    "maximum": _plain("Max", "Or"),
-    "minimum": _plain("Min", "And"),
+    "pow": _pow,
+    "abs": _unless_unsigned("Abs", lambda w, x: x),
+    "sign": _unless_unsigned("Sign", lambda w, x: w.cast(x, np.bool_)),
     "bitwise_and": _plain("BitwiseAnd", "And"),
     "bitwise_or": _plain("BitwiseOr", "Or"),
     "bitwise_xor": _plain("BitwiseXor", "Xor"),
@@ -213,7 +216,6 @@ CONVERTERS: dict[str, Converter] = {
     "sigmoid": _sigmoid,
     "logaddexp": _logaddexp,
     "chain": _chain,
-    "where": _where,
     "astype": lambda w, versions, x: w.cast(x, versions[0].types[0].dtype),
     "check": _check,
     "check_range": _check_range,
@@ -225,9 +227,32 @@ CONVERTERS: dict[str, Converter] = {
     "sum": _reduction("ReduceSum"),
     "max": _reduction("ReduceMax"),
     "min": _reduction("ReduceMin"),
-    "less": _ordering("Less"),
-    "less_equal": _ordering("LessOrEqual"),
-    "argmax": _ordering("ArgMax", axis=True),
-    "argmin": _ordering("ArgMin", axis=True),
+    "argmax": _along_axis("ArgMax"),
+    "argmin": _along_axis("ArgMin"),
     "cumulative_sum": lambda w, versions, x: w.op("CumSum", x, w.constant(versions[0].attrs["axis"], np.int64)),
 }
+
+_FOR_EVERY_DTYPE = {"astype", "check", "check_range", "reshape", "broadcast_to", "permute_dims", "slice", "gather"}
+_FOR_EVERY_DTYPE |= {"floor", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert"}
+_SELECTING = {"maximum", "minimum", "max", "min"}
+_ORDERING = _SELECTING | {"less", "less_equal", "argmax", "argmin"}
+
+
+def convert(w: Writer, versions: Versions, operands: Sequence[str]) -> str:
+    """One node. Runtimes have little arithmetic on booleans and unsigned integers, so that is done on signed ones."""
+    node, name = versions[0], versions[0].op.name
+    conditions = 1 if name == "where" else 0
+    dtypes = [x.dtype for x in node.inputs[conditions:]]
+    if name in _FOR_EVERY_DTYPE or not any(dtype.kind in "bu" for dtype in dtypes):
+        return CONVERTERS[name](w, versions, *operands)
+    if np.uint64 in dtypes and len(set(dtypes)) > 1:
+        raise ValueError("of uint64 and signed integers cannot be exported; convert one with gd.astype")
+
+    def in_order(x: str) -> str:
+        """Flipping the top bit gives int64 the order of uint64, and takes it back."""
+        return w.op("BitwiseXor", x, w.constant(-(2**63), np.int64)) if np.uint64 in dtypes and name in _ORDERING else x
+
+    signed = np.int32 if set(dtypes) == {np.dtype(bool)} else np.int64
+    numbers = [in_order(w.cast(x, signed)) for x in operands[conditions:]]
+    result = CONVERTERS[name](w, versions, *operands[:conditions], *numbers)
+    return w.cast(in_order(result) if name in _SELECTING else result, node.types[0].dtype)

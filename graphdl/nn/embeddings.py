@@ -140,8 +140,8 @@ class Embedding(Module):
             raise located(ValueError, f"from_pretrained: needs a table with two axes, not shape {table.shape}")
         layer = cls(table.shape[0], table.shape[1], generator=random.Generator(0), **options)
         like = layer.weight
-        layer.weight = Variable(table, not freeze, dtype=like.dtype, sparse=like.sparse, device=options.get("device"))
-        return layer
+        layer.weight = Variable(table, dtype=like.dtype, sparse=like.sparse, device=options.get("device"))
+        return layer.requires_grad_(not freeze)
 
     def forward(self, input: Operand) -> Tensor:
         return embedding(input, self.weight, self.padding_idx)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import textwrap
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ..base.errors import located
-from ..core import Operand, Tensor, Variable, conform
+from ..core import AllOrNothing, Operand, Tensor, Variable, conform
 from ..devices.discovery import check_device
 from ..jit.function import BoundCompiled, Compiled
 from ..state import Watched
@@ -28,7 +28,9 @@ def parts_of(x: Any) -> Parts:
 
 def _module_behind(x: Any) -> Any:
     """A compiled module, or a module's method, counts as that module: its weights must be trained and saved too."""
-    inner = x.function if isinstance(x, Compiled) else x
+    inner = x
+    while isinstance(inner, Compiled):
+        inner = inner.function
     owner = inner.__self__ if isinstance(inner, types.MethodType | BoundCompiled) else inner
     return owner if isinstance(owner, Module) else x
 
@@ -51,6 +53,18 @@ def as_tuple(tensors: Any) -> tuple[Any, ...]:
     if isinstance(tensors, Module):
         return tuple(tensors.parameters())
     return (tensors,) if isinstance(tensors, Tensor | np.ndarray) else tuple(tensors)
+
+
+def is_parameter(x: Any) -> bool:
+    """Whether `x` is a weight, frozen or not, as against plain state."""
+    return isinstance(x, Variable) and (x.trainable or x.frozen)
+
+
+class IncompatibleKeys(NamedTuple):
+    """The names that `load_state_dict` found on one side only."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
 
 
 class Module(Watched):
@@ -87,10 +101,10 @@ class Module(Watched):
 
     def named_parameters(self) -> list[tuple[str, Variable]]:
         """`parameters()`, with their dotted names."""
-        return [(path, x) for path, x in walk(self) if isinstance(x, Variable) and x.trainable]
+        return [(path, x) for path, x in walk(self) if is_parameter(x)]
 
     def parameters(self) -> list[Variable]:
-        """The trainable Variables, each once."""
+        """The weights, frozen ones included, each once."""
         return [x for _, x in self.named_parameters()]
 
     def named_modules(self) -> list[tuple[str, Module]]:
@@ -120,15 +134,21 @@ class Module(Watched):
         """The value of every Variable, trainable or not, by name. Later updates leave these values alone."""
         return {path: x.detach() for path, x in walk(self) if isinstance(x, Variable)}
 
-    def load_state_dict(self, state_dict: Mapping[str, Operand], strict: bool = True) -> None:
-        """Assign all of these values, or raise and assign none. Without `strict`, only names on both sides count."""
+    def load_state_dict(self, state_dict: Mapping[str, Operand], strict: bool = True) -> IncompatibleKeys:
+        """Assign all of these values, or raise and assign none.
+
+        Without `strict`, only names on both sides count, and the result lists the others.
+        """
         variables = {path: x for path, x in walk(self) if isinstance(x, Variable)}
-        missing, extra = sorted(variables.keys() - state_dict.keys()), sorted(state_dict.keys() - variables.keys())
+        missing = [name for name in variables if name not in state_dict]
+        extra = [name for name in state_dict if name not in variables]
         if strict and (missing or extra):
             raise located(ValueError, f"load_state_dict: missing names {missing}, unexpected names {extra}")
-        pairs = [(x, conform(state_dict[name], x, name)) for name, x in variables.items() if name in state_dict]
-        for variable, value in pairs:
-            variable.assign(value)
+        values = {x: conform(state_dict[name], x, name) for name, x in variables.items() if name in state_dict}
+        with AllOrNothing(values):
+            for variable, value in values.items():
+                variable.assign(value)
+        return IncompatibleKeys(missing, extra)
 
     def train(self, mode: bool = True) -> Self:
         """Set `training` here and in every module inside."""
@@ -141,10 +161,9 @@ class Module(Watched):
         return self.train(False)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freeze every parameter inside, or thaw the frozen ones. `parameters` leaves out those that are frozen."""
-        for _, x in walk(self):
-            if isinstance(x, Variable) and (x.trainable or x.frozen):
-                x.requires_grad_(requires_grad)
+        """Freeze every parameter inside, or thaw the frozen ones."""
+        for parameter in self.parameters():
+            parameter.requires_grad_(requires_grad)
         return self
 
     def zero_grad(self) -> None:

@@ -1,19 +1,21 @@
 """Pending gradients, which for a sparse Variable stay in rows, and their clipping."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..base import dtypes
 from ..base.errors import located
-from ..core import Operand, Pieces, Tensor, Variable, asarray, get_grad, set_grad
+from ..core import AllOrNothing, Operand, Pieces, Tensor, Variable, asarray, get_grad, set_grad
 from ..nn.module import as_tuple
 from ..ops.cotangents import as_rows, dense
 from ..ops.creation import arange, zeros
 from ..ops.elementwise import clip, minimum, sqrt
 from ..ops.joining import stack
 from ..ops.windows import gather, scatter
+from .scalars import check_not_negative
 
 
 class Gradient(NamedTuple):
@@ -44,18 +46,16 @@ def _all_pending(parameters: Any) -> list[tuple[Tensor, Gradient]]:
     return [(w, gradient) for w in dict.fromkeys(tensors) if (gradient := pending(w)) is not None]
 
 
-def _replace(w: Tensor, gradient: Gradient, values: Tensor) -> None:
-    set_grad(w, values if gradient.rows is None else Pieces(w, [(gradient.rows, values)]))
-
-
-def _check_limit(name: str, limit: Operand) -> None:
-    if not isinstance(limit, Tensor) and not limit >= 0:
-        raise located(ValueError, f"{name} must be at least 0, not {limit}")
+def _replace_all(found: list[tuple[Tensor, Gradient]], change: Callable[[Tensor], Tensor]) -> None:
+    with AllOrNothing(gradients=[w for w, _ in found]):
+        for w, gradient in found:
+            values = change(gradient.values)
+            set_grad(w, values if gradient.rows is None else Pieces(w, [(gradient.rows, values)]))
 
 
 def clip_grad_norm_(parameters: Any, max_norm: Operand, norm_type: float = 2.0) -> Tensor:
     """Scale all gradients by min(1, max_norm / (norm + 1e-6)), and return the norm that they had together."""
-    _check_limit("max_norm", max_norm)
+    check_not_negative("max_norm", max_norm, finite=False)
     order = float(norm_type)
     if not order > 0:
         raise located(ValueError, f"norm_type must be above 0, not {norm_type}")
@@ -71,14 +71,17 @@ def clip_grad_norm_(parameters: Any, max_norm: Operand, norm_type: float = 2.0) 
     else:
         norm = asarray(sum((abs(g) ** order).sum() for g in wide)) ** (1 / order)
     scale = minimum(max_norm / (norm + 1e-6), 1).detach()
-    for w, gradient in found:
-        _replace(w, gradient, gradient.values * asarray(scale, w.dtype))
-    return asarray(norm, np.result_type(*{w.dtype for w, _ in found}))
+    result = asarray(norm, np.result_type(*{w.dtype for w, _ in found}))
+    _replace_all(found, lambda g: g * asarray(scale, g.dtype))
+    return result
 
 
 def clip_grad_value_(parameters: Any, clip_value: Operand) -> None:
     """Limit every element of every gradient to [-clip_value, clip_value]."""
-    _check_limit("clip_value", clip_value)
-    for w, gradient in _all_pending(parameters):
-        limit = asarray(clip_value, w.dtype).detach()
-        _replace(w, gradient, clip(gradient.values, -limit, limit))
+    check_not_negative("clip_value", clip_value, finite=False)
+
+    def limited(g: Tensor) -> Tensor:
+        limit = asarray(clip_value, g.dtype).detach()
+        return clip(g, -limit, limit)
+
+    _replace_all(_all_pending(parameters), limited)

@@ -7,15 +7,15 @@ import numpy as np
 
 from ..base import dtypes
 from ..base.errors import TraceError, located
-from ..core import Tensor, Variable, asarray, get_grad, modes, no_grad, using
-from ..nn.module import Parts
+from ..core import AllOrNothing, Tensor, Variable, asarray, get_grad, modes, no_grad, using
+from ..nn.module import Parts, walk
 from ..ops.cotangents import dense
-from ..ops.creation import zeros, zeros_like
+from ..ops.creation import full, zeros, zeros_like
 from ..ops.elementwise import minimum, where
 from ..ops.joining import concat, split
 from ..transforms.loop import scan
 from .line_search import Point, strong_wolfe
-from .optimizer import Optimizer
+from .optimizer import Optimizer, is_frozen
 from .scalars import count, number
 
 Evaluate = Callable[[], tuple[Tensor, Tensor]]
@@ -117,7 +117,8 @@ class LBFGS(Optimizer):
         def iterate(carry: Any, _: Any) -> tuple[Any, None]:
             return _when(carry[0], lambda carry: self._iterate(evaluate, group, *carry[1:]), carry), None
 
-        with no_grad():
+        changing = [x for _, x in walk(self._parts()) if isinstance(x, Variable)] + list(group.params)
+        with AllOrNothing(changing, gradients=group.params), no_grad():
             loss, gradient = evaluate()
             going = ~(abs(gradient).max() <= group.tolerance_grad)
             scan(iterate, (going, loss, gradient, 0, 1), length=group.max_iter)
@@ -129,6 +130,8 @@ class LBFGS(Optimizer):
         """One iteration. Gives whether to go on, and the new values of its last four arguments."""
         self._remember(self._last_move.detach(), gradient - self._last_gradient.detach())
         direction = self._direction(gradient)
+        if any(frozen := [is_frozen(w) for w in group.params]):  # the history may be from before they were frozen
+            direction = where(concat([full((w.size,), x) for w, x in zip(group.params, frozen)]), 0, direction)
         # The first direction knows nothing of the curvature, so its step is cautious.
         length = group.lr * where(self._iterations == 0, minimum(1 / abs(gradient).sum(), 1), 1)
         slope = _dot(gradient, direction)
@@ -161,10 +164,7 @@ class LBFGS(Optimizer):
             loss, gradient = evaluate()
             return Point(distance, loss.item(), _dot(gradient, direction).item(), gradient)
 
-        try:
-            return strong_wolfe(probe, origin, length, group.tolerance_change / abs(direction).max().item(), 25)
-        finally:
-            self._place(start)  # an error or Ctrl-C must not leave the weights at a trial point
+        return strong_wolfe(probe, origin, length, group.tolerance_change / abs(direction).max().item(), 25)
 
     def _remember(self, move: Tensor, change: Tensor) -> None:
         """Add a pair to the history, unless the loss does not curve upwards along it."""
@@ -200,7 +200,8 @@ class LBFGS(Optimizer):
     def _place(self, flat: Tensor) -> None:
         params = self.param_groups[0].params
         for w, part in zip(params, split(flat, np.cumsum([w.size for w in params])[:-1].tolist())):
-            w.assign(part.reshape(w.shape))
+            if not w.frozen:
+                w.assign(part.reshape(w.shape))
 
     def _parts(self) -> Parts:
         history = {"moves": self._moves, "changes": self._changes, "curvatures": self._curvatures, "pairs": self._pairs}

@@ -7,14 +7,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
 
 from ..base.errors import located
-from ..core import Operand, Variable, asarray, modes
+from ..core import AllOrNothing, Operand, Variable, asarray, modes
 from ..nn.module import Parts
 from ..node import serials
 from ..state import Watched
-from .optimizer import Optimizer
+from .optimizer import Optimizer, ParamGroup, schedules
 from .scalars import Scalar, advance, choose, cos, count, number, scalar
+
+Line = tuple[Scalar, Scalar]
+"""A rate, as (slope, intercept) in the base rate."""
+
+Factor = Callable[[Scalar], Scalar]
 
 
 def _state(value: float) -> Variable:
@@ -40,6 +46,9 @@ class Schedule(Watched):
         """The rate of each group."""
         return [group.lr for group in self.optimizer.param_groups]
 
+    def _changing(self, *own: Variable) -> AllOrNothing:
+        return AllOrNothing([self._steps, *own, *(group.rate for group in self.optimizer.param_groups)])
+
     def _parts(self) -> Parts:
         return [("last_epoch", self._steps)]
 
@@ -47,56 +56,79 @@ class Schedule(Watched):
 class LRScheduler(Schedule):
     """Sets each group's rate to its base rate times `factor(t)`, where t counts the calls of `step`.
 
-    If anything else changes a rate, the base rate follows. So schedules on one optimiser multiply.
+    If anything else changes a rate, the base rate follows. So schedules on one optimiser multiply. A group
+    that is added later goes on from the rate that it was given.
     """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        schedule = super().__new__(cls)  # here, so that copies are listed too
+        schedules.add(schedule)
+        return schedule
 
     def __init__(self, optimizer: Optimizer, base_rates: Sequence[float] | None = None) -> None:
         super().__init__(optimizer)
         self._serial = next(serials)
         self._bases = tuple(map(_state, base_rates or self.get_last_lr()))
         self._written = tuple(_state(0.0) for _ in self._bases)
-        self._write(0, [scalar(base) for base in self._bases])
+        with self._changing():
+            self._write(0, [scalar(base) for base in self._bases])
+
+    def _take_group(self, group: ParamGroup) -> None:
+        # No rate is -1, so the next step works the base rate out from the group's.
+        self._bases += (_state(group.lr),)
+        self._written += (_state(-1.0),)
 
     def factor(self, t: Scalar) -> Scalar:
         """The share of the base rate after `t` steps."""
         raise NotImplementedError(f"{type(self).__name__} must define factor")
 
-    def _line(self, t: Scalar) -> tuple[Scalar, Scalar]:
-        """The rate after `t` steps, as (slope, intercept) in the base rate."""
-        return self.factor(t), 0.0
+    def _lines(self, t: Scalar) -> list[Line]:
+        """The rate of each group after `t` steps."""
+        return [(self.factor(t), 0.0)] * len(self._bases)
 
     def step(self) -> None:
         """Move on by one, be that an epoch or a batch. Call it after the optimiser's step."""
-        if len(self.optimizer.param_groups) != len(self._bases):
-            raise located(ValueError, "the optimiser has gained a group since this schedule was made; make a new one")
-        slope, intercept = self._line(self.last_epoch)
-        bases = []
-        for rate, base, written in zip(self.get_last_lr(), self._bases, self._written):
+        bases, lines = [], self._lines(self.last_epoch)
+        for rate, base, written, (slope, intercept) in zip(self.get_last_lr(), self._bases, self._written, lines):
             implied = (rate - intercept) / choose(slope == 0, 1.0, slope)
             bases.append(choose((rate == scalar(written)) | (slope == 0), scalar(base), implied))
-        self._write(self.last_epoch + 1, bases)
-        advance(self._steps)
+        with self._changing(*self._bases, *self._written):
+            self._write(advance(self._steps), bases)
 
     def _write(self, t: Scalar, bases: list[Scalar]) -> None:
-        slope, intercept = self._line(t)
-        for group, base, kept, written in zip(self.optimizer.param_groups, bases, self._bases, self._written):
-            group["lr"] = base * slope + intercept
-            kept.assign(base)
-            written.assign(group.lr)
+        for i, (group, (slope, intercept)) in enumerate(zip(self.optimizer.param_groups, self._lines(t), strict=True)):
+            group["lr"] = bases[i] * slope + intercept
+            self._bases[i].assign(bases[i])
+            self._written[i].assign(group.lr)
 
     def _parts(self) -> Parts:
         return [*super()._parts(), ("base_lrs", self._bases), ("last_lrs", self._written)]
 
 
 class LambdaLR(LRScheduler):
-    """The factor is `lr_lambda(t)`. In a compiled function t is traced: use gd.where and gd.minimum, not if and min."""
+    """The factor is `lr_lambda(t)`, which may also be a list with a function for each group.
 
-    def __init__(self, optimizer: Optimizer, lr_lambda: Callable[[Scalar], Scalar]) -> None:
-        self.lr_lambda = lr_lambda
+    In a compiled function t is traced: use gd.where and gd.minimum, not if and min.
+    """
+
+    def __init__(self, optimizer: Optimizer, lr_lambda: Factor | Iterable[Factor]) -> None:
+        self.lr_lambda = lr_lambda if callable(lr_lambda) else tuple(lr_lambda)
         super().__init__(optimizer)
 
     def factor(self, t: Scalar) -> Scalar:
-        return self.lr_lambda(t) if modes.trace else float(self.lr_lambda(t))
+        """That of the first group."""
+        return self._lines(t)[0][0]
+
+    def _lines(self, t: Scalar) -> list[Line]:
+        groups = len(self._bases)
+        factors = [self.lr_lambda(t)] * groups if callable(self.lr_lambda) else [f(t) for f in self.lr_lambda]
+        if len(factors) != groups:
+            raise located(
+                ValueError,
+                f"LambdaLR has {len(factors)} functions for {groups} groups; set schedule.lr_lambda to one function, "
+                "or to a list with one for each group",
+            )
+        return [(x if modes.trace else float(x), 0.0) for x in factors]
 
 
 class StepLR(LRScheduler):
@@ -163,9 +195,9 @@ class CosineAnnealingLR(LRScheduler):
     def factor(self, t: Scalar) -> Scalar:
         return (1 + cos(math.pi * (t / self.T_max))) / 2
 
-    def _line(self, t: Scalar) -> tuple[Scalar, Scalar]:
+    def _lines(self, t: Scalar) -> list[Line]:
         factor = self.factor(t)
-        return factor, (1 - factor) * self.eta_min
+        return [(factor, (1 - factor) * self.eta_min)] * len(self._bases)
 
 
 class LinearLR(LRScheduler):
@@ -177,11 +209,11 @@ class LinearLR(LRScheduler):
         self, optimizer: Optimizer, start_factor: float = 1 / 3, end_factor: float = 1.0, total_iters: int = 5
     ) -> None:
         self.start_factor, self.end_factor = number("start_factor", start_factor), number("end_factor", end_factor)
-        self.total_iters = count("total_iters", total_iters)
+        self.total_iters = count("total_iters", total_iters, 0)
         super().__init__(optimizer)
 
     def factor(self, t: Scalar) -> Scalar:
-        on_the_way = self.start_factor + (self.end_factor - self.start_factor) * (t / self.total_iters)
+        on_the_way = self.start_factor + (self.end_factor - self.start_factor) * (t / max(self.total_iters, 1))
         return choose(t < self.total_iters, on_the_way, self.end_factor)
 
 
@@ -201,12 +233,13 @@ class SequentialLR(LRScheduler):
         super().__init__(optimizer, [scalar(base) for base in first._bases])
         self._serial = first._serial
 
-    def _line(self, t: Scalar) -> tuple[Scalar, Scalar]:
-        slope, intercept = self.schedulers[0]._line(t)
+    def _lines(self, t: Scalar) -> list[Line]:
+        lines = self.schedulers[0]._lines(t)
         for schedule, start in zip(self.schedulers[1:], self.milestones):
-            later = schedule._line(choose(t >= start, t - start, 0))
-            slope, intercept = choose(t >= start, later[0], slope), choose(t >= start, later[1], intercept)
-        return slope, intercept
+            begun = t >= start
+            later = schedule._lines(choose(begun, t - start, 0))
+            lines = [(choose(begun, b[0], a[0]), choose(begun, b[1], a[1])) for a, b in zip(lines, later)]
+        return lines
 
     def _parts(self) -> Parts:
         return [*super()._parts(), ("schedulers", self.schedulers)]
@@ -249,13 +282,14 @@ class ReduceLROnPlateau(Schedule):
         improved = value < best - margin if self.mode == "min" else value > best + margin
         bad = choose(improved | (resting > 0), 0.0, scalar(self._bad) + 1)
         fires = bad > self.patience
-        for group in self.optimizer.param_groups:
-            lowered = choose(group.lr * self.factor < self.min_lr, self.min_lr, group.lr * self.factor)
-            group["lr"] = choose(fires & (group.lr - lowered > self.eps), lowered, group.lr)
-        self._best.assign(choose(improved, value, best))
-        self._bad.assign(choose(fires, 0.0, bad))
-        self._resting.assign(choose(fires, self.cooldown, choose(resting > 0, resting - 1, 0.0)))
-        advance(self._steps)
+        with self._changing(self._best, self._bad, self._resting):
+            for group in self.optimizer.param_groups:
+                lowered = choose(group.lr * self.factor < self.min_lr, self.min_lr, group.lr * self.factor)
+                group["lr"] = choose(fires & (group.lr - lowered > self.eps), lowered, group.lr)
+            self._best.assign(choose(improved, value, best))
+            self._bad.assign(choose(fires, 0.0, bad))
+            self._resting.assign(choose(fires, self.cooldown, choose(resting > 0, resting - 1, 0.0)))
+            advance(self._steps)
 
     def _parts(self) -> Parts:
         own = {"best": self._best, "num_bad_epochs": self._bad, "cooldown_counter": self._resting}

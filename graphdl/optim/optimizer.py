@@ -5,6 +5,7 @@ All state hangs in tuples and `Watched` objects, so a compiled call costs the sa
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -12,15 +13,24 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import located
-from ..core import Tensor, Variable, asarray, modes, no_grad, set_grad
+from ..core import AllOrNothing, Tensor, Variable, asarray, modes, no_grad, set_grad
 from ..devices.discovery import accelerators
-from ..nn.module import Parts, as_tuple
+from ..nn.module import Parts, as_tuple, is_parameter
 from ..ops.checks import check
 from ..ops.elementwise import where
 from ..ops.windows import gather, scatter
 from ..state import Watched
 from .gradients import Gradient, pending
-from .scalars import Scalar, advance, number, scalar
+from .scalars import Scalar, advance, check_not_negative, number, scalar
+
+schedules: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The schedules that keep state for each group. They are listed here so that an optimiser pickles without them."""
+
+
+def is_frozen(w: Variable) -> bool:
+    if modes.trace:
+        modes.trace.read(w)  # a compiled function notices the thawing of the Variables that it reads
+    return w.frozen
 
 
 class State(Watched):
@@ -72,10 +82,13 @@ class ParamGroup(Watched):
                     setattr(state, name, Variable(value, trainable=False, device=None if name == "step" else w.device))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "lr":
-            self.rate.assign(value if modes.trace and isinstance(value, Tensor) else number("lr", value))
-        else:
+        if name != "lr":
             self.update({name: value})
+        elif modes.trace and isinstance(value, Tensor):
+            check_not_negative("lr", value)
+            self.rate.assign(value.detach().reshape(()))
+        else:
+            self.rate.assign(number("lr", value))
 
     __setitem__ = __setattr__
 
@@ -116,7 +129,7 @@ class Optimizer(Watched):
         for entry in given:
             self.add_param_group(entry)
         if not any(group.params for group in self.param_groups):
-            raise located(ValueError, "an optimiser needs at least one trainable Variable, and got none")
+            raise located(ValueError, "an optimiser needs at least one parameter, and got none")
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Also optimise `param_group["params"]`, with any other entries as its own options."""
@@ -125,7 +138,7 @@ class Optimizer(Watched):
             raise located(ValueError, f"a group has 'params' and any of {list(options)}, not {list(param_group)}")
         options.update(param_group)
         params = _ordered(options.pop("params"))
-        if not all(isinstance(w, Variable) and w.trainable for w in params):
+        if not all(map(is_parameter, params)):
             raise located(
                 TypeError, "an optimiser updates trainable Variables: pass net.parameters() or gd.Variable(x)"
             )
@@ -133,6 +146,9 @@ class Optimizer(Watched):
         if len(set(every)) < len(every):
             raise located(ValueError, "a Variable is listed twice, so it would be updated twice; list each once")
         self.param_groups += (ParamGroup(type(self), params, options.pop("lr"), options),)
+        for schedule in list(schedules):
+            if vars(schedule).get("optimizer") is self:
+                schedule._take_group(self.param_groups[-1])
 
     @property
     def lr(self) -> Scalar:
@@ -145,8 +161,9 @@ class Optimizer(Watched):
 
     @lr.setter
     def lr(self, value: Scalar) -> None:
-        for group in self.param_groups:
-            group["lr"] = value
+        with AllOrNothing(group.rate for group in self.param_groups):
+            for group in self.param_groups:
+                group["lr"] = value
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "lr":
@@ -174,14 +191,19 @@ class Optimizer(Watched):
         raise NotImplementedError(f"{type(self).__name__} must define update")
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient, and use the gradients up. `closure` is called first, if given."""
-        loss = closure() if closure else None
-        with no_grad():
-            for group in self.param_groups:
-                lr = group.lr
-                for w, state in zip(group.params, group.state):
-                    if (gradient := pending(w)) is not None:
-                        self._step_one(w, gradient, vars(state), lr, group)
+        """Update every parameter that has a gradient, and use the gradients up. `closure` is called first, if given.
+
+        Frozen parameters are passed over. If the step fails or is interrupted, nothing has changed.
+        """
+        with AllOrNothing(gradients=(w for group in self.param_groups for w in group.params)) as undo:
+            loss = closure() if closure else None
+            with no_grad():
+                for group in self.param_groups:
+                    lr = group.lr
+                    for w, state in zip(group.params, group.state):
+                        if (gradient := pending(w)) is not None and not is_frozen(w):
+                            undo.include([w, *vars(state).values()])
+                            self._step_one(w, gradient, vars(state), lr, group)
                         set_grad(w, None)
         return loss
 

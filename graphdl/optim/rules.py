@@ -3,11 +3,11 @@
 from typing import Any
 
 from ..base.errors import located
-from ..core import Operand, Tensor, Variable, asarray, no_grad
+from ..core import AllOrNothing, Operand, Tensor, Variable, asarray, no_grad
 from ..nn.module import as_tuple
 from ..ops.elementwise import clip, maximum, sqrt
-from .optimizer import Optimizer
-from .scalars import Scalar, choose, number, root
+from .optimizer import Optimizer, is_frozen
+from .scalars import Scalar, check_not_negative, choose, number, root
 
 _FLAGS = ("amsgrad", "centered", "maximize", "nesterov")
 _FRACTIONS = ("alpha", "dampening", "rho")
@@ -231,17 +231,17 @@ def _adam_move(g: Tensor, state: Any, lr: Scalar, group: Any) -> Tensor:
 
 
 def proximal_l1_(params: Any, threshold: Operand) -> None:
-    """Move every weight `threshold` towards 0, and no further.
+    """Move every weight that is not frozen `threshold` towards 0, and no further.
 
     After each step of SGD, `proximal_l1_(weights, opt.lr * alpha)` minimises the loss plus alpha * sum |w|, and
     leaves weights at exactly 0.
     """
-    if not isinstance(threshold, Tensor):
-        number("threshold", threshold)
+    check_not_negative("threshold", threshold)
     variables = as_tuple(params)
     if not all(isinstance(w, Variable) for w in variables):
         raise located(TypeError, "proximal_l1_ takes Variables, such as [layer.weight]")
-    with no_grad():
-        for w in dict.fromkeys(variables):
+    moving = [w for w in dict.fromkeys(variables) if not is_frozen(w)]
+    with AllOrNothing(moving), no_grad():
+        for w in moving:
             limit = asarray(threshold, w.dtype)
             w.assign(w - clip(w, -limit, limit))

@@ -7,9 +7,12 @@ are weakly typed tensors, which promote as Python floats do.
 import math
 from typing import Any
 
+import numpy as np
+
 from ..base.errors import located
-from ..core import Variable, modes, traced_float
+from ..core import Operand, Tensor, Variable, asarray, modes, traced_float
 from ..ops import elementwise
+from ..ops.checks import check
 
 Scalar = Any
 """A Python number, or a traced tensor that stands for a Python float."""
@@ -44,6 +47,16 @@ def number(name: str, value: Any, least: float = 0, below: float = math.inf) -> 
     if not least <= float(value) < below:
         raise located(ValueError, f"{name} must lie in [{least}, {below}), not {float(value)}")
     return float(value)
+
+
+def check_not_negative(name: str, value: Operand, finite: bool = True) -> None:
+    """For a rate, limit or threshold, which may be traced: a compiled call refuses the values that eager code does."""
+    message = f"{name} must be {'finite and ' if finite else ''}at least 0"
+    if isinstance(value, Tensor | np.ndarray):
+        x = asarray(value)
+        check((x >= 0) & (x < math.inf) if finite else x >= 0, message)
+    elif not value >= 0 or (finite and value == math.inf):
+        raise located(ValueError, f"{message}, not {value}")
 
 
 def count(name: str, value: Any, least: int = 1) -> int:

@@ -1,3 +1,6 @@
+import functools
+import tracemalloc
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -109,3 +112,49 @@ def test_what_cannot_be_exported_is_refused_by_name(function, message, tmp_path)
     with pytest.raises(ExportError, match=message):
         export_onnx(function, np.zeros((2, 6), "f4"), tmp_path / "f.onnx")
     assert not (tmp_path / "f.onnx").exists()
+
+
+WHOLE_NUMBER_FUNCTIONS = [
+    *(gd.add, gd.subtract, gd.multiply, gd.maximum, gd.minimum, gd.less, gd.less_equal, gd.equal, gd.bitwise_xor),
+    lambda x, y: (-x, gd.sign(x), x**3, x**11),
+    lambda x, y: (abs(x), ~x, gd.where(x > y, x, y), x @ y.T, gd.pad(x, 1), gd.concat([x, y], 1)),
+    lambda x, y: (x.max(1), x.min(1), x.argmax(1), x.argmin(1), x[:, [1, 0]], x.T[::-1]),
+    lambda x, y: (gd.cumulative_sum(x, 1), (x & 255).sum(1), gd.clip(x, 1, 9)),
+]
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "uint32", "uint64"])
+def test_unsigned_and_boolean_ops_run_with_numpys_results(dtype, tmp_path):
+    x, y = np.random.default_rng(1).choice([0, 1, 2, 77, -1, -100], (2, 9, 4)).astype(dtype)
+    functions = [f for i, f in enumerate(WHOLE_NUMBER_FUNCTIONS) if dtype != "bool" or i not in (1, 9)]
+
+    def results(x, y):
+        found = [f(x, y) for f in functions]
+        return [part for result in found for part in (result if isinstance(result, tuple) else [result])]
+
+    export_onnx(results, (x, y), tmp_path / "f.onnx")
+    for i, (got, wanted) in enumerate(zip(run(tmp_path / "f.onnx", x, y), results(gd.tensor(x), gd.tensor(y)))):
+        np.testing.assert_array_equal(got, wanted.numpy(), f"result {i}", strict=True)
+
+
+@pytest.mark.parametrize("wrap", [gd.compile, lambda net: gd.compile(net.forward), functools.partial, gd.no_grad()])
+def test_a_wrapped_module_is_exported_in_evaluation_mode(wrap, tmp_path):
+    net, x = nn.Sequential(nn.Dropout(0.5)), np.ones((2, 3), "f4")
+    export_onnx(wrap(net), x, tmp_path / "f.onnx")
+    assert net[0].training and np.array_equal(run(tmp_path / "f.onnx", x)[0], x)
+
+
+def test_export_makes_no_large_batch(tmp_path):
+    tracemalloc.start()
+    try:
+        export_onnx(lambda x: x * 2, np.zeros((1, 5000), "f4"), tmp_path / "f.onnx")
+        export_onnx(lambda x: x + np.ones(x.shape, "f4"), np.zeros((1, 500), "f4"), tmp_path / "f.onnx")
+        assert tracemalloc.get_traced_memory()[1] < 1e8
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_axis_that_stops_growing_has_no_declared_size(tmp_path):
+    export_onnx(lambda x: (x[:4], x[:1], x), np.ones((9, 3), "f4"), tmp_path / "f.onnx")
+    outputs = onnxruntime.InferenceSession(tmp_path / "f.onnx").get_outputs()
+    assert [x.shape for x in outputs] == [[None, 3], [1, 3], ["batch", 3]]

@@ -178,7 +178,7 @@ def test_an_embedding_is_one_hot_rows_times_the_table(run):
 
 
 def test_pretrained_vectors_are_frozen_unless_asked():
-    assert not nn.Embedding.from_pretrained(np.eye(2)).parameters()
+    assert [w.trainable for w in nn.Embedding.from_pretrained(np.eye(2)).parameters()] == [False]
     layer = nn.EmbeddingBag.from_pretrained(np.eye(2), freeze=False, mode="sum", sparse=True)
     assert layer([[0, 1, 1]]).tolist() == [[1, 2]] and layer.parameters()[0].sparse
 

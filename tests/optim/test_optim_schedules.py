@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 
@@ -93,7 +95,35 @@ def test_bad_schedules_are_refused():
         schedules.StepLR(opt, 0)
     with pytest.raises(ValueError, match="milestone"):
         schedules.SequentialLR(opt, [schedules.StepLR(opt, 1)], [3])
-    schedule = schedules.ExponentialLR(opt, 0.5)
-    opt.add_param_group({"params": gd.Variable(0.0)})
-    with pytest.raises(ValueError, match="gained a group"):
-        schedule.step()
+    with pytest.raises(ValueError, match="2 functions for 1 groups"):
+        schedules.LambdaLR(opt, [abs, abs])
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_group_added_later_goes_on_from_its_own_rate(run, copied):
+    schedule = schedules.ExponentialLR(sgd(8), 0.5)
+    schedule = copy.deepcopy(schedule) if copied else schedule
+    step = run(lambda: schedule.step())
+    step()
+    schedule.optimizer.add_param_group({"params": gd.Variable(0.0), "lr": 3})
+    step()
+    step()
+    assert schedule.get_last_lr() == [1, 0.75]
+
+
+def test_each_group_has_its_function_after_a_warm_up_of_no_steps(run):
+    opt = sgd(1, 2)
+    phases = schedules.LinearLR(opt, 0, total_iters=0), schedules.LambdaLR(opt, [lambda t: t + 1, lambda t: 0.5**t])
+    schedule = schedules.SequentialLR(opt, phases, [0])
+    assert schedule.get_last_lr() == [1, 2]
+    run(schedule.step)()
+    assert schedule.get_last_lr() == [2, 1]
+
+
+def test_a_step_to_a_negative_rate_is_refused_and_changes_nothing(run):
+    schedule = schedules.LambdaLR(sgd(1, 1), [lambda t: 1 + t, lambda t: 1 - t])
+    step = run(schedule.step)
+    step()
+    with pytest.raises(ValueError, match="lr must"):
+        step()
+    assert schedule.get_last_lr() == [2, 0] and schedule.last_epoch == 1
