@@ -7,6 +7,7 @@ from .batches import Batches, bucket, gather, map_rows, plan_rows, spaced_rows, 
 from .estimator import Estimator
 from .labels import class_weights, encode_labels, find_classes
 from .scaling import Scaler, Statistics, rounding_noise
+from .scores import ClassifierMixin, RegressorMixin
 from .training import (
     DivergenceError,
     EarlyStopping,
@@ -22,10 +23,12 @@ from .validation import Rows, check_labels, check_rows, check_targets, check_wei
 
 __all__ = [
     "Batches",
+    "ClassifierMixin",
     "DivergenceError",
     "EarlyStopping",
     "Estimator",
     "Patience",
+    "RegressorMixin",
     "Rows",
     "Scaler",
     "Snapshot",

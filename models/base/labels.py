@@ -1,34 +1,42 @@
 """Class labels of any dtype, and their positions in `classes_`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from . import rules
+from .validation import as_labels
+
+_NAME_THEM = "name every class in the first call of partial_fit, with classes="
 
 
-def find_classes(labels: Any) -> np.ndarray:
-    """The distinct labels in order, of which there must be at least two."""
-    labels = np.asarray(labels)
-    _refuse_missing(labels)
+def distinct_labels(labels: Any) -> np.ndarray:
+    """The distinct labels in order. None may be missing or fractional."""
+    labels = as_labels(labels)
+    refuse_missing(labels)
     try:
         classes = np.unique(labels)
     except TypeError:
-        kinds = sorted({type(label).__name__ for label in labels.flat})
-        raise ValueError(f"Unknown label type: y mixes {' and '.join(kinds)}; convert the labels to one type") from None
+        require_one_type(plain_labels(labels.ravel()), "y")
+        raise
     if any(isinstance(label, Real) and label % 1 != 0 for label in classes.tolist()):
         raise ValueError("Unknown label type: y is continuous; use a regressor, or pass the labels as strings")
-    if len(classes) < 2:
+    return classes
+
+
+def find_classes(labels: Any) -> np.ndarray:
+    """`distinct_labels`, of which there must be at least two."""
+    if len(classes := distinct_labels(labels)) < 2:
         raise ValueError(f"a classifier needs at least two classes, but got only one class: {classes.tolist()}")
     return classes
 
 
-def encode_labels(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """The position of each label in `classes`, as int64."""
-    _refuse_missing(labels)
-    if labels.dtype.kind == classes.dtype.kind == "M":  # dates in different units are unequal as Python objects
+def encode_labels(labels: np.ndarray, classes: np.ndarray, cure: str = _NAME_THEM) -> np.ndarray:
+    """The position of each label in `classes`, as int64. `cure` is the advice for a label that is not there."""
+    refuse_missing(labels)
+    if labels.dtype.kind == classes.dtype.kind and labels.dtype.kind in "mM":  # times may be in different units
         unit = np.result_type(labels, classes)
         labels, classes = labels.astype(unit), classes.astype(unit)
     positions = {label: i for i, label in enumerate(classes.tolist())}
@@ -36,9 +44,21 @@ def encode_labels(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
         return np.array([positions[label] for label in labels.tolist()], np.int64)
     except KeyError as error:
         raise ValueError(
-            f"y has the label {error.args[0]!r}, which is not among the classes {_listed(classes)}; "
-            "name every class in the first call of partial_fit, with classes="
+            f"y has the label {error.args[0]!r}, which is not among the classes {_listed(classes)}; {cure}"
         ) from None
+
+
+def plain_labels(labels: np.ndarray) -> list[Any]:
+    """As Python values, except times, which `tolist` may turn into integers."""
+    return list(labels) if labels.dtype.kind in "mM" else labels.tolist()
+
+
+def require_one_type(labels: Sequence[Any], what: str) -> None:
+    try:
+        sorted(labels)
+    except TypeError:
+        kinds = " and ".join(sorted({type(label).__name__ for label in labels}))
+        raise ValueError(f"Unknown label type: {what} mixes {kinds}; labels must be of one type that sorts") from None
 
 
 def class_weights(class_weight: Any, classes: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -48,7 +68,7 @@ def class_weights(class_weight: Any, classes: np.ndarray, codes: np.ndarray, wei
     if not isinstance(class_weight, Mapping):
         totals = np.bincount(codes, weights, len(classes))
         return np.divide(totals.mean(), totals, out=np.zeros_like(totals), where=totals > 0)
-    known = classes.tolist()
+    known = plain_labels(classes)
     # A fold may lack a rare class. Only a stray key beside a class that has no weight looks like a misspelling.
     stray = [label for label in class_weight if label not in known]
     if stray and any(label not in class_weight for label in known):
@@ -58,7 +78,7 @@ def class_weights(class_weight: Any, classes: np.ndarray, codes: np.ndarray, wei
     return np.array([class_weight.get(label, 1) for label in known], np.float64)
 
 
-def _refuse_missing(labels: np.ndarray) -> None:
+def refuse_missing(labels: np.ndarray) -> None:
     if labels.dtype.kind == "O":
         # pandas' NA answers a comparison with NA, which is neither true nor false.
         missing = np.array([label is None or str(label == label) != "True" for label in labels.flat])

@@ -1,5 +1,7 @@
 """Checks of tables, targets and weights. Each returns clean arrays, or says where the fault is."""
 
+import datetime
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -9,27 +11,34 @@ from sklearn.utils.validation import check_array, column_or_1d, validate_data
 Rows = Any
 """A 2-d NumPy array of any real dtype, or a SciPy CSR matrix."""
 
+_TIMES = datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64
+_UNIT_CURE = "convert dates and durations to numbers in a unit of your choice, as in t / np.timedelta64(1, 'h')"
+
 
 def check_rows(estimator: Any, X: Any, *, reset: bool, allow_nan: bool = False) -> Rows:
-    """`X` as finite numbers. An array, or a CSR matrix without repeated entries, is not copied.
+    """`read_rows`, where with `reset` the estimator records the columns; without, they must be those it recorded."""
+    named = hasattr(X, "columns")
+    if named:  # a wrong column is best reported by its name
+        _check_column_labels(estimator, list(X.columns), reset)
+        validate_data(estimator, X, reset=reset, skip_check_array=True)
+    rows = read_rows(estimator, X, allow_nan=allow_nan)
+    if not named:
+        validate_data(estimator, rows, reset=reset, skip_check_array=True)
+    return rows
 
-    With `reset` the estimator records the columns; without, they must be those it recorded.
-    """
-    _check_column_order(estimator, X, reset)
-    columns = list(X.columns) if hasattr(X, "columns") else None
-    if np.ma.is_masked(X):
-        X = X.astype(np.float64).filled(np.nan)
-    if not reset and columns is not None:
-        validate_data(estimator, X, reset=False, skip_check_array=True)  # a wrong column is best reported by its name
+
+def read_rows(estimator: Any, X: Any, *, allow_nan: bool = False) -> Rows:
+    """`X` as finite numbers. An array, or a CSR matrix without repeated entries, is not copied."""
+    columns = list(getattr(X, "columns", ()))
+    refuse_repeated(columns)
+    X = _without_sparse_columns(unmasked(X))
     try:
-        rows = check_array(X, "csr", ensure_all_finite=False, estimator=estimator, input_name="X")
+        rows = check_array(X, "csr", dtype=_dtype_for(X), ensure_all_finite=False, estimator=estimator, input_name="X")
         if rows.dtype.kind not in "biuf":
-            rows = _as_numbers(rows)
+            rows = _as_numbers(rows, "X")
     except (ValueError, TypeError):
-        _refuse_text(X, columns)
+        _refuse_cell(X, columns)
         raise
-    if reset or columns is None:
-        validate_data(estimator, rows if columns is None else X, reset=reset, skip_check_array=True)
     if sparse.issparse(rows) and not rows.has_canonical_format:
         rows = rows.copy()
         rows.sum_duplicates()
@@ -40,40 +49,77 @@ def check_rows(estimator: Any, X: Any, *, reset: bool, allow_nan: bool = False) 
 def check_labels(estimator: Any, y: Any, rows: int) -> np.ndarray:
     """One label a row."""
     _require(estimator, y)
-    if isinstance(y, list | tuple) and (plain := np.array(y)).dtype.kind in "Uf" and plain.ndim == 1:
-        # NumPy would turn NaN beside text into "nan", cut an Enum's name short and round huge integers.
-        y = plain if plain.tolist() == list(y) else np.array(y, object)
-    elif hasattr(getattr(y, "dtype", None), "numpy_dtype"):
-        y = y.to_numpy()  # scikit-learn would make floats of pandas' nullable booleans and integers
+    y = y if sparse.issparse(y) else as_labels(y)
+    if y.ndim == 2 and y.shape[1] > 1:
+        raise ValueError(
+            f"{type(estimator).__name__} takes one label a row, so y should be a 1d array, not of shape {y.shape}; "
+            "undo a one-hot encoding with y.argmax(1), or for several labels a row use MultiOutputClassifier"
+        )
     return _check_length(column_or_1d(y, warn=True), "y", rows)
+
+
+def as_labels(y: Any) -> np.ndarray:
+    """`y` as an array that holds each label as it was given, and None for a masked one."""
+    labels = np.asarray(y := unmasked(y, None))
+    # NumPy would turn NaN beside text into "nan", cut an Enum's name short and round huge integers.
+    if isinstance(y, list | tuple) and labels.dtype.kind in "SUf" and labels.ndim == 1 and labels.tolist() != list(y):
+        return np.array(y, object)
+    return labels
 
 
 def check_targets(estimator: Any, y: Any, rows: int) -> np.ndarray:
     """One finite number, or one row of them, for each row; as float64."""
     _require(estimator, y)
     try:
-        y = check_array(y, ensure_2d=False, dtype=np.float64, ensure_all_finite=False, input_name="y")
+        y = y if sparse.issparse(y) else _as_floats(y, "it")
+        y = check_array(y, ensure_2d=False, ensure_all_finite=False, input_name="y")
     except ValueError as error:
         raise ValueError(f"y must hold numbers for {type(estimator).__name__}: {error}") from None
     _check_finite(y.reshape(len(y), -1), "y")
     return _check_length(y, "y", rows)
 
 
-def check_weights(sample_weight: Any, rows: int) -> np.ndarray:
-    """One finite weight of at least 0 for each row, as a new float64 array. None weighs all rows alike."""
-    weights = np.array(np.asarray(1 if sample_weight is None else sample_weight), np.float64)
+def check_weights(sample_weight: Any, rows: int, *, partial: bool = False) -> np.ndarray:
+    """One finite weight of at least 0 for each row, as a new float64 array. None weighs all rows alike.
+
+    Only the weights of a `partial` batch, beside which there are other rows, may all be 0.
+    """
+    weights = np.array(_as_floats(1 if sample_weight is None else sample_weight, "sample_weight"))
     if weights.ndim > 1:
         raise ValueError(f"sample_weight must hold one number a row, not shape {weights.shape}")
     weights = _check_length(weights, "sample_weight", rows) if weights.ndim else np.full(rows, weights)
     if (wrong := np.flatnonzero(~np.isfinite(weights) | (weights < 0))).size:
         raise ValueError(f"sample_weight must be finite and not negative, but is {weights[wrong[0]]} in row {wrong[0]}")
-    if not weights.any():
+    if not (partial or weights.any()):
         raise ValueError("sample_weight is zero in every row, so there is nothing to learn from")
     return weights
 
 
+def unmasked(values: Any, filler: float | None = np.nan) -> Any:
+    """A masked array, or a list of such rows or cells, with `filler` in the gaps. Anything else stays as it is."""
+    if isinstance(values, list | tuple) and any(map(np.ma.isMaskedArray, values)):
+        return [unmasked(item, filler) for item in values]
+    if not np.ma.is_masked(values):
+        return np.ma.getdata(values) if np.ma.isMaskedArray(values) else values
+    cells = values.data if values.dtype.kind in "biuf" else values.data.astype(object)
+    return np.where(values.mask, np.array(filler), cells)[()]
+
+
+def refuse_repeated(names: list[Any]) -> None:
+    if len(set(names)) < len(names):
+        name, count = Counter(names).most_common(1)[0]
+        raise ValueError(
+            f"the names of features must be unique, but {name!r} occurs {count} times; rename or drop them"
+        )
+
+
 def is_pandas_na(value: Any) -> bool:
     return type(value).__name__ == "NAType"
+
+
+def is_time(value: Any) -> bool:
+    """Whether it is a date or a duration. NumPy would read one as a count of ticks, whatever their unit."""
+    return isinstance(value, _TIMES)
 
 
 def is_reordered(table: Any, names: Any) -> bool:
@@ -93,37 +139,75 @@ def _check_length(values: np.ndarray, name: str, rows: int) -> np.ndarray:
     return values
 
 
-def _check_column_order(estimator: Any, X: Any, reset: bool) -> None:
-    """scikit-learn compares column names only if they are strings; this does it for the others."""
-    labels = getattr(X, "columns", ())
-    labels = [] if all(isinstance(label, str) for label in labels) else [str(label) for label in labels]
+def _check_column_labels(estimator: Any, columns: list[Any], reset: bool) -> None:
+    """scikit-learn compares column names only if all are strings; this does it for the others."""
+    labels, are_strings = list(map(str, columns)), all(isinstance(label, str) for label in columns)
     if reset:
-        vars(estimator).pop("column_labels_", None)
-        if labels:
+        if not are_strings:
             estimator.column_labels_ = labels
-    elif labels != (known := getattr(estimator, "column_labels_", labels)) and sorted(labels) == sorted(known):
-        raise ValueError(f"the columns of X must be in the same order as they were in fit, which began {known[:5]}")
+        return
+    known = getattr(estimator, "column_labels_", None)
+    if known is None and not are_strings:
+        known = getattr(estimator, "feature_names_in_", None)
+    if known is None or labels == (known := list(known)):
+        return
+    # Beside strings, the numbers that pandas gives to the columns of an array count as no names.
+    numbers = list(map(str, range(len(known))))
+    if (known == numbers and are_strings) or (labels == numbers and not hasattr(estimator, "column_labels_")):
+        return
+    raise ValueError(
+        f"X must have the columns that {type(estimator).__name__} was fitted on, in the same order: "
+        f"those began {known[:5]}, and these begin {labels[:5]}"
+    )
 
 
-def _as_numbers(rows: np.ndarray) -> np.ndarray:
-    if rows.dtype.kind != "O":
-        raise ValueError(f"X must hold numbers, not {rows.dtype}; convert it first")
-    return rows.astype(np.float64)
+def _without_sparse_columns(X: Any) -> Any:
+    """A frame with pandas' sparse columns, as a SciPy matrix if all that they leave out is 0, and else as an array."""
+    fills = [getattr(dtype, "fill_value", None) for dtype in X.dtypes] if hasattr(X, "columns") else []
+    if all(fill is None for fill in fills):
+        return X
+    if all(not is_pandas_na(fill) and fill == 0 for fill in fills):
+        return X.sparse.to_coo()
+    return np.column_stack([np.asarray(X[name]) for name in X.columns])
 
 
-def _refuse_text(X: Any, columns: list[Any] | None) -> None:
-    """Name the first cell of `X` that holds text, a date or pandas' NA, if it is a table and there is one."""
+def _dtype_for(X: Any) -> str | None:
+    """Objects are left for `_as_numbers`, which looks at them first."""
+    dtypes = X.dtypes if hasattr(X, "columns") else [getattr(X, "dtype", None)]
+    return None if any(getattr(dtype, "kind", None) == "O" for dtype in dtypes) else "numeric"
+
+
+def _as_numbers(values: np.ndarray, name: str) -> np.ndarray:
+    cell_types = set(map(type, values.flat)) if values.dtype == object else {values.dtype.type}
+    if any(issubclass(kind, _TIMES) for kind in cell_types):
+        raise ValueError(f"{name} holds times; {_UNIT_CURE}")
+    if values.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported, but {name} is complex")
+    return values.astype(np.float64, copy=False)
+
+
+def _as_floats(values: Any, name: str) -> np.ndarray:
+    """Any column or table as float64, with NaN for all that is missing."""
+    values = np.asarray(unmasked(values))
+    if values.dtype == object:
+        values = np.where(np.vectorize(is_pandas_na, [bool])(values), np.nan, values)
+    return _as_numbers(values, name)
+
+
+def _refuse_cell(X: Any, columns: list[Any]) -> None:
+    """Name the first cell of `X` that holds text, a time or pandas' NA, if it is a table and there is one."""
     try:
-        table = np.asarray(X, object)
+        table = X if isinstance(X, np.ndarray) else np.asarray(X, object)
     except (ValueError, TypeError):
         return
     for (row, column), cell in np.ndenumerate(table if table.ndim == 2 else np.empty((0, 0))):
         if is_pandas_na(cell):
             raise ValueError(f"Input X contains NaN in {_place(row, column, columns)}, as pandas' NA") from None
-        if hasattr(cell, "isoformat") or (isinstance(cell, str) and not _reads_as_number(cell)):
+        if is_time(cell) or (isinstance(cell, str) and not _reads_as_number(cell)):
+            cure = "correct the value, or encode the column first (categories with OneHotEncoder)"
             raise ValueError(
                 f"X must hold numbers, but has {str(cell)[:50]!r} in {_place(row, column, columns)}; "
-                "correct the value, or encode the column first (categories with OneHotEncoder)"
+                + (_UNIT_CURE if is_time(cell) else cure)
             ) from None
 
 

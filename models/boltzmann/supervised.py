@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
-from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.base import MultiOutputMixin
 from sklearn.utils.validation import check_is_fitted
 
 import graphdl as gd
@@ -18,6 +18,7 @@ from graphdl.random import Generator
 
 from .. import base
 from ..base import Batches, EarlyStopping, Rows, check_rows, map_rows, rules
+from ..base.scores import ClassifierMixin, RegressorMixin
 from ..feedforward.network import OPTIMIZERS
 from .common import RATE
 from .dbn import DBN

@@ -6,12 +6,13 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.base import MultiOutputMixin
 from sklearn.utils.metaestimators import available_if
 
 import graphdl as gd
 
 from ..base import check_labels, check_targets, check_weights, class_weights, encode_labels, find_classes, rules
+from ..base.scores import ClassifierMixin, RegressorMixin
 from .fitting import FeedForward
 from .network import ACTIVATIONS
 
@@ -38,7 +39,11 @@ class Classifier(ClassifierMixin, FeedForward):
         return self._fit(X, y, sample_weight, partial=True, classes=classes)
 
     def _prepare(self, y: Any, sample_weight: Any, rows: int, fresh: bool, **options: Any) -> tuple[Any, np.ndarray]:
-        y, weights, classes = check_labels(self, y, rows), check_weights(sample_weight, rows), options.get("classes")
+        y, weights, classes = (
+            check_labels(self, y, rows),
+            check_weights(sample_weight, rows, partial=True),
+            options.get("classes"),
+        )
         if fresh:
             self.classes_ = find_classes(y if classes is None else classes)
         elif classes is not None and find_classes(classes).tolist() != self.classes_.tolist():
@@ -155,7 +160,7 @@ class MLPRegressor(MultiOutputMixin, RegressorMixin, MLP):
             self.n_outputs_: int = y.shape[1]
         elif y.shape[1] != self.n_outputs_:
             raise ValueError(f"y has {y.shape[1]} columns, but had {self.n_outputs_} when training began")
-        return y, check_weights(sample_weight, rows)
+        return y, check_weights(sample_weight, rows, partial=True)
 
     def predict(self, X: Any) -> np.ndarray:
         """One value a row, or with several targets one column for each."""

@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 import graphdl as gd
 
-from ..base import Batches, EarlyStopping, Estimator, Rows, check_rows, hold_out, map_rows, rules, warn
+from ..base import Batches, EarlyStopping, Estimator, Rows, check_rows, check_weights, hold_out, map_rows, rules, warn
 from .network import OPTIMIZERS, Learner, Network
 
 
@@ -81,6 +81,7 @@ class FeedForward(Estimator, ABC):
     def _fit(self, X: Any, y: Any, sample_weight: Any, partial: bool, **options: Any) -> Self:
         with self._fitting(resume=partial) as fresh:
             X = check_rows(self, X, reset=fresh)
+            sample_weight = check_weights(sample_weight, X.shape[0], partial=partial)
             y, weights = self._prepare(y, sample_weight, X.shape[0], fresh, **options)
             if fresh:
                 self.n_samples_seen_ = 0

@@ -7,13 +7,13 @@ from itertools import chain, pairwise
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 import graphdl as gd
 from graphdl import nn
 
 from ..base import check_labels, check_weights, encode_labels, find_classes, rules
+from ..base.scores import ClassifierMixin
 from .corpus import Corpus
 from .fitting import RowClassifier, WordModel
 from .forest import Forest

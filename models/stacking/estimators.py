@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
-from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 import graphdl as gd
 
 from ..base import check_labels, check_targets, encode_labels, find_classes, rules
+from ..base.scores import accuracy, r_squared
 from . import calibration, intake
 from .blocks import Coding
 from .metrics import ndcg, ranking_error
@@ -89,8 +89,7 @@ class DSNClassifier(ClassifierMixin, _Pointwise):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of rows that get their label."""
-        labels, y, sample_weight = self._predictions_beside(X, y, sample_weight)
-        return float(accuracy_score(y, labels, sample_weight=sample_weight))
+        return accuracy(self, *self._predictions_beside(X, y, sample_weight))
 
 
 class _Real(RegressorMixin, DeepStackingNetwork):
@@ -110,8 +109,7 @@ class _Real(RegressorMixin, DeepStackingNetwork):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R^2, averaged over the targets."""
-        values, y, sample_weight = self._predictions_beside(X, y, sample_weight)
-        return float(r2_score(y, values, sample_weight=sample_weight))
+        return r_squared(self, *self._predictions_beside(X, y, sample_weight))
 
 
 class DSNRegressor(MultiOutputMixin, _Real, _Pointwise):

@@ -45,8 +45,7 @@ def _check_remotely(kind: Any, X: Any, *columns: Any) -> Chunk:
 def _check(model: Any, X: Rows, y: Any, sample_weight: Any, qid: Any) -> Chunk:
     rows = X.shape[0]
     y = model._check_y(y, rows)
-    unweighted = sample_weight is not None and not np.asarray(sample_weight).any()
-    weights = np.zeros(rows) if unweighted else check_weights(sample_weight, rows)
+    weights = check_weights(sample_weight, rows, partial=True)
     if qid is not None:
         qid = check_queries(qid, rows)
         if (y < 0).any():

@@ -1,17 +1,22 @@
 """What every estimator of graphdl.models must do. A new one is found and checked without being listed here."""
 
 import copy
+import datetime
+import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from inspect import signature
+from unittest import SkipTest
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
-from sklearn.base import clone, is_classifier
+from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import get_tags
-from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, check_estimator
+from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, estimator_checks_generator
+from sklearn.utils.validation import has_fit_parameter
 
 from graphdl import models
 from support.estimators import KINDS, assert_close, each, fitted, outputs, sample, small, takes_tables, version_1_file
@@ -19,8 +24,12 @@ from support.settings import CHECK_ARGUMENTS
 
 pytestmark = pytest.mark.gpu
 
-# scikit-learn's SGDClassifier, SGDRegressor and Perceptron are exempt from the same two.
-EXEMPT = {"check_sample_weight_equivalence_on_dense_data", "check_sample_weight_equivalence_on_sparse_data"}
+# A row of weight 2 and a repeated row fall into different minibatches, as in scikit-learn's SGD estimators.
+MINIBATCHES = {"DBNClassifier", "DBNRegressor", "HedgeClassifier", "LinearClassifier", "MLPClassifier", "MLPRegressor"}
+WEIGHT_CHECKS = {"check_sample_weight_equivalence_on_dense_data", "check_sample_weight_equivalence_on_sparse_data"}
+
+# The checks that ask for a good fit always run at the defaults. The others do with CHECK_DEFAULTS=1, which is slow.
+QUALITY_CHECKS = {"check_classifiers_train", "check_regressors_train", "check_class_weight_classifiers"}
 
 
 def test_every_estimator_is_exported_and_loadable():
@@ -30,11 +39,20 @@ def test_every_estimator_is_exported_and_loadable():
 @each(lambda model: get_tags(model).input_tags.two_d_array)
 @pytest.mark.filterwarnings("ignore")
 def test_scikit_learn_checks(kind):
-    model = kind(**CHECK_ARGUMENTS.get(kind.__name__, {}))
-    exempt = dict.fromkeys(EXEMPT, "a weighted row and a repeated row fall into different minibatches")
-    results = check_estimator(model, expected_failed_checks=exempt, on_fail=None)
-    assert len(results) > 30
-    assert not {result["check_name"]: result["exception"] for result in results if result["status"] == "failed"}
+    default, quick = kind(), kind(**{} if os.environ.get("CHECK_DEFAULTS") else CHECK_ARGUMENTS.get(kind.__name__, {}))
+    checks, failures = [check for _, check in estimator_checks_generator(default)], {}
+    assert len(checks) > 30
+    for check in checks:
+        name = check.func.__name__
+        if name in WEIGHT_CHECKS and kind.__name__ in MINIBATCHES:
+            continue
+        try:
+            check(clone(default if name in QUALITY_CHECKS and not check.keywords else quick))
+        except SkipTest:
+            pass
+        except Exception as error:
+            failures[name] = error
+    assert not failures
 
 
 @each(takes_tables)
@@ -120,6 +138,61 @@ def test_bad_input_is_named_and_loses_nothing(kind):
     with pytest.raises(ValueError, match="same order"):
         outputs(model, table[table.columns[::-1]])
     assert_close(outputs(model, table), before, 0)
+
+
+@each(lambda model: takes_tables(model) and (is_classifier(model) or is_regressor(model)))
+def test_what_lies_under_a_mask_is_neither_learned_nor_scored(kind):
+    model, X, y = fitted(kind)
+    gaps = np.arange(len(X)) == 4
+    calls = [getattr(model, name) for name in ("fit", "partial_fit", "score") if hasattr(model, name)]
+    for call in calls:
+        for hidden in np.ma.array(y, mask=gaps), list(np.ma.array(y, mask=gaps)):
+            with pytest.raises(ValueError, match="row 4"):
+                call(X, hidden)
+        if has_fit_parameter(model, "sample_weight"):
+            with pytest.raises(ValueError, match="row 4"):
+                call(X, y, sample_weight=np.ma.array(np.ones(len(X)), mask=gaps))
+    assert model.score(X, np.ma.array(y)) == model.score(X, y)
+
+
+@each(lambda model: takes_tables(model) and is_regressor(model))
+def test_times_are_not_read_as_ticks(kind):
+    model, X, y = fitted(kind)
+    durations = pd.Series(pd.to_timedelta(y, unit="h"))
+    for times in durations, durations.to_numpy("m8[ns]"), list(durations.to_numpy()), pd.Timestamp(0) + durations:
+        for call in model.fit, model.score:
+            with pytest.raises(ValueError, match=f"{kind.__name__}.*unit of your choice"):
+                call(X, times)
+
+
+@each(lambda model: takes_tables(model) and is_classifier(model))
+def test_labels_that_fit_takes_can_be_scored(kind):
+    X, codes = sample(kind)[0], np.arange(30) % 3 // 2
+    forms = [
+        pd.Series([datetime.date(2020, 1, 1), datetime.date(2021, 1, 1)]),
+        pd.Series(pd.to_datetime(["2020", "2021"], utc=True)),
+        pd.Series(pd.to_timedelta([1, 2], unit="h")),
+        pd.cut(pd.Series([0.0, 1.0]), 2),
+        pd.Series([3, 4], dtype=object),
+        pd.Series([b"a", b"b"]),
+        pd.Series([False, True], dtype="boolean"),
+        pd.Series([2**53, 2**53 + 1], dtype="Int64").astype("category"),
+    ]
+    expected = small(kind).fit(X, codes).score(X, codes)
+    for labels in forms:
+        model = small(kind).fit(X, labels.iloc[codes])
+        assert model.score(X, labels.iloc[codes]) == expected
+    with pytest.raises(ValueError, match="mixes int and str"):
+        model.score(X, codes.astype(str))
+    with pytest.raises(ValueError, match=f"{kind.__name__} takes one label a row"):
+        model.fit(X, np.eye(2)[codes])
+
+
+@each(lambda model: hasattr(model, "partial_fit") and "sample_weight" in signature(model.partial_fit).parameters)
+def test_a_batch_of_weight_zero_teaches_nothing(kind):
+    model, X, y = fitted(kind)
+    before = outputs(model, X)
+    assert_close(outputs(model.partial_fit(X[:3], y[:3], sample_weight=[0, 0, 0]), X), before, 0)
 
 
 @each(lambda model: takes_tables(model) and is_classifier(model) and hasattr(model, "partial_fit"))

@@ -1,0 +1,33 @@
+"""`score` for classifiers and regressors. It reads y and the weights as `fit` does."""
+
+from typing import Any
+
+import numpy as np
+import sklearn.base
+from sklearn.metrics import r2_score
+
+from .labels import distinct_labels, plain_labels, require_one_type
+from .validation import check_labels, check_targets, check_weights
+
+
+def accuracy(estimator: Any, predicted: np.ndarray, y: Any, sample_weight: Any) -> float:
+    y, weights = check_labels(estimator, y, len(predicted)), check_weights(sample_weight, len(predicted))
+    require_one_type([*plain_labels(distinct_labels(y)), *plain_labels(predicted[:1])], "y with the classes of fit")
+    return float(np.average(predicted == y, weights=weights))
+
+
+def r_squared(estimator: Any, predicted: np.ndarray, y: Any, sample_weight: Any) -> float:
+    y, weights = check_targets(estimator, y, len(predicted)), check_weights(sample_weight, len(predicted))
+    return float(r2_score(y, predicted, sample_weight=weights))
+
+
+class ClassifierMixin(sklearn.base.ClassifierMixin):
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of rows that get their label."""
+        return accuracy(self, self.predict(X), y, sample_weight)
+
+
+class RegressorMixin(sklearn.base.RegressorMixin):
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R^2, averaged over the targets."""
+        return r_squared(self, self.predict(X), y, sample_weight)
