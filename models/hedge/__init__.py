@@ -1,6 +1,6 @@
 """Hedge backpropagation: a neural classifier for streams. See docs/hedge.md."""
 
-from .classifier import HedgeClassifier
+from .estimator import HedgeClassifier
 from .history import AlphaHistory
 from .plots import plot_alpha
 

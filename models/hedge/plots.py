@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .classifier import HedgeClassifier
+from .estimator import HedgeClassifier
 
 
 def plot_alpha(model: HedgeClassifier, ax: Any = None) -> Any:

@@ -12,6 +12,7 @@ Updates = dict[gd.Variable, gd.Tensor]
 _LARGEST = 1e150  # its square is still finite
 _OUTLIER = 10.0
 _GENERATION = 5000.0
+_FLOAT64_NOISE, _FLOAT32_NOISE = 1e-13, 5e-7
 
 
 class Standardizer(nn.Module):
@@ -30,7 +31,8 @@ class Standardizer(nn.Module):
         """`x` scaled by the statistics of itself and the `events` before it. Several rows do not see each other."""
         _, mean, variance, presence = self._including(x[..., None, :], events)
         mean, variance, presence = mean[..., 0, :], variance[..., 0, :], presence[..., 0, :]
-        z = gd.where(variance > 0, (gd.clip(x, -_LARGEST, _LARGEST) - mean) / gd.sqrt(variance), 0)
+        deviation, spread = gd.clip(x, -_LARGEST, _LARGEST) - mean, gd.sqrt(variance)
+        z = gd.where((variance > 0) & ~self._is_rounding(x, gd.maximum(abs(deviation), spread)), deviation / spread, 0)
         # A word or category that is only ever named with the value 1 has no z-score: its presence is the signal.
         z = gd.where(gd.isnan(x), 0, gd.clip(z + (1 - presence), -self.clip, self.clip))
         # One learning rate suits narrow and wide events only if their lengths are alike.
@@ -43,6 +45,17 @@ class Standardizer(nn.Module):
         moments = zip((self.count, self.mean, self.variance), (count, mean, variance))
         updates = {old: gd.where(ripe, gd.where(in_use, new[1], 0), new) for old, new in moments}
         return updates | {self.presence: presence[0]}
+
+    def scale(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and 1 / standard deviation now in use; 0 for a feature that has been constant."""
+        mean, spread = self.mean.numpy()[0], np.sqrt(self.variance.numpy()[0])
+        return mean, np.divide(1, spread, np.zeros_like(spread), where=spread > _FLOAT64_NOISE * abs(mean))
+
+    def _is_rounding(self, x: gd.Tensor, distance: gd.Tensor) -> gd.Tensor:
+        """Whether a `distance` from the mean is noise. Unix times vary as little, but in digits that float32 lacks."""
+        size = abs(self.mean[0])
+        has_been_constant = (self.count[0] > 1) & (gd.sqrt(self.variance[0]) <= _FLOAT64_NOISE * size)
+        return (distance < _FLOAT32_NOISE * size) & (has_been_constant | (gd.astype(x, gd.float32) == x))
 
     def _including(self, x: gd.Tensor, events: gd.Tensor) -> tuple[gd.Tensor, ...]:
         present = ~gd.isnan(x)

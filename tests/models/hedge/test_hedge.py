@@ -220,6 +220,9 @@ def test_a_model_of_arrays_refuses_what_it_cannot_place():
         ({"a": [1, 2]}, 0, 1, "feature 'a' must be a number"),
         ({"a": 10**400}, 0, 1, "feature 'a' must be a number"),
         ({"new": 1, "newer": -np.inf}, 9, 1, "feature 'newer' is infinite"),
+        ({"a": np.timedelta64(5, "ns")}, 0, 1, "feature 'a' must be a number"),
+        ({"a": 1, "b": np.datetime64("NaT", "ns"), "c": 0}, 0, 1, "feature 'b' must be a number"),
+        (pd.Series([1.0, 2.0], ["a", "a"]), 0, 1, "'a' occurs 2 times"),
         ("text", 0, 1, "an event is a dict"),
         ({"new": 1}, None, 1, "no label"),
         ({"a": 1}, np.nan, 1, "no label"),
@@ -279,7 +282,7 @@ def test_a_very_heavy_event_makes_a_bounded_step():
     for w in (1, 1e6):
         model = copy.deepcopy(base)
         model.learn_one(X[0], (y[0] + 1) % 3, w)
-        moves.append((model._network.heads[0].bias - base._network.heads[0].bias).numpy())
+        moves.append((model._learner.network.heads[0].bias - base._learner.network.heads[0].bias).numpy())
     np.testing.assert_allclose(moves[1], 10 * moves[0], atol=1e-5)
 
 
@@ -300,7 +303,7 @@ def test_settings_change_on_a_live_model(trained):
     by_attribute.set_params(learning_rate=1e-30, beta=1, smoothing=0).learn_one({"a": 9}, 1)
     np.testing.assert_allclose(by_attribute.alpha_, alpha)
     assert state(by_attribute)[0]["heads.0.weight"] == state(by_table)[0]["heads.0.weight"]
-    assert by_attribute._step.compilations == 1
+    assert by_attribute._runner.step.compilations == 1
     for change, message in (({"learning_rate": -1}, "learning_rate must"), ({"clip": 3}, "clip was 4")):
         with pytest.raises(ValueError, match=message):
             copy.deepcopy(trained).set_params(**change).learn_one({"a": 1}, 0)
@@ -350,3 +353,48 @@ def test_in_a_river_pipeline():
     assert min(scores.get()) > 0.9 and report["Memory"] > 0
     assert fresh["HedgeClassifier"].beta == 0.5 and fresh.predict_one(events[0][0]) is None
     assert evaluate.progressive_val_score(events, small(), metrics.LogLoss(), delay=5).get() < 1
+
+
+def test_a_river_wrapper_clones_it_untrained():
+    pytest.importorskip("river")
+    from river import multiclass
+
+    wrapper = multiclass.OneVsRestClassifier(small(hidden_layer_sizes=()))
+    wrapper.classifier.learn_one({"a": 1}, True)
+    twin = wrapper.clone().classifier
+    assert twin.predict_one({"a": 1}) is None and twin.get_params() == wrapper.classifier.get_params()
+
+
+@pytest.mark.cpu_only
+def test_rivers_own_checks():
+    model = small(hidden_layer_sizes=(4,))
+    on_the_last_stream = {check.__name__: check for check in pytest.importorskip("river.checks").yield_checks(model)}
+    assert len(on_the_last_stream) > 25 and not model._unit_test_skips()
+    for check in on_the_last_stream.values():
+        check(model.clone())
+
+
+def test_frames_whose_columns_come_and_go_equal_their_events():
+    X, y = stream(60)
+    table, many, one = pd.DataFrame(X, range(100, 160), list("cab")), small(), small()
+    assert many.predict_many(table).tolist() == [None] * 60 and many.predict_proba_many(table).shape == (60, 0)
+    for start, columns in zip(range(0, 60, 20), ["ca", "bac", "b"]):
+        part, labels = table.iloc[start : start + 20][list(columns)], y[start : start + 20]
+        many.learn_many(part, pd.Series(labels))
+        replay(one, part.to_dict("records"), labels.tolist())
+    assert state(many) == state(one)
+    assert many.predict_many(table).to_dict() == {i: one.predict_one(x) for i, x in table.iterrows()}
+    assert many.predict_proba_many(table).iloc[0].to_dict() == one.predict_proba_one(table.iloc[0])
+
+
+def test_rounding_of_a_constant_feature_is_no_news():
+    X, y = stream()
+    shares = np.random.default_rng(1).dirichlet([1, 1, 1], len(X)).sum(1)
+    for column, later in (np.full(len(X), 0.1), np.float32(0.1)), (shares, 1 - 1e-9):
+        model, rounded = small().partial_fit(np.c_[X, column], y), np.c_[X, np.full(len(X), later)]
+        np.testing.assert_array_equal(model.predict_proba(rounded), model.predict_proba(np.c_[X, column]))
+    first, second = (small().partial_fit(np.c_[X, X[:, 0] * 0 + 0.1], y) for _ in range(2))
+    np.testing.assert_array_equal(
+        first.test_then_train(np.c_[X, X[:, 0] * 0 + np.float32(0.1)], y, proba=True),
+        second.test_then_train(np.c_[X, X[:, 0] * 0 + 0.1], y, proba=True),
+    )

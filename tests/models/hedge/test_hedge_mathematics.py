@@ -6,19 +6,21 @@ from scipy.special import log_softmax, logsumexp, softmax
 
 import graphdl as gd
 from graphdl.models.hedge.history import WINDOWS, AlphaLog
-from graphdl.models.hedge.network import LOSS_SCALINGS, HedgeNetwork, Settings, hedge_rule
+from graphdl.models.hedge.learning import Learner, initial_layers
+from graphdl.models.hedge.model import LOSS_SCALINGS, HedgeNetwork, Settings, hedge_rule
 from graphdl.models.hedge.standardizer import Standardizer
 
 SIZES, CLASSES = (4, 6, 5, 6), 3
 
 
 def network(input_head=True, loss_scaling="raw"):
-    options = {"input_head": input_head, "loss_scaling": loss_scaling, "clip": None, "init": "glorot"}
-    net = HedgeNetwork(SIZES, CLASSES, gd.random.Generator(1), **options, dtype="float64")
-    net.known.assign(True)
-    for layer in net.layers:
-        layer.bias.assign(0.1)  # off the kink, where a layer that is all zero would put the next
-    return net
+    layers, heads = initial_layers(SIZES, CLASSES, input_head, "glorot", None, gd.random.Generator(1))
+    for part in layers + heads:
+        part.weight = gd.Variable(part.weight.numpy().astype(np.float64))
+        part.bias = gd.Variable(np.full(part.out_features, 0.1))  # off the kink, where a dead layer would put the next
+    learner = Learner(HedgeNetwork(layers, heads, loss_scaling), None)
+    learner.known.assign(True)
+    return learner
 
 
 def stream(rows):
@@ -27,11 +29,14 @@ def stream(rows):
 
 
 def event(x, y, learning_rate=0.1, input_boost=0, beta=0.8, floor=0):
-    return np.array([*x, y, 1, *Settings(learning_rate, input_boost, beta, floor, 0)], np.float64)
+    return np.array([*x, y, 1, 0, *Settings(learning_rate, input_boost, beta, floor)], np.float64)
 
 
 def arrays(net):
-    return [[[part.weight.numpy(), part.bias.numpy()] for part in parts] for parts in (net.layers, net.heads)]
+    return [
+        [[part.weight.numpy(), part.bias.numpy()] for part in parts]
+        for parts in (net.network.layers, net.network.heads)
+    ]
 
 
 def flat(layers, heads):
@@ -47,7 +52,7 @@ def forward(layers, heads, x):
 
 
 def alpha_of(net):
-    return np.exp(net.log_alpha.numpy())
+    return np.exp(net.network.log_alpha.numpy())
 
 
 def trace(net, rows, **settings):
@@ -62,8 +67,8 @@ def trace(net, rows, **settings):
 @pytest.mark.parametrize("input_head", [True, False])
 def test_a_step_follows_central_differences_of_the_weighted_loss(run, input_head):
     net, x = network(input_head), stream(1)[0][0]
-    alpha = softmax(np.arange(len(net.heads), dtype=float))
-    net.log_alpha.assign(np.log(alpha))
+    alpha = softmax(np.arange(len(net.network.heads), dtype=float))
+    net.network.log_alpha.assign(np.log(alpha))
     before = arrays(net)
     prediction = run(net.step)(event(x, 1, learning_rate=1)).numpy()
     np.testing.assert_allclose(prediction, alpha @ np.exp(forward(*before, x)[1]), atol=1e-14)
@@ -78,7 +83,7 @@ def test_a_step_follows_central_differences_of_the_weighted_loss(run, input_head
 
 def test_alpha_frozen_on_one_head_is_plain_descent_at_that_depth():
     net = network()
-    net.log_alpha.assign(np.array([-np.inf, -np.inf, 0, -np.inf]))
+    net.network.log_alpha.assign(np.array([-np.inf, -np.inf, 0, -np.inf]))
     layers, heads = arrays(net)
     plain = [*layers[:2], heads[2]]
     for x, y in zip(*stream(40)):

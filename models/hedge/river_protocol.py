@@ -1,0 +1,33 @@
+"""What makes an estimator a classifier for river's pipelines, wrappers and checks. river is optional.
+
+scikit-learn's checks refuse any subclass of river's `Estimator`, for its `_more_tags`. So this class inherits from
+river's `Base` alone, and defines the hooks that river lets a classifier override.
+"""
+
+import copy
+from typing import Any
+
+try:
+    from river.base import Base, MiniBatchClassifier
+except ImportError:
+    Base, MiniBatchClassifier = object, None  # type: ignore[assignment, misc]
+
+
+class RiverClassifier(Base):
+    _supervised = _multiclass = True
+    _tags: set[str] = set()
+
+    def _unit_test_skips(self) -> set[str]:
+        return set()
+
+    def __str__(self) -> str:
+        return repr(self)
+
+    def clone(self: Any, new_params: dict[str, Any] | None = None, include_attributes: bool = False) -> Any:
+        """An untrained model with the same arguments, or with `include_attributes` a full copy."""
+        model = copy.deepcopy(self) if include_attributes else type(self)(**copy.deepcopy(self.get_params()))
+        return model.set_params(**new_params or {})
+
+
+if MiniBatchClassifier is not None:
+    MiniBatchClassifier.register(RiverClassifier)
