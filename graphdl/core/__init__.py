@@ -7,7 +7,7 @@ from .context import modes, no_grad, using
 from .dispatch import Converters, apply, asarray
 from .leaves import conform, from_dlpack, get_grad, is_leaf, set_grad
 from .lifting import placeholders_exist, track_placeholder, value_of
-from .numbers import as_operator, as_unary_operator, is_number, traced_float
+from .numbers import as_number, as_operator, as_unary_operator, is_number, traced_float
 from .pieces import Pieces, Window
 from .placement import default_device, device
 from .recording import (
@@ -41,6 +41,7 @@ __all__ = [
     "Variable",
     "Window",
     "apply",
+    "as_number",
     "as_operator",
     "as_unary_operator",
     "asarray",

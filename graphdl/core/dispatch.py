@@ -20,6 +20,7 @@ from .tape import NUMBERS, Record
 from .tensor import Operand, Tensor
 
 _HOST_DATA = frozenset({np.ndarray, list, tuple, *NUMBERS})
+_NOT_PLAIN_DATA = SYMBOLIC | WEAK
 
 
 def apply(op: Op, *operands: Operand, **attrs: Any) -> Any:
@@ -36,8 +37,11 @@ def apply(op: Op, *operands: Operand, **attrs: Any) -> Any:
         values.append(x._value)
         flags |= x._flags
 
-    if flags & SYMBOLIC:
-        return _one_or_all(record(op, inputs, attrs, add_node(op, inputs, attrs).outputs))
+    if flags & _NOT_PLAIN_DATA:
+        if flags & SYMBOLIC:
+            return _one_or_all(record(op, inputs, attrs, add_node(op, inputs, attrs).outputs))
+        if op.signature:
+            return apply(op, *map(_number_if_weak, inputs), **attrs)
 
     kernel = cpu_kernels[op.name]
     if accelerators:
@@ -57,6 +61,10 @@ def apply(op: Op, *operands: Operand, **attrs: Any) -> Any:
     if flags & GRADIENT_STATE == GRAD and op.rules and modes.recording and result.dtype.kind == "f":
         return Tensor(result, flags & ~WEAK, Record(op, inputs, attrs, (result,), flags))
     return record(op, inputs, attrs, (result,))[0]
+
+
+def _number_if_weak(x: Any) -> Any:
+    return x._value.item() if type(x) is Tensor and x._flags & WEAK else x
 
 
 def _one_or_all(results: list[Tensor]) -> Any:

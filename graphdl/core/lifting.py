@@ -11,7 +11,7 @@ import numpy as np
 from ..base import dtypes
 from ..base.errors import TraceError, located
 from ..devices.arrays import device_of, moved
-from ..node import VARIABLE, Node, Op, Shape, Value, broadcast, cast, constant, leaf, make_node
+from ..node import VARIABLE, Node, Op, Shape, Value, broadcast, cast, constant, leaf, make, make_node
 from .context import modes
 from .flags import PLACED, STATEFUL, SYMBOLIC, WEAK
 from .tape import ALIAS, NUMBERS, Record
@@ -100,11 +100,14 @@ def add_node(op: Op, inputs: Sequence[Any], attrs: dict[str, Any], convert: Call
     values = [x if type(x) in NUMBERS else convert(x) for x in inputs]
     try:
         if op.signature:
-            kinds = [_promotion_kind(x) for x in inputs]
+            signature = _signature(op, inputs, attrs)
+            for x, value, dtype in zip(inputs, values, signature):
+                if _is_weak_int(x) and dtype.kind in "iu" and dtype != x.dtype and convert is not stand_in:
+                    _check_fits(value, dtype)
             shape = _broadcast_shape([x.shape for x in values if type(x) is Value])
             values = [
                 broadcast(cast(value, dtype) if type(value) is Value else constant(value, dtype), shape)
-                for value, dtype in zip(values, op.signature(*kinds, **attrs))
+                for value, dtype in zip(values, signature)
             ]
         node = make_node(op.name, *values, **attrs)
     except (ValueError, TypeError, OverflowError) as error:
@@ -124,7 +127,33 @@ def _broadcast_shape(shapes: list[Shape]) -> Shape:
         ) from None
 
 
+def _signature(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Sequence[Any]:
+    """The dtypes of the operands and the result of an element-wise op."""
+    assert op.signature
+    kinds = [_promotion_kind(x) for x in inputs]
+    signature = op.signature(*kinds, **attrs)
+    compares_integers = signature[-1].kind == "b" and signature[0].kind in "iu"
+    if compares_integers:  # NumPy does so exactly, even where the Python int does not fit the other dtype
+        return op.signature(*(x.dtype if _is_weak_int(x) else kind for x, kind in zip(inputs, kinds)), **attrs)
+    return signature
+
+
+def _is_weak_int(x: Any) -> bool:
+    return type(x) not in NUMBERS and bool(x._flags & WEAK) and x.dtype.kind == "i"
+
+
+def _check_fits(value: Value, dtype: np.dtype) -> None:
+    """NumPy refuses a Python int that the other operand's dtype cannot hold, where a cast would wrap it round."""
+    limits = np.iinfo(dtype)
+    low, high = (constant(bound, dtypes.int64) for bound in (limits.min, min(limits.max, 2**63 - 1)))
+    fits = make("equal", make("minimum", make("maximum", value, low), high), value)
+    if modes.trace:
+        modes.trace.note(make_node("check", fits, message=f"a Python integer is out of bounds for {dtype}"))
+
+
 def _promotion_kind(x: Any) -> Any:
     if type(x) in NUMBERS:
         return dtypes.bool_ if type(x) is bool else type(x)
+    if _is_weak_int(x):
+        return int
     return float if x._flags & WEAK and x.dtype.kind == "f" else x.dtype

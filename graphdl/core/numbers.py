@@ -1,4 +1,4 @@
-"""Traced tensors that stand for Python numbers, such as a float argument or a rate, and promote as those do."""
+"""Tensors that stand for Python numbers, such as a float argument, a rate or a first carry, and promote as those do."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +14,11 @@ from .tensor import Operand, Tensor
 def is_number(x: Any) -> bool:
     """Whether `x` is a Python number, or stands for one."""
     return type(x) in NUMBERS or (type(x) is Tensor and bool(x._flags & WEAK))
+
+
+def as_number(x: Tensor) -> Tensor:
+    """`x`, an int64 or float64 scalar that carries no gradient, as a stand-in for a Python number."""
+    return Tensor(x._value, x._flags | WEAK, x._origin, x._position)
 
 
 def traced_float(x: Operand) -> Tensor:
@@ -40,5 +45,8 @@ def as_unary_operator(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor]
 
 
 def _on_numbers(function: Callable[..., Tensor], numbers: tuple[Operand, ...], counts: bool) -> Tensor:
-    result = function(*(asarray(x, dtypes.float64) if counts else x for x in numbers))
+    if counts:
+        has_float = any(asarray(x).dtype.kind != "i" for x in numbers if isinstance(x, Tensor | float))
+        numbers = tuple(asarray(x, dtypes.float64 if has_float else dtypes.int64) for x in numbers)
+    result = function(*numbers)
     return Tensor(result._value, result._flags | WEAK)

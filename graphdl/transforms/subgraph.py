@@ -2,19 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
 from ..autodiff.walk import Tape
 from ..base.errors import GradientError, located
-from ..core import Tensor, Trace, is_leaf, is_symbolic, modes, parameter, record, slot, using, value_of
+from ..core import (
+    Tensor,
+    Trace,
+    carries_gradient,
+    is_leaf,
+    is_symbolic,
+    modes,
+    parameter,
+    record,
+    result_slots,
+    slot,
+    using,
+    value_of,
+)
 from ..devices.arrays import for_program
 from ..devices.discovery import get_backend, optimized
 from ..devices.interface import Program
 from ..ir.graph import Graph
 from ..node import Op, substitute
 from ..ops.cotangents import dense
+
+_PASS_ON = frozenset(
+    ["add", "assemble", "astype", "broadcast_to", "negative", "permute_dims", "reshape", "slice", "subtract", "where"]
+)
+"""Ops whose rules only move a cotangent about, so that zeros stay zeros in derivatives of any order."""
 
 
 class Subgraph:
@@ -84,6 +102,23 @@ class Subgraph:
             parameters = self.parameters + [seed for _, seed in seeds]
             self._pullbacks[key] = Subgraph(parameters, results, self.floor, self.compiling, self.backend), reached
         return self._pullbacks[key]
+
+    def ignores_zeros(self, given: Sequence[bool], idle: Iterable[int]) -> bool:
+        """Whether zero cotangents for the `idle` results surely change nothing in the pullback of the `given` ones.
+
+        That is so if they are only moved about, until they reach a leaf or are added to a real cotangent.
+        """
+        real = {slot(x) for x, has in zip(self.results, given) if has}
+        zero = {slot(self.results[i]) for i in idle}
+        for entry in reversed(self._tape.records):
+            op, slots = entry.op, result_slots(entry)
+            if not op.joint_rule and entry in real:
+                real.update(slot(x) for x, rule in zip(entry.inputs, op.rules) if rule and carries_gradient(x))
+            elif any(key in zero and key not in real for key in slots):
+                if op.name not in _PASS_ON:
+                    return False
+                zero.update(slot(x) for x in entry.inputs if carries_gradient(x))
+        return True
 
 
 def _call_rule(gs: list[Any], outs: list[Tensor], inputs: list[Tensor], wanted: list[Any], subgraph: Subgraph) -> list:

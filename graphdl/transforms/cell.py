@@ -1,0 +1,103 @@
+"""One step of a loop: the user's function on flat lists, the types of its carries, and its trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..base import dtypes, tree
+from ..base.errors import located
+from ..core import Operand, Tensor, Trace, as_number, asarray, is_number, modes, parameter
+from ..node import Type
+
+Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
+"""One step on flat lists: (carries, xs) -> (carries, ys)."""
+
+_NUMBER_OF = {dtypes.bool_: False, dtypes.int64: 0, dtypes.float64: 0.0}
+
+
+class Cell:
+    """`function(carry, x) -> (carry, y)` as a `Step`, which checks what it returns."""
+
+    def __init__(self, function: Callable[[Any, Any], Any], carry_structure: Any, x_structure: Any) -> None:
+        self._function, self._carry_structure, self._x_structure = function, carry_structure, x_structure
+        self.y_structure: Any = None  # known after the first call
+
+    def __call__(self, carries: list[Tensor], xs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        result = self._function(tree.unflatten(self._carry_structure, carries), tree.unflatten(self._x_structure, xs))
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise located(TypeError, "scan: the cell must return (carry, y); y may be None")
+        returned, structure = tree.flatten(result[0])
+        ys, self.y_structure = tree.flatten(result[1])
+        new = [_promoted(as_carry(x), old) for x, old in zip(returned, carries)]
+        if structure != self._carry_structure or not all(map(_may_follow, new, carries)):
+            raise located(
+                TypeError,
+                f"scan: the carry must keep its structure, shapes and dtypes, but went from {_types(carries)} to "
+                f"{_types(returned)}; give the first carry the type that the cell returns",
+            )
+        return new, [asarray(y) for y in ys]
+
+
+def as_carry(x: Operand) -> Tensor:
+    """`x` as a tensor. A Python number goes on promoting as one, until the cell gives it a dtype."""
+    tensor = asarray(x)
+    return as_number(tensor) if is_number(x) and tensor.dtype.kind in "if" else tensor
+
+
+def same_type(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and is_number(a) == is_number(b)
+
+
+def converted(x: Tensor, like: Tensor) -> Tensor:
+    """`x` with the dtype of `like`, and a number only if that is one."""
+    x = asarray(x, like.dtype)
+    return as_number(x) if is_number(like) else x
+
+
+def _yields_to(x: Tensor, other: Tensor) -> bool:
+    """Whether `x` is a number that takes the dtype of `other` when they meet."""
+    return is_number(x) and np.result_type(_NUMBER_OF[x.dtype], other.dtype) == other.dtype
+
+
+def _promoted(new: Tensor, old: Tensor) -> Tensor:
+    return converted(new, old) if _yields_to(new, old) else new
+
+
+def _may_follow(new: Tensor, old: Tensor) -> bool:
+    return new.shape == old.shape and (same_type(new, old) or _yields_to(old, new))
+
+
+def _types(operands: list[Any]) -> list[str]:
+    return [str(Type(x.shape, x.dtype)) for x in map(asarray, operands)]
+
+
+class TracedStep(NamedTuple):
+    trace: Trace
+    first: list[Tensor]  # the first carries, in the types that the step keeps
+    carries: list[Tensor]  # the parameters that stand for them,
+    xs: list[Tensor]  # and for one item of each x
+    new: list[Tensor]
+    ys: list[Tensor]
+
+
+def trace_step(step: Step, first: list[Tensor], xs: list[Tensor], compiling: bool | None = None) -> TracedStep:
+    """Trace `step`, and again for as long as it gives a dtype to a carry that was a number."""
+    while True:
+        trace = Trace(compiling)
+        with trace.active():
+            carries = [_carry_parameter(x) for x in first]
+            items = [parameter(Type(x.shape[1:], x.dtype), x.requires_grad) for x in xs]
+            new, ys = step(list(carries), list(items))
+        if all(map(same_type, first, new)):
+            return TracedStep(trace, first, carries, items, new, ys)
+        first = [x if same_type(x, like) else converted(x, like) for x, like in zip(first, new)]
+
+
+def _carry_parameter(x: Tensor) -> Tensor:
+    if is_number(x):
+        return as_number(parameter(x))
+    # Any float carry may come to depend on something trainable after the first step.
+    return parameter(x, x.dtype.kind == "f" and modes.recording)
