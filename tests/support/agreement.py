@@ -1,5 +1,7 @@
 """Runs a random program eagerly and compiled, and holds the results against each other."""
 
+import functools
+
 import numpy as np
 
 import graphdl as gd
@@ -17,27 +19,17 @@ def outcome(program, wrap=lambda f: f):
     return [gd.asarray(x)._value for x in (*results, *variables)]
 
 
-def may_multiply_zero_by_infinity_in_a_loop(program, expected, actual):
-    """The one documented difference: see "Loops" in docs/graphs.md."""
-    source = repr(program)
-    if "derivatives(" not in source or not any("gd.scan" in line and " @ " in line for line in source.splitlines()):
-        return False
-    if np.asarray(actual).dtype.kind != "f" or not (np.isnan(actual) & ~np.isnan(expected)).any():
-        return False
-    try:
-        with gd.stop_at_non_finite():
-            return not all(np.isfinite(x).all() for x in (*outcome(program), *program.instantiate()[1]))
-    except FloatingPointError:
-        return True
+def tracked_outcome(program):
+    """The outcome with nothing compiled, and the bounds on its rounding."""
+    with Bounds().tracking() as bounds, gd.no_compile():
+        return outcome(program), bounds
 
 
 def check(program, backends=("numpy", "llvm")):
-    with Bounds().tracking() as bounds:
-        expected = outcome(program)
-    for backend in backends:
-        found = outcome(program, lambda step, backend=backend: gd.compile(step, backend=backend))
-        assert len(found) == len(expected)
-        for i, (actual, value) in enumerate(zip(found, expected)):
-            if may_multiply_zero_by_infinity_in_a_loop(program, value, actual):
-                actual = np.where(np.isnan(actual), value, actual)
-            assert_within(np.asarray(actual), np.asarray(value), bounds.radius(value), f"{backend}, result {i}")
+    expected, bounds = tracked_outcome(program)
+    ways = {backend: functools.partial(gd.compile, backend=backend) for backend in backends}
+    if "gd.compile" in repr(program):
+        ways["only the inner calls compiled"] = lambda step: step
+    for way, wrap in ways.items():
+        for i, (actual, value) in enumerate(zip(outcome(program, wrap), expected, strict=True)):
+            assert_within(np.asarray(actual), np.asarray(value), bounds.radius(value), f"{way}, result {i}")

@@ -2,8 +2,10 @@
 
 import math
 import random
+import types
 
 import numpy as np
+import scipy.special
 from hypothesis import strategies as st
 
 import graphdl as gd
@@ -37,6 +39,25 @@ CELLS = [
     "(c * 0.5 + x @ {w}.T, c @ {w})",
     "(gd.scan(lambda d, z: (d * 0.5 + z * {u}, None), c, gd.stack([x, c]))[0], x)",
 ]
+# For two carries, which have cotangents at different steps.
+PAIR_CELLS = [
+    "((c[1], gd.tanh(c[0] @ {w} + x)), c[0])",
+    "((c[1] * {u}, gd.sin(c[0]) + x), x)",
+    "((c[0] + c[1] @ {w}, x * {u}), c[1])",
+]
+# A function of p and q, and its rule.
+CUSTOM = [
+    ("gd.floor(p) + q", "g, g"),
+    ("p * q", "g * q, None"),
+    ("gd.tanh(p - q)", "g * (1 - out * out), -0.5 * g"),
+]
+# What NumPy and SciPy have in place of gd.
+REFERENCE = types.SimpleNamespace(
+    **vars(np),
+    **{name: getattr(scipy.special, name) for name in ("erf", "softmax", "log_softmax", "logsumexp")},
+    sigmoid=scipy.special.expit,
+    softplus=lambda x: np.logaddexp(x, 0),
+)
 
 
 def data(shape, dtype, style, seed):
@@ -154,22 +175,33 @@ class Program:
         rng = self.rng
         writers = [self._unary, self._binary, self._view, self._reduction, self._product, self._indexing, self._join]
         writers += [self._along_axis, self._loop, self._assign, self._cast, self._draw]
+        writers += [self._custom, self._sparse_product, self._compiled]
         x = rng.choice(self.values[-2:] if rng.random() < 0.7 else self.values)
-        (write,) = rng.choices(writers, [4, 6, 4, 3, 4, 3, 2, 1.5, 1.5, 1, 1, 0.5])
+        (write,) = rng.choices(writers, [4, 6, 4, 3, 4, 3, 2, 1.5, 2, 1, 1, 0.5, 1, 1, 1])
         name = f"y{len(self.lines):02}"
         try:
             line = f"{name} = {write(x, self.scope[x].shape)}"
         except _Unsuitable:
             return
         try:
-            exec(line, self.scope)
+            with gd.no_compile():
+                exec(line, self.scope)
         except TypeError:
-            if all(self.scope[x].dtype.kind == "f" for x in self.values if x in line):
+            if not self._numpy_refuses(line):
                 raise
             return  # such as the difference of two booleans
         if self.scope[name].size <= 4 * MOST_ELEMENTS and self.scope[name].ndim <= 5:
             self.lines.append(line)
             self.values.append(name)
+
+    def _numpy_refuses(self, line):
+        arrays = {name: x.numpy() for name, x in self.scope.items() if isinstance(x, gd.Tensor)}
+        try:
+            with np.errstate(all="ignore"):
+                exec(line, {**arrays, "gd": REFERENCE})
+        except TypeError:
+            return True
+        return False
 
     def _axis(self, shape):
         if not shape:
@@ -192,6 +224,40 @@ class Program:
 
     def _draw(self, x, shape):
         return f"{x} * (gd.random.uniform({shape}) < 0.7)"
+
+    def _function(self, source):
+        """The name of a new function, defined outside the step."""
+        name = f"f{len(self.setup):02}"
+        self.setup.append(f"{name} = {source}")
+        exec(self.setup[-1], self.scope)
+        return name
+
+    def _float_pair(self, x, shape):
+        """Arguments for a function of two floats."""
+        if self.scope[x].dtype.kind != "f":
+            raise _Unsuitable
+        return f"{x}, {self._operand(self._broadcastable(shape), str(self.scope[x].dtype))}"
+
+    def _custom(self, x, shape):
+        arguments, (body, rule) = self._float_pair(x, shape), self.rng.choice(CUSTOM)
+        function = self._function(f"gd.custom_gradient(lambda g, out, p, q: ({rule}))(lambda p, q: {body})")
+        return f"{function}({arguments})"
+
+    def _compiled(self, x, shape):
+        arguments = self._float_pair(x, shape)
+        body = self.rng.choice(BINARY).format(f"({self.rng.choice(UNARY[:-1]).format('p')})", "q")
+        function = self._function(f"gd.compile(lambda p, q: ({body}, p), backend='numpy')")
+        return f"{function}({arguments})[0]"
+
+    def _sparse_product(self, x, shape):
+        if len(shape) not in (1, 2) or not all(shape) or max(shape) > 1100:
+            raise _Unsuitable
+        rng, on_the_left = self.rng, self.rng.random() < 0.6
+        other, count = rng.choice(SMALL + EDGES), rng.choice(SMALL + EDGES)
+        size = (other, shape[0]) if on_the_left else (shape[-1], other)
+        rows, columns = (f"{self._leaf((count,), 'int64', style=n)} % {n}" for n in size)
+        matrix = f"gd.SparseMatrix({self._operand((count,), self.dtype)}, {rows}, {columns}, {size})"
+        return f"{matrix} @ {x}" if on_the_left else f"gd.matmul({x}, {matrix})"
 
     def _slices(self, shape):
         def one(n):
@@ -273,14 +339,19 @@ class Program:
         if "float" not in dtype or not shape or shape[0] > 17:
             raise _Unsuitable
         item = shape[1:]
-        cell = rng.choice([cell for cell in CELLS if "{w}" not in cell or (item and item[-1] < 130)])
+        cell = rng.choice([cell for cell in CELLS + PAIR_CELLS if "{w}" not in cell or (item and item[-1] < 130)])
         u = self._operand(self._broadcastable(item), dtype) if "{u}" in cell else ""
         w = self._operand(item[-1:] * 2, dtype) if "{w}" in cell else ""
         length = None
         if rng.random() < 0.4:
             length = f"abs({self._leaf((), 'int64', 'argument', shape[0])})" if shape[0] else 0
-        options = f"{self._operand(item, dtype)}, {x}, {length}, reverse={rng.random() < 0.3}"
+        first = self._operand(item, dtype)
+        if cell in PAIR_CELLS:
+            first = f"({first}, {self._operand(item, dtype)})"
+        options = f"{first}, {x}, {length}, reverse={rng.random() < 0.3}"
         loop = f"gd.scan(lambda c, x: {cell.format(u=u, w=w)}, {options})"
+        if cell in PAIR_CELLS:
+            loop = f"(lambda c, ys: (c[{rng.randrange(2)}], ys))(*{loop})"
         return rng.choice([f"{loop}[0]", f"{loop}[1]", f"(lambda c, ys: c + gd.sum(ys))(*{loop})"])
 
     def _assign(self, x, shape):

@@ -1,7 +1,8 @@
 """A bound, for every element of an eager result, on how far rounding alone can move it on another backend.
 
 Each eager kernel is wrapped so that it carries a radius along with its value. A radius of 0 demands the same value,
-NaN included. An infinite one means that rounding may change the outcome altogether, as at a near tie or a pole.
+NaN included. An infinite one means that rounding may change the outcome altogether, as at a near tie or near a pole.
+At a pole itself the result must be infinite, but may have either sign, as the zero that was divided by may.
 """
 
 import contextlib
@@ -17,7 +18,9 @@ from graphdl.devices.discovery import cpu_kernels
 from graphdl.node import OPS
 
 UNKNOWN = math.inf
+EITHER_SIGN = 1.0  # as the radius of an infinity
 _LIBRARY_FUNCTIONS = {"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "pow", "logaddexp"}
+_POLES = {"divide": 1, "floor_divide": 1, "remainder": 1, "pow": 0}  # the operand that may be a zero divisor
 _EXACT = {"negative", "abs", "sign", "floor", "maximum", "minimum"}
 
 
@@ -50,6 +53,10 @@ def _may_be_zero(x, radius):
     return (radius > 0) & (np.abs(np.asarray(x, float)) <= radius)
 
 
+def _at_pole(name, xs):
+    return np.asarray(xs[_POLES[name]]) == 0 if name in _POLES else False
+
+
 def _spread(kernel, out, xs, radii, attrs):
     """How far the kernel moves at the corners of its operands' intervals."""
     ends = [
@@ -62,10 +69,15 @@ def _spread(kernel, out, xs, radii, attrs):
 class Bounds:
     def __init__(self):
         self._radii = {}  # by the id of an array, which is kept alive beside its radius
+        self._masses = {}  # for sums, the total size of their terms, which cancellation does not shrink
+        self.results = []  # the name of each op that ran, and its result
         self._contested = {}  # for the result of max or min, its operand and where the winner is in doubt
 
     def radius(self, x):
         return self._radii[id(x)][1] if id(x) in self._radii else np.zeros(np.shape(x))
+
+    def _mass(self, x):
+        return self._masses[id(x)] if id(x) in self._masses else _size(x)
 
     @contextlib.contextmanager
     def tracking(self):
@@ -86,9 +98,16 @@ class Bounds:
         def kernel(*xs, **attrs):
             out = np.asarray(KERNELS[name](*xs, **attrs))
             rule = getattr(self, f"_{name}", None) or (self._elementwise if OPS[name].signature else self._moved)
-            radius = np.broadcast_to(rule(name, out, xs, [self.radius(x) for x in xs], attrs), out.shape)
+            radii = [self.radius(x) for x in xs]
+            only_moves = rule in (self._moved, self._gather, self._where)
+            if not only_moves:
+                radii = [np.where(np.isinf(x) & (r > 0), UNKNOWN, r) for x, r in zip(xs, radii)]
+            radius = np.broadcast_to(rule(name, out, xs, radii, attrs), out.shape)
             radius = np.where(np.isnan(radius) | ((radius > 0) & (out.dtype.kind != "f")), UNKNOWN, radius)
-            self._radii[id(out)] = out, np.where(np.isfinite(out) | (radius == UNKNOWN), radius, 0)
+            either_sign = np.isinf(out) & (radius > 0 if only_moves else _at_pole(name, xs))
+            radius = np.where(np.isfinite(out) | (radius == UNKNOWN), radius, EITHER_SIGN * either_sign)
+            self._radii[id(out)] = out, radius
+            self.results.append((name, out))
             return out
 
         return kernel
@@ -98,18 +117,20 @@ class Bounds:
         unknown = sum(radii) == UNKNOWN
         if name == "chain":
             unknown = unknown & ((xs[0] != 0) | (radii[0] > 0))
-        if name in ("divide", "floor_divide", "remainder", "pow"):
-            # Backends need not agree on the sign of a zero, which a pole would show.
-            pole = 0 if name == "pow" else 1
-            unknown = unknown | _may_be_zero(xs[pole], radii[pole]) | ((xs[pole] == 0) & np.isinf(out))
+        if name in _POLES:
+            unknown = unknown | _may_be_zero(xs[_POLES[name]], radii[_POLES[name]])
         if name == "remainder":
             unknown = unknown | (_spread(KERNELS["floor_divide"], KERNELS["floor_divide"](*xs), xs, radii, {}) > 0)
         if name == "astype" and out.dtype.kind == "b":
             unknown = unknown | _may_be_zero(xs[0], radii[0])
         if name == "astype" and out.dtype.kind in "iu" and xs[0].dtype.kind == "f":
             unknown = unknown | (np.trunc(xs[0]) != out)  # out of range, where C defines nothing
-        # A gradient may add up its terms in another order.
-        scale = sum(map(_size, xs)) if name in ("add", "subtract") else _size(out)
+        # A gradient may add up its terms in another order, or multiply them before it adds them.
+        scale = _size(out)
+        if name in ("add", "subtract"):
+            scale = self._masses[id(out)] = np.broadcast_to(sum(map(self._mass, xs)), out.shape)
+        elif name in ("multiply", "chain"):
+            scale = self._mass(xs[0]) * self._mass(xs[1])
         if name == "logaddexp":
             scale = scale + _size(np.maximum(*xs))
         plain = name in ("add", "subtract", "multiply", "chain", "astype") and not any(r.any() for r in radii)
@@ -138,7 +159,7 @@ class Bounds:
         return radii[0][xs[1]] + radii[1].reshape(radii[1].shape + (1,) * (xs[0].ndim - 1))
 
     def _added(self, add_up, out, xs, radii):
-        scale = add_up(*map(_size, xs))
+        scale = self._masses[id(out)] = add_up(*map(self._mass, xs))
         terms = np.max(add_up(*(np.ones(x.shape) for x in xs)), initial=1)
         exact = terms == 1 or (not any(r.any() for r in radii) and _is_exact(out, scale, xs))
         return add_up(*radii) + _rounding(out, scale, 0 if exact else terms)
@@ -154,12 +175,29 @@ class Bounds:
 
     def _matmul(self, name, out, xs, radii, attrs):
         (a, b), (size_a, size_b), (radius_a, radius_b) = xs, map(_size, xs), map(_size, radii)
-        scale = size_a @ size_b
+        scale = self._masses[id(out)] = self._mass(a) @ self._mass(b)
         exact = not any(r.any() for r in radii) and _is_exact(out, scale, xs)
         radius = (size_a + radius_a) @ radius_b + radius_a @ size_b + _rounding(out, scale, 0 if exact else a.shape[-1])
         unknown = np.isinf(radii[0]).any(-1, keepdims=True) | np.isinf(radii[1]).any(-2, keepdims=True)
         doubt = 1.0 * np.isinf(a) @ _may_be_zero(b, radii[1]) + 1.0 * _may_be_zero(a, radii[0]) @ np.isinf(b)
         return np.where(unknown | (doubt > 0), UNKNOWN, radius)
+
+    def _sparse_matmul(self, name, out, xs, radii, attrs):
+        values, rows, columns, x = xs
+
+        def by_row(terms):
+            total = np.zeros(out.shape)
+            np.add.at(total, rows, np.broadcast_to(terms, (len(rows), x.shape[1])))
+            return total
+
+        a, radius_a, b, radius_b = values[:, None], radii[0][:, None], x[columns], radii[3][columns]
+        scale = self._masses[id(out)] = by_row(self._mass(values)[:, None] * self._mass(x)[columns])
+        exact = not any(r.any() for r in radii) and _is_exact(out, scale, (values, x))
+        radius = by_row((_size(a) + _size(radius_a)) * _size(radius_b) + _size(radius_a) * _size(b))
+        doubt = np.isinf(radius_a) | np.isinf(radius_b)
+        doubt = doubt | (np.isinf(a) & _may_be_zero(b, radius_b)) | (_may_be_zero(a, radius_a) & ~np.isfinite(b))
+        rounding = _rounding(out, scale, 0 if exact else np.max(by_row(1), initial=1))
+        return np.where(by_row(doubt) > 0, UNKNOWN, radius + rounding)
 
     def _is_contested(self, name, x, radius, axes):
         widest = radius.max(axes, keepdims=True)
@@ -187,6 +225,8 @@ def assert_within(actual, expected, radius, what):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), what
     with np.errstate(all="ignore"):
         gap = _distance(actual, expected) if actual.dtype.kind == "f" else 1.0 * (actual != expected)
+    if actual.dtype.kind == "f":
+        gap = np.where(np.isinf(expected) & np.isinf(actual) & (radius > 0), 0, gap)
     wrong = np.argwhere(gap > radius)
     if len(wrong):
         at = tuple(wrong[0].tolist())
