@@ -246,7 +246,7 @@ class Program:
     def _compiled(self, x, shape):
         arguments = self._float_pair(x, shape)
         body = self.rng.choice(BINARY).format(f"({self.rng.choice(UNARY[:-1]).format('p')})", "q")
-        function = self._function(f"gd.compile(lambda p, q: ({body}, p), backend='numpy')")
+        function = self._function(f"gd.compile(lambda p, q: ({body}, p))")
         return f"{function}({arguments})[0]"
 
     def _sparse_product(self, x, shape):

@@ -49,7 +49,7 @@ def test_random_programs_agree_with_the_cpu(order):
     def agrees(program):
         note(repr(program))
         gd.random.default_generator.state.buffer(writable=False)  # the bounds read arrays on the CPU
-        with Bounds().tracking() as bounds:
+        with Bounds().tracking() as bounds, gd.no_compile():
             expected = [x._value for x in outcome(program, lambda f: f)]
         for name, wrap in (("eager", lambda f: f), ("compiled", on_gpu)):
             with gd.device("cuda"):
