@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from .base import dtypes
 from .base.errors import GradientError, located
 from .core import Operand, Tensor, apply, asarray
 from .node import Type, primitive
@@ -96,12 +97,24 @@ def lstsq(a: Operand, b: Operand, rcond: float | None = None) -> tuple[Tensor, T
 
 
 def vector_norm(x: Operand, /, *, axis: Axes | None = None, keepdims: bool = False, ord: float = 2) -> Tensor:
-    """The `ord`-norm along `axis`. Its gradient at zero is zero."""
+    """The `ord`-norm along `axis`. It overflows only if the result does, and its gradient at zero is zero."""
     x = floating(x)
     if ord in (math.inf, -math.inf) and (x.size or ord < 0):
         return (reductions.max if ord > 0 else reductions.min)(abs(x), axis, keepdims=keepdims)
     if ord in (0, 1, math.inf):
         return reductions.sum(abs(x) if ord else asarray(x != 0, x.dtype), axis, keepdims=keepdims)
-    total = reductions.sum(x**2 if ord == 2 else abs(x) ** ord, axis, keepdims=keepdims)
+    wide = asarray(x, dtypes.float64)
+    if not x.size or (ord == 2 and x.dtype == dtypes.float32):  # float64 holds the square of any float32
+        return asarray(_root_of_powers(wide, axis, keepdims, ord), x.dtype)
+    # In units of the entry that weighs most, no power that matters leaves the range. The unit cancels out.
+    unit = (reductions.max if ord > 0 else reductions.min)(abs(wide.detach()), axis, keepdims=True)
+    unit = elementwise.clip(unit, 1e-300, 1e300)
+    norm = _root_of_powers(wide / unit, axis, keepdims, ord)
+    return asarray(norm * unit.reshape(norm.shape), x.dtype)
+
+
+def _root_of_powers(x: Tensor, axis: Axes | None, keepdims: bool, ord: float) -> Tensor:
+    powers = x**2 if ord == 2 else where(x == 0, 0, abs(x)) ** ord  # a zero entry gets no gradient
+    total = reductions.sum(powers, axis, keepdims=keepdims)
     root = elementwise.sqrt(total) if ord == 2 else total ** (1 / ord)
     return where(total == 0, 0, root) if ord > 0 else root

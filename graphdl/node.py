@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -120,7 +121,11 @@ def make_node(name: str, *inputs: Value, source: str | None = None, **attrs: Any
     op = OPS[name]
     assert op.infer is not None
     types = op.infer(*(value.type for value in inputs), **attrs)
-    return Node(op, inputs, attrs, [types] if isinstance(types, Type) else types, source)
+    types = [types] if isinstance(types, Type) else types
+    for shape, dtype in types:
+        if math.prod(shape) * dtype.itemsize >= 2**63:  # native code would count it modulo 2**64
+            raise ValueError(f"shape {shape} has more elements than any array can hold")
+    return Node(op, inputs, attrs, types, source)
 
 
 def make(name: str, *inputs: Value, **attrs: Any) -> Value:

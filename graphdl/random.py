@@ -7,6 +7,8 @@ so the uniform bits are the same eagerly, compiled, and at any number of threads
 from __future__ import annotations
 
 import math
+import os
+import weakref
 from typing import Any
 
 import numpy as np
@@ -19,8 +21,8 @@ from .devices.discovery import accelerators
 from .node import Shape, Type, primitive
 from .ops.checks import check
 from .ops.creation import arange, zeros
+from .ops.elementwise import corrected, floating, isfinite, log, log1p, minimum, sqrt, where
 from .ops.elementwise import cos as cosine
-from .ops.elementwise import floating, isfinite, log, log1p, minimum, sqrt, where
 from .ops.reductions import argmax, cumulative_sum
 from .ops.shapes import as_shape, broadcast_to, reshape
 from .ops.windows import gather, scatter
@@ -31,19 +33,27 @@ __all__ = ["Generator", "bernoulli", "categorical", "default_generator", "multin
 
 _UNIFORM = primitive("uniform", lambda counter, shape, dtype: Type(shape, dtype))
 _DRAWS_A_ROUND = 32
+_unseeded: weakref.WeakSet[Generator] = weakref.WeakSet()
 
 
 class Generator:
-    """An independent stream of draws. With no seed it starts from the operating system's entropy."""
+    """An independent stream of draws. With no seed the operating system picks one, and another after a fork."""
 
     def __init__(self, seed: int | None = None) -> None:
         self.state = Variable(_initial_state(seed), trainable=False)
+        if seed is None:
+            _unseeded.add(self)
 
     def seed(self, seed: int | None) -> None:
         """Restart the stream. Compiled functions that draw from it follow."""
         if seed is None and modes.trace:
             modes.trace.note_unrepeatable("it seeds a generator from the operating system")
         self.state.assign(_initial_state(seed))
+        (_unseeded.add if seed is None else _unseeded.discard)(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # There is one default stream. A copy, made with a layer that holds `gd.random.normal`, would repeat it.
+        return "default_generator" if self is default_generator else super().__reduce_ex__(protocol)
 
     def uniform(
         self,
@@ -55,29 +65,25 @@ class Generator:
         device: str | None = None,
     ) -> Tensor:
         """Draws from [low, high), in `dtype`: by default float32, or float64 beside a float64 array of bounds."""
-        u, low, high = self._unit(shape, dtype, device, low, high)
-        return u if type(low) is type(high) is int and (low, high) == (0, 1) else low + (high - low) * u
+        _refuse_numpys_order("uniform", shape, low=low, high=high)
+        u = self._unit(*_layout(shape, dtype, device, low, high))
+        if type(low) is type(high) is int and (low, high) == (0, 1):
+            return u
+        low, high = asarray(low, u.dtype), asarray(high, u.dtype)
+        draws = 2 * (low / 2 + (high / 2 - low / 2) * u)  # in halves, since high - low may overflow
+        # Rounding gives each bound half the share of its neighbours, so `low` takes both halves.
+        return corrected(draws, draws == high, low)
 
-    def _unit(self, shape: int | Shape, dtype: Any, device: str | None, *parameters: Operand) -> list[Any]:
-        """Draws from [0, 1), then the parameters in their dtype. Each element of a parameter gets its own draw."""
-        shape, arrays = as_shape(shape), [asarray(x) for x in parameters if type(x) not in (int, float)]
-        if dtype is None:
-            wide = any(x.dtype == dtypes.float64 and x.ndim for x in arrays)
-            dtype = dtypes.float64 if wide else dtypes.float32
-        dtype = dtypes.supported(dtype)
-        if dtype.kind != "f" or min(shape, default=0) < 0:
-            raise located(ValueError, f"a draw needs a float dtype and a shape, not {dtype} and {shape}")
-        if arrays:
-            shape = _common_shape(shape, *(x.shape for x in arrays))
+    def _unit(self, shape: Shape, dtype: np.dtype, device: str | None, counts: bool | Tensor = True) -> Tensor:
+        """Draws from [0, 1). The stream moves on only if `counts`, which may be traced."""
         # A draw remembers its generator only where a Graph may need to repeat it.
         with clock.lock:  # or two threads could take the same counter
             counter = asarray(self.state) if modes.trace or placeholders_exist() else self.state.detach()
-            following = counter + 1
+            following = counter + counts
             if accelerators or device not in (None, "cpu"):
-                counter = counter.to(device or (arrays[0].device if arrays else Presumed(modes.device)))
+                counter = counter.to(device or Presumed(modes.device))
             self.state.assign(following)
-        converted = [x if type(x) in (int, float) else asarray(x, dtype) for x in parameters]
-        return [apply(_UNIFORM, counter, shape=shape, dtype=dtype), *converted]
+        return apply(_UNIFORM, counter, shape=shape, dtype=dtype)
 
     def normal(
         self,
@@ -89,21 +95,27 @@ class Generator:
         device: str | None = None,
     ) -> Tensor:
         """Gaussian draws, in the dtype that `uniform` would pick. Gradients flow to `loc` and `scale`."""
-        u, loc, scale = self._unit(shape, dtype, device, loc, scale)
+        _refuse_numpys_order("normal", shape, loc=loc, scale=scale)
+        u = self._unit(*_layout(shape, dtype, device, loc, scale))
+        loc, scale = (x if type(x) in (int, float) else asarray(x, u.dtype) for x in (loc, scale))
         angle = 2 * math.pi * self.uniform(u.shape, dtype=u.dtype, device=_beside(u))
         return loc + scale * (sqrt(-2 * log1p(-u)) * cosine(angle))
 
     def bernoulli(self, p: Operand, shape: int | Shape | None = None) -> Tensor:
         """1 with probability `p`, else 0, in the dtype that `uniform` would pick. NaN stays NaN."""
-        u, p = self._unit(() if shape is None else shape, None, None, asarray(p))
-        return where(p == p, asarray(u < p, p.dtype), math.nan)
+        p = asarray(p)
+        shape, dtype, device = _layout(() if shape is None else shape, None, None, p)
+        u = self._unit(shape, dtypes.float64, device)  # float32 draws would round p up to a multiple of 6e-8
+        return where(p == p, asarray(u < p, dtype), math.nan)
 
     def categorical(self, logits: Operand) -> Tensor:
         """One index along the last axis for each row, with probabilities softmax(logits)."""
-        logits = floating(logits)
+        logits = asarray(logits, dtypes.float64).detach()  # in float32, rare classes would never come up
+        peak = logits.max(-1, keepdims=True)
+        check(peak > -math.inf, "categorical: a row of logits that holds NaN, or only -inf, gives no probabilities")
         # The offset keeps a draw of exactly 0 from ruling a class out.
-        gumbel = -log(-log(self.uniform(logits.shape, dtype=logits.dtype, device=_beside(logits)) + 1e-30))
-        return argmax(logits + gumbel, -1)
+        gumbel = -log(-log(self._unit(logits.shape, logits.dtype, _beside(logits)) + 1e-30))
+        return argmax(where(logits == peak, 0, logits - peak) + gumbel, -1)  # huge logits would swallow the noise
 
     def multinomial(self, n: Operand, pvals: Operand) -> Tensor:
         """How often each entry of the last axis comes up in `n` draws, as int64.
@@ -137,6 +149,32 @@ class Generator:
         return reshape(counts, (*batch, classes))
 
 
+def _refuse_numpys_order(caller: str, shape: Any, **parameters: Operand) -> None:
+    """NumPy's shape comes last, so a call in its order would mean something else here."""
+    if isinstance(shape, tuple | list):
+        return
+    first, second = parameters.values()
+    is_size = isinstance(shape, int) or (asarray(shape).dtype.kind in "iu" and not asarray(shape).ndim)
+    are_defaults = type(first) is type(second) is int and (first, second) == (0, 1)
+    if not is_size or isinstance(second, tuple) or (as_shape(shape)[0] <= 0 and not are_defaults):
+        keywords = ", ".join(f"{name}=..." for name in parameters)
+        raise located(TypeError, f"{caller}: the shape comes first, unlike in NumPy; write {caller}((n,), {keywords})")
+
+
+def _layout(shape: int | Shape, dtype: Any, device: str | None, *parameters: Operand) -> tuple[Shape, np.dtype, Any]:
+    """The shape, dtype and device of a draw in which each element of a parameter gets a number of its own."""
+    shape, arrays = as_shape(shape), [asarray(x) for x in parameters if type(x) not in (int, float)]
+    if dtype is None:
+        wide = any(x.dtype == dtypes.float64 and x.ndim for x in arrays)
+        dtype = dtypes.float64 if wide else dtypes.float32
+    dtype = dtypes.supported(dtype)
+    if dtype.kind != "f" or min(shape, default=0) < 0:
+        raise located(ValueError, f"a draw needs a float dtype and a shape, not {dtype} and {shape}")
+    if not arrays:
+        return shape, dtype, device
+    return _common_shape(shape, *(x.shape for x in arrays)), dtype, device or _beside(arrays[0])
+
+
 def _beside(x: Tensor) -> str | None:
     return x.device if accelerators else None
 
@@ -160,6 +198,14 @@ def _first_above(edges: Tensor, points: Tensor, first: Tensor, length: int) -> T
 def _initial_state(seed: int | None) -> np.ndarray:
     return np.random.SeedSequence(seed).generate_state(1, np.uint64).reshape(())
 
+
+def _reseed_after_fork() -> None:
+    for generator in _unseeded:
+        generator.state.store(_initial_state(None))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reseed_after_fork)
 
 default_generator = Generator()
 """The stream behind the functions of this module, dropout, and the initial weights of layers."""

@@ -1,5 +1,9 @@
 """Random draws: the same bits everywhere, and the right distributions. Seeds are fixed, so no test is flaky."""
 
+import copy
+import multiprocessing
+import pickle
+
 import numpy as np
 import pytest
 import scipy.stats
@@ -118,3 +122,57 @@ def test_multinomial_with_nothing_to_draw(run):
     assert draw(np.array(5), np.ones((0, 2))).shape == (0, 2)
     with pytest.raises(ValueError, match="number of draws"):
         draw(np.array(-1), np.ones(2))
+
+
+def test_uniform_keeps_within_its_bounds(run):
+    draw = run(lambda low, high: random.uniform(N, low, high))
+    assert_frequencies(np.bincount((draw(2.0**23, 2.0**23 + 4) - 2**23).astype(int).numpy()), np.ones(4))
+    assert abs(draw(-3e38, 3e38).numpy()).max() <= 3e38
+
+
+def test_a_probability_below_the_spacing_of_float32_is_not_rounded_up(run):
+    u = random.uniform(N, dtype="float64").numpy()
+    random.seed(0)
+    just_below = np.nextafter(u.astype("float32"), np.float32(0))
+    assert not run(random.bernoulli)(np.where(u.astype("float32") < u, u.astype("float32"), just_below)).numpy().any()
+
+
+@pytest.mark.parametrize("top", [1e30, -1e30, np.inf])
+def test_equal_logits_of_any_size_are_equally_likely(run, top):
+    drawn = run(random.categorical)(np.tile(np.float32([top, -np.inf, top]), (2000, 1)))
+    assert_frequencies(np.bincount(drawn.numpy()), [1, 0, 1])
+
+
+@pytest.mark.parametrize("row", [[np.nan, 0], [-np.inf, -np.inf]])
+def test_logits_with_no_distribution_are_refused_and_take_no_draw(run, row):
+    before = random.default_generator.state.item()
+    with pytest.raises(ValueError, match="no probabilities"):
+        run(random.categorical)(np.array([[0, 0], row]))
+    assert random.default_generator.state.item() == before
+
+
+@pytest.mark.parametrize("draw", [random.normal, random.uniform])
+@pytest.mark.parametrize("arguments", [(0, 1), (0, 1, 3), (0, 1, (3,)), (-1, 1, 3), (2, 5, (1,)), (0.0, 1.0, 3)])
+def test_numpys_order_of_arguments_is_refused(draw, arguments):
+    with pytest.raises(TypeError, match="shape comes first"):
+        draw(*arguments)
+
+
+def test_the_default_stream_is_never_copied():
+    draws = [random.normal, copy.deepcopy(random.normal), pickle.loads(pickle.dumps(random.normal))]
+    assert len({draw().item() for draw in draws}) == 3
+    own = random.Generator(3)
+    assert copy.deepcopy(own).normal().item() == own.normal().item()
+
+
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("seed", [None, 5])
+def test_only_a_seeded_stream_goes_on_in_a_forked_child(seed):
+    context, own = multiprocessing.get_context("fork"), random.Generator(seed)
+    results = context.SimpleQueue()
+    child = context.Process(target=lambda: results.put(own.uniform(4).tolist()))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    assert (results.get() == own.uniform(4).tolist()) == (seed is not None)

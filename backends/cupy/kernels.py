@@ -99,7 +99,7 @@ def _broadcast_to(x: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _matmul(a: Array, b: Array) -> Array:
-    return a @ b if a.dtype.kind == "f" and a.size and b.size else _compiled("matmul", a, b)
+    return NUMPY["matmul"](a, b) if a.dtype.kind == "f" and a.size and b.size else _compiled("matmul", a, b)
 
 
 def _library(name: str, function: Function) -> Function:

@@ -1,8 +1,10 @@
-"""Primitives that need no kernel of their own, rewritten as others that fuse."""
+"""Primitives that need no kernel of their own, rewritten as others that fuse; and long float32 sums, made accurate."""
 
 import numpy as np
 
-from graphdl.backend import Node, Rule, Value, broadcast, constant, make, matches, scalar_of
+from graphdl.backend import Node, Rule, Value, broadcast, cast, constant, dtypes, make, matches, scalar_of
+
+_LONG_PRODUCT, _PRODUCT_BLOCK = 2**16, 2**13
 
 
 def _filled(like: Value, number: float, dtype: np.dtype | None = None) -> Value:
@@ -29,6 +31,44 @@ def sparse_product(node: Node) -> Value | None:
     return make("scatter", _filled(Value(node), 0), rows, terms, add=True)
 
 
+@matches("scatter")
+def long_scatter(node: Node) -> Value | None:
+    """Many float32 terms are added up in float64."""
+    x, rows, values = node.inputs
+    (count,), height = rows.shape, x.shape[0]
+    wide = dtypes.scatter_accumulator(x.dtype, count, height)
+    if not node.attrs["add"] or wide == x.dtype:
+        return None
+    if height <= 2 * count:
+        start = _filled(x, 0, wide) if scalar_of(x) == 0 else cast(x, wide)
+        return cast(make("scatter", start, rows, cast(values, wide), add=True), x.dtype)
+    # A large table is not widened: each row's sum is kept at the position of its last entry.
+    nowhere = broadcast(constant(0, rows.dtype), (height,))
+    last = make("gather", make("scatter", nowhere, rows, constant(np.arange(count), rows.dtype), add=False), rows)
+    sums = make("scatter", cast(make("gather", x, rows), wide), last, cast(values, wide), add=True)
+    return make("scatter", x, rows, cast(make("gather", sums, last), x.dtype), add=False)
+
+
+@matches("matmul")
+def long_product(node: Node) -> Value | None:
+    """A float32 product of very many terms, as the sum of a batch of shorter ones."""
+    a, b = node.inputs
+    (*batch, height, depth), width = a.shape, b.shape[-1]
+    if depth <= _LONG_PRODUCT or a.dtype != dtypes.float32 or width == 1:  # one column becomes a sum anyway
+        return None
+    rank, (blocks, rest) = len(batch), divmod(depth, _PRODUCT_BLOCK)
+    head, tail = range(depth - rest), range(depth - rest, depth)
+    left = make("reshape", _part(a, rank + 1, head), shape=(*batch, height, blocks, _PRODUCT_BLOCK))
+    left = make("permute_dims", left, axes=(*range(rank), rank + 1, rank, rank + 2))
+    right = make("reshape", _part(b, rank, head), shape=(*batch, blocks, _PRODUCT_BLOCK, width))
+    total = make("reshape", make("sum", make("matmul", left, right), axes=(rank,)), shape=node.types[0].shape)
+    return make("add", total, make("matmul", _part(a, rank + 1, tail), _part(b, rank, tail))) if rest else total
+
+
+def _part(x: Value, axis: int, positions: range) -> Value:
+    return make("slice", x, window=tuple(positions if i == axis else range(size) for i, size in enumerate(x.shape)))
+
+
 @matches("pow")
 def small_powers(node: Node) -> Value | None:
     x, power = node.inputs[0], scalar_of(node.inputs[1])
@@ -42,4 +82,4 @@ def small_powers(node: Node) -> Value | None:
     return make("divide", _filled(x, 1), x) if power == -1 and x.dtype.kind == "f" else None
 
 
-EXPANSIONS: list[Rule] = [position_of_extreme, sparse_product, small_powers]
+EXPANSIONS: list[Rule] = [position_of_extreme, sparse_product, long_scatter, long_product, small_powers]

@@ -17,6 +17,8 @@ SCRAMBLE = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 LONG_SUM = 256
 """The most terms that a float32 accumulator takes in sequence."""
 
+_PRODUCT_BLOCK = 4096
+
 
 def _floating(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     """NumPy would give float16 for one-byte operands."""
@@ -119,20 +121,34 @@ def _assemble(*parts: Array, windows: tuple[tuple[range, ...], ...], shape: tupl
 
 
 def _scatter(x: Array, rows: Array, values: Array, add: bool) -> Array:
-    result = np.array(x, order="C")
     if add:
-        np.add.at(result, rows, values)
-    else:
-        # Contiguous operands, because NumPy may walk a reversed view backwards and the last write must win.
-        result[np.ascontiguousarray(rows)] = np.ascontiguousarray(values)
+        sums = np.array(x, dtypes.scatter_accumulator(x.dtype, len(rows), len(x)), order="C")
+        np.add.at(sums, rows, values.astype(sums.dtype, copy=False))
+        return sums.astype(x.dtype, copy=False)
+    result = np.array(x, order="C")
+    # Contiguous operands, because NumPy may walk a reversed view backwards and the last write must win.
+    result[np.ascontiguousarray(rows)] = np.ascontiguousarray(values)
     return result
+
+
+def _matmul(a: Array, b: Array) -> Array:
+    depth = a.shape[-1]
+    if depth <= 2 * _PRODUCT_BLOCK or a.dtype != np.float32:
+        return a @ b
+    # BLAS may add all the terms in sequence, above all for a vector.
+    total: Array = 0
+    for k in range(0, depth, _PRODUCT_BLOCK):
+        total += (a[..., k : k + _PRODUCT_BLOCK] @ b[..., k : k + _PRODUCT_BLOCK, :]).astype(np.float64)
+    return total.astype(np.float32)
 
 
 def _sparse_matmul(values: Array, rows: Array, columns: Array, x: Array, height: int) -> Array:
     from scipy.sparse import coo_array
 
     stored = values != 0
-    return coo_array((values[stored], (rows[stored], columns[stored])), shape=(height, len(x))) @ x
+    entries = values[stored].astype(dtypes.scatter_accumulator(x.dtype, len(rows), height), copy=False)
+    product = coo_array((entries, (rows[stored], columns[stored])), shape=(height, len(x))) @ x
+    return product.astype(x.dtype, copy=False)
 
 
 def _scramble(bits: np.ndarray) -> np.ndarray:
@@ -161,7 +177,7 @@ def _pinv(a: Array, rcond: float) -> list[Array]:
 KERNELS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum")},
     **{name: getattr(np, name) for name in ("negative", "abs", "sign", "floor", "equal", "less", "less_equal")},
-    **{name: getattr(np, name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert", "matmul")},
+    **{name: getattr(np, name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert")},
     **{name: _floating(getattr(np, name)) for name in ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh")},
     **{name: _widening(getattr(np, name)) for name in ("floor_divide", "remainder", "logaddexp")},
     "sigmoid": _floating(_sigmoid),
@@ -185,6 +201,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "argmax": lambda x, axes: np.argmax(x, axes[0], keepdims=True),
     "argmin": lambda x, axes: np.argmin(x, axes[0], keepdims=True),
     "cumulative_sum": _cumulative_sum,
+    "matmul": _matmul,
     "sparse_matmul": _sparse_matmul,
     "uniform": _uniform,
     "argsort": lambda x, axis: np.argsort(x, axis, stable=True),

@@ -68,6 +68,8 @@ class _At:
         self._tensor, self._index = tensor, index
 
     def __getitem__(self, index: Any) -> _At:
+        if self._index is not ...:
+            raise located(TypeError, "at takes one pair of brackets; write x.at[i, j] for x.at[i][j]")
         return _At(self._tensor, index)
 
     def set(self, values: Operand) -> Tensor:

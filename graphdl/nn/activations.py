@@ -6,8 +6,10 @@ from typing import Any
 from ..base.errors import located
 from ..core import Operand, Tensor, Variable, asarray
 from ..ops import elementwise
+from ..ops.checks import check
 from ..ops.creation import full
 from ..ops.elementwise import erf, expm1, floating, sigmoid, tanh, where
+from .arguments import number
 from .module import Module
 
 
@@ -39,10 +41,12 @@ def elu(x: Operand, alpha: Operand = 1.0) -> Tensor:
 
 def hardtanh(x: Operand, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
     """x limited to [min_val, max_val], with slope 0 at both ends."""
-    if min_val > max_val:
+    if isinstance(crossed := min_val > max_val, Tensor):
+        check(~crossed, "hardtanh: min_val is above max_val")
+    elif crossed:
         raise located(ValueError, f"hardtanh: min_val={min_val} is above max_val={max_val}")
     x = floating(x)
-    return where(x <= min_val, float(min_val), where(x >= max_val, float(max_val), x))
+    return where(x <= min_val, number(min_val), where(x >= max_val, number(max_val), x))
 
 
 def gelu(x: Operand, approximate: str = "none") -> Tensor:
@@ -86,7 +90,7 @@ class Hardtanh(Module):
     """`hardtanh` as a layer."""
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0) -> None:
-        self.min_val, self.max_val = float(min_val), float(max_val)
+        self.min_val, self.max_val = number(min_val), number(max_val)
 
     def forward(self, x: Operand) -> Tensor:
         return hardtanh(x, self.min_val, self.max_val)
@@ -96,7 +100,7 @@ class LeakyReLU(Module):
     """`leaky_relu` as a layer."""
 
     def __init__(self, negative_slope: float = 0.01) -> None:
-        self.negative_slope = float(negative_slope)
+        self.negative_slope = number(negative_slope)
 
     def forward(self, x: Operand) -> Tensor:
         return leaky_relu(x, self.negative_slope)
@@ -119,7 +123,7 @@ class ELU(Module):
     """`elu` as a layer."""
 
     def __init__(self, alpha: float = 1.0) -> None:
-        self.alpha = float(alpha)
+        self.alpha = number(alpha)
 
     def forward(self, x: Operand) -> Tensor:
         return elu(x, self.alpha)
@@ -139,7 +143,7 @@ class Softplus(Module):
     """`softplus` as a layer."""
 
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
-        self.beta, self.threshold = float(beta), float(threshold)
+        self.beta, self.threshold = number(beta), number(threshold)
 
     def forward(self, x: Operand) -> Tensor:
         return softplus(x, self.beta, self.threshold)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from .. import random
+from ..base import dtypes
 from ..base.errors import located
 from ..core import Operand, Tensor, Variable, asarray
 from ..devices.discovery import accelerators
@@ -30,7 +31,7 @@ class Linear(Module):
         self.in_features, self.out_features = in_features, out_features
         uniform, bound = (generator or random.default_generator).uniform, float(max(in_features, 1)) ** -0.5
         self.weight = Variable(uniform((in_features, out_features), -bound, bound, dtype=dtype, device=device))
-        self.bias = Variable(uniform(out_features, -bound, bound, dtype=dtype, device=device)) if bias else None
+        self.bias = Variable(uniform((out_features,), -bound, bound, dtype=dtype, device=device)) if bias else None
 
     def forward(self, x: Operand) -> Tensor:
         x = x.astype(self.weight.dtype) if is_sparse(x) else asarray(x, self.weight.dtype)
@@ -89,12 +90,16 @@ def _drop_probability(p: float | Tensor) -> Any:
 def dropout(
     x: Operand, p: float | Tensor = 0.5, training: bool = True, generator: random.Generator | None = None
 ) -> Tensor:
-    """Zero each element with probability `p`, and scale the others by 1 / (1 - p)."""
+    """Zero each element with probability `p`, and scale the others by 1 / (1 - p). At p = 0 nothing is drawn."""
     p = _drop_probability(p)
-    if not training or (not isinstance(p, Tensor) and p == 0):
+    if not training:
         return asarray(x)
     x = floating(x)
-    dropped = (generator or random.default_generator).uniform(x.shape, device=x.device if accelerators else None) < p
+    counts = (p != 0).any() if isinstance(p, Tensor) else p != 0
+    if counts is False:
+        return x
+    device = x.device if accelerators else None
+    dropped = (generator or random.default_generator)._unit(x.shape, dtypes.float32, device, counts) < p
     return where(dropped, 0, x * (asarray(1 / (1 - p), x.dtype) if isinstance(p, Tensor) or p < 1 else 0))
 
 

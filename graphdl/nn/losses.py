@@ -1,4 +1,7 @@
-"""Losses and penalties. Classes lie along the last axis, and a loss has the dtype of its input."""
+"""Losses and penalties. Classes lie along the last axis, and a loss has the dtype of its input.
+
+Weights multiply through `chain`, so that a term of weight 0 counts for nothing even if it is infinite.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,8 +13,7 @@ from ..core import Operand, Tensor, asarray
 from ..node import broadcasts_to
 from ..ops.checks import check, check_range
 from ..ops.creation import arange, zeros
-from ..ops.elementwise import exp, floating, log, softplus, where
-from ..ops.reductions import log_softmax
+from ..ops.elementwise import chain, corrected, exp, floating, log, softplus, where
 from .arguments import fraction
 from .module import as_tuple
 
@@ -40,25 +42,30 @@ def cross_entropy(
         )
     classes = logits.shape[-1]
     smoothing = fraction(label_smoothing, "cross_entropy: label_smoothing is a share of the probability")
+    if isinstance(smoothing, Tensor):
+        smoothing = asarray(smoothing, logits.dtype)
     if weight is not None and (weight := asarray(weight, logits.dtype)).shape != (classes,):
         raise located(
             ValueError, f"cross_entropy: weight needs one entry for each of {classes} classes, not {weight.shape}"
         )
+    # Written without log_softmax, so that the backward pass needs no sum over the classes.
+    shifted = corrected(logits - logits.detach().max(-1, keepdims=True), logits == math.inf, 0)
+    log_total = log(exp(shifted).sum(-1))
     if soft:
         shares = (1 - smoothing) * asarray(target, logits.dtype) + smoothing / classes
-        return _reduced(_expected_surprise(logits, shares if weight is None else shares * weight), reduction)
+        return _reduced(
+            _expected_surprise(shifted, log_total, shares if weight is None else shares * weight), reduction
+        )
 
     ignored = None if ignore_index is None else target == ignore_index
     is_label = _one_hot(target if ignored is None else where(ignored, 0, target), classes)
-    # Written without log_softmax, so that the backward pass needs no sum over the classes.
-    shifted = logits - logits.detach().max(-1, keepdims=True)
-    losses = log(exp(shifted).sum(-1)) - where(is_label, shifted, 0).sum(-1)
+    losses = log_total - where(is_label, shifted, 0).sum(-1)
     counts: Any = 1.0 if weight is None else where(is_label, weight, 0).sum(-1)
     if weight is not None:
-        losses = counts * losses
+        losses = chain(counts, losses)
     if isinstance(smoothing, Tensor) or smoothing:
-        spread = _expected_surprise(logits, 1.0 if weight is None else weight)
-        losses = (1 - smoothing) * losses + smoothing / classes * spread
+        spread = _expected_surprise(shifted, log_total, 1.0 if weight is None else weight)
+        losses = chain(1 - smoothing, losses) + chain(smoothing / classes, spread)
     if ignored is not None:
         losses, counts = where(ignored, 0, losses), where(ignored, 0, asarray(counts, logits.dtype))
     if reduction != "mean" or not isinstance(counts, Tensor):
@@ -67,9 +74,9 @@ def cross_entropy(
     return losses.sum() / where(total == 0, math.inf, total)
 
 
-def _expected_surprise(logits: Tensor, shares: Operand) -> Tensor:
+def _expected_surprise(shifted: Tensor, log_total: Tensor, shares: Operand) -> Tensor:
     # A class that is ruled out by a logit of -inf costs nothing as long as its share is 0.
-    surprise = -log_softmax(logits, -1)
+    surprise = log_total[..., None] - shifted
     return (shares * where((surprise == math.inf) & (shares == 0), 0, surprise)).sum(-1)
 
 
@@ -88,8 +95,8 @@ def binary_cross_entropy_with_logits(
     logits, y = _paired(input, target, "binary_cross_entropy_with_logits")
     check((y >= 0) & (y <= 1), "binary targets must lie in [0, 1]")
     positive = y if pos_weight is None else y * _scales(pos_weight, logits, "pos_weight")
-    losses = positive * softplus(-logits) + (1 - y) * softplus(logits)
-    return _reduced(losses if weight is None else losses * _scales(weight, logits, "weight"), reduction)
+    losses = chain(positive, softplus(-logits)) + chain(1 - y, softplus(logits))
+    return _reduced(losses if weight is None else chain(_scales(weight, logits, "weight"), losses), reduction)
 
 
 def hinge_loss(input: Operand, target: Operand, *, margin: float = 1.0, reduction: str = "mean") -> Tensor:
@@ -134,18 +141,17 @@ def l1_loss(input: Operand, target: Operand, *, reduction: str = "mean") -> Tens
 
 def l1_penalty(params: Any, alpha: Operand = 1.0) -> Tensor:
     """alpha * sum |w|, over one tensor or several. For weights that are exactly 0 use `optim.proximal_l1_`."""
-    return alpha * _summed(params, abs)
+    return chain(alpha, _summed(params, abs))
 
 
 def l2_penalty(params: Any, alpha: Operand = 1.0) -> Tensor:
     """alpha / 2 * sum w**2, over one tensor or several. Its gradient is alpha * w."""
-    return alpha / 2 * _summed(params, lambda w: w**2)
+    return chain(alpha / 2, _summed(params, lambda w: w**2))
 
 
 def elastic_net_penalty(params: Any, alpha: Operand = 1.0, l1_ratio: Operand = 0.5) -> Tensor:
     """`l1_penalty` and `l2_penalty`, in the shares l1_ratio and 1 - l1_ratio."""
-    if not isinstance(l1_ratio, Tensor) and not 0 <= l1_ratio <= 1:
-        raise located(ValueError, f"elastic_net_penalty: l1_ratio must lie in [0, 1], not {l1_ratio}")
+    l1_ratio = fraction(l1_ratio, "elastic_net_penalty: l1_ratio is a share of the penalty")
     params = as_tuple(params)
     return l1_penalty(params, alpha * l1_ratio) + l2_penalty(params, alpha * (1 - l1_ratio))
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..base import dtypes
+from ..base.errors import located
 from ..core import Operand, Tensor, apply, asarray, is_symbolic, modes, value_of
 from ..node import INPUT, ancestors
 from .elementwise import declare_elementwise
@@ -31,6 +32,21 @@ def check(condition: Operand, message: str) -> None:
         for node in ancestors([value_of(passed)]):
             if node.op is INPUT:
                 node.attrs.setdefault("checks", []).append(value_of(passed))
+
+
+def stored_as(values: Operand, dtype: Any, caller: str) -> Tensor:
+    """`values` in `dtype`. Unlike a cast, it raises ValueError for floats that an integer dtype cannot hold."""
+    if dtype is None or type(values) is int or (dtype := dtypes.supported(dtype)).kind not in "iu":
+        return asarray(values, dtype)
+    below, above = np.iinfo(dtype).min - 1.0, np.iinfo(dtype).max + 1.0
+    message = f"{caller}: {dtype} cannot hold NaN, infinity or a number beyond its range; use a float dtype"
+    if type(values) is float:
+        if not below < values < above:
+            raise located(ValueError, message)
+    elif (given := asarray(values)).dtype.kind == "f":
+        given = asarray(given, dtypes.float64)
+        check((given > below) & (given < above), message)
+    return asarray(values, dtype)
 
 
 def check_range(indices: Operand, size: int, *, wrap: bool = False, what: str = "index") -> Tensor:

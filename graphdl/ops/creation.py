@@ -8,6 +8,7 @@ from ..base.errors import GradientError, located
 from ..core import Operand, Tensor, asarray, modes
 from ..devices.discovery import accelerators
 from ..node import Shape
+from .checks import stored_as
 from .shapes import as_shape, broadcast_to
 
 
@@ -17,7 +18,7 @@ def _on(device: str | None, x: Tensor) -> Tensor:
 
 def full(shape: int | Shape, fill_value: Operand, dtype: Any = None, *, device: str | None = None) -> Tensor:
     """A tensor of `shape` that holds `fill_value` everywhere."""
-    return broadcast_to(_on(device, asarray(fill_value, dtype)), as_shape(shape))
+    return broadcast_to(_on(device, stored_as(fill_value, dtype, "full")), as_shape(shape))
 
 
 def zeros(shape: int | Shape, dtype: Any = None, *, device: str | None = None) -> Tensor:

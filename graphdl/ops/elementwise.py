@@ -1,5 +1,6 @@
 """Element-wise functions. Operands broadcast and promote as in NumPy 2."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -162,6 +163,15 @@ _WHERE = declare_elementwise(
 def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
     """`x1` where the condition holds, else `x2`. The other branch adds nothing to the gradient, even if it is NaN."""
     return apply(_WHERE, condition, x1, x2)
+
+
+# The same primitive with another gradient rule.
+_CORRECTED = dataclasses.replace(_WHERE, rules=(None, None, lambda g, out, c, value, x: g))
+
+
+def corrected(x: Tensor, condition: Operand, value: Operand) -> Tensor:
+    """`x` with `value` where the condition holds, but with the gradient of `x` everywhere."""
+    return apply(_CORRECTED, condition, value, x)
 
 
 def astype(x: Operand, dtype: Any, /, *, copy: bool = True, device: str | None = None) -> Tensor:

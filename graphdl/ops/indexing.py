@@ -9,7 +9,7 @@ from ..base import dtypes
 from ..base.errors import TraceError, located, out_of_range
 from ..core import Operand, Tensor, Window, apply, asarray, is_symbolic
 from ..node import Shape, Type, primitive
-from .checks import check_range
+from .checks import check_range, stored_as
 from .creation import arange, ones
 from .elementwise import where
 from .joining import flip
@@ -27,7 +27,16 @@ class _Index(NamedTuple):
 
 
 def _entry(item: Any) -> Any:
-    if item is None or item is ... or isinstance(item, slice):
+    if item is None or item is ...:
+        return item
+    if isinstance(item, slice):
+        for bound in (item.start, item.stop, item.step):
+            if isinstance(bound, Tensor) and is_symbolic(asarray(bound)):
+                raise located(
+                    TraceError,
+                    "the bounds of a slice decide its shape, so they cannot be traced; for x[i : i + n] write "
+                    "x[i + gd.arange(n)], or list the argument in static=",
+                )
         return item
     if isinstance(item, int | np.integer) and not isinstance(item, bool):
         return int(item)
@@ -126,7 +135,7 @@ def update_at(x: Operand, index: Any, values: Operand, add: bool) -> Tensor:
     x = asarray(x)
     if add and x.dtype.kind != "f" and asarray(values).dtype.kind == "f":
         raise located(TypeError, f"at[].add: cannot add floats to dtype {x.dtype}; convert with gd.astype")
-    values = asarray(values, x.dtype)
+    values = stored_as(values, x.dtype, "at[].set")
     parsed = _parse(x.shape, index, integers_as_arrays=type(index) is int)
     if not parsed.arrays:
         part = reshape(_fitted(values, parsed.shape), tuple(map(len, parsed.window)))

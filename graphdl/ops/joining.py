@@ -8,6 +8,7 @@ import numpy as np
 
 from ..base.errors import located
 from ..core import Converters, Operand, Tensor, asarray
+from .checks import stored_as
 from .creation import zeros
 from .elementwise import where
 from .shapes import Axes, expand_dims, normalize_axes, reshape
@@ -73,7 +74,7 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: 
         for axis, width in enumerate(widths):
             x = x[(slice(None),) * axis + (np.pad(np.arange(x.shape[axis]), width, mode),)]  # type: ignore[call-overload]
         return x
-    fill = asarray(constant_values, x.dtype)
+    fill = stored_as(constant_values, x.dtype, "pad")
     if mode != "constant" or fill.ndim:
         raise located(ValueError, "pad: takes one constant, or mode 'edge', 'reflect', 'symmetric' or 'wrap'")
     shape = tuple([size + before + after for size, (before, after) in zip(x.shape, widths.tolist())])

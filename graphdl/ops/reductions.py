@@ -4,6 +4,7 @@ import builtins
 import functools
 import math
 from collections.abc import Callable
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from ..base.errors import GradientError, located
 from ..core import Operand, Tensor, apply, asarray
 from ..node import Op, Shape, Type, broadcasts_to, primitive
 from .creation import full, ones, zeros
-from .elementwise import exp, floating, isfinite, isnan, log, sqrt, where
+from .elementwise import corrected, exp, floating, isfinite, isnan, log, sqrt, where
 from .joining import concat, flip
 from .shapes import RESHAPE, Axes, broadcast_to, moveaxis, normalize_axes, reshape
 
@@ -182,22 +183,35 @@ def _peak(x: Tensor, axis: Axes | None) -> Tensor:
 
 
 def logsumexp(x: Operand, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
-    """log(sum(exp(x))), without overflow."""
+    """log(sum(exp(x))), without overflow. Equal infinities share the gradient."""
     x = floating(x)
     axes = normalize_axes(axis, x.ndim, "logsumexp")
-    peak = _peak(x, axes)
-    return _finish(log(sum(exp(x - peak), axes, keepdims=True)) + peak, axes, keepdims)
+    peak = max(x.detach(), axes, keepdims=True) if x.size else 0
+    shifted = corrected(x - peak, x == peak, 0)  # not NaN, where the peak is infinite
+    return _finish(log(sum(exp(shifted), axes, keepdims=True)) + peak, axes, keepdims)
 
 
-def softmax(x: Operand, /, axis: Axes | None = None) -> Tensor:
-    """exp(x), scaled to sum to 1 along `axis`. As in SciPy, the default is all axes together."""
+def _named_axis(x: Tensor, axis: Axes | EllipsisType | None, caller: str) -> Axes | None:
+    if not isinstance(axis, EllipsisType):
+        return axis
+    if x.ndim > 1:
+        raise located(
+            ValueError, f"{caller}: name the axis of shape {x.shape}: axis=-1 for each row, or axis=None for all as one"
+        )
+    return None
+
+
+def softmax(x: Operand, /, axis: Axes | EllipsisType | None = ...) -> Tensor:
+    """exp(x), scaled to sum to 1 along `axis`, which only a 1-d tensor need not name. None is all axes together."""
     x = floating(x)
+    axis = _named_axis(x, axis, "softmax")
     weights = exp(x - max(x.detach(), axis, keepdims=True) if x.size else x)
     return weights / sum(weights, axis, keepdims=True)
 
 
-def log_softmax(x: Operand, /, axis: Axes | None = None) -> Tensor:
-    """log(softmax(x)), without underflow."""
+def log_softmax(x: Operand, /, axis: Axes | EllipsisType | None = ...) -> Tensor:
+    """log(softmax(x, axis)), without underflow."""
     x = floating(x)
+    axis = _named_axis(x, axis, "log_softmax")
     shifted = x - _peak(x, axis)
     return shifted - log(sum(exp(shifted), axis, keepdims=True))

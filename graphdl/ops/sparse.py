@@ -39,6 +39,8 @@ class SparseMatrix:
         if matrix.ndim != 2:
             raise located(ValueError, f"a sparse operand must have two axes, not shape {matrix.shape}")
         entries = matrix.tocoo()
+        if entries.dtype.kind == "b":
+            entries = entries.tocsr().tocoo()  # a repeated True is still one True
         count = len(entries.data)
         padding = (0, (_capacity(count) if capacity is None else capacity) - count)
         rows, columns = (np.pad(x.astype(np.int64), padding) for x in (entries.row, entries.col))
