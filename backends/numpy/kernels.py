@@ -1,5 +1,6 @@
 """Each primitive as a function of NumPy arrays. None of them writes to an operand."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -136,10 +137,9 @@ def _matmul(a: Array, b: Array) -> Array:
     if depth <= 2 * _PRODUCT_BLOCK or a.dtype != np.float32:
         return a @ b
     # BLAS may add all the terms in sequence, above all for a vector.
-    total: Array = 0
-    for k in range(0, depth, _PRODUCT_BLOCK):
-        total += (a[..., k : k + _PRODUCT_BLOCK] @ b[..., k : k + _PRODUCT_BLOCK, :]).astype(np.float64)
-    return total.astype(np.float32)
+    blocks = (slice(k, k + _PRODUCT_BLOCK) for k in range(0, depth, _PRODUCT_BLOCK))
+    parts = ((a[..., block] @ b[..., block, :]).astype(np.float64) for block in blocks)
+    return functools.reduce(np.add, parts).astype(np.float32)
 
 
 def _sparse_matmul(values: Array, rows: Array, columns: Array, x: Array, height: int) -> Array:

@@ -74,7 +74,8 @@ def test_float32_stays_float32(run):
     functions = [
         *(lambda x: gd.max(x, axis=1), lambda x: x**2, lambda x: 2.5**x, lambda x: x / 3 - 0.1, lambda x: x[[0, 0]]),
         *(lambda x: gd.where(x > 1, x, 0.5), lambda x: gd.clip(x, 0, 1.5), lambda x: gd.pad(x, 1, constant_values=0.1)),
-        *(gd.mean, gd.std, gd.prod, gd.softmax, gd.logsumexp, gd.erf, gd.softplus, gd.sort, gd.linalg.vector_norm),
+        *(gd.mean, gd.std, gd.prod, gd.logsumexp, gd.erf, gd.softplus, gd.sort, gd.linalg.vector_norm),
+        lambda x: gd.softmax(x, 1),
         *(lambda x: gd.cumulative_sum(x, 0), lambda x: x.at[0].set(0.1), lambda x: x * (x > 1), gd.linalg.cholesky),
     ]
     found = run(lambda x: [(f(x), slope(f)(x)) for f in functions])(gd.tensor([[2, 1], [1, 2]], "float32"))

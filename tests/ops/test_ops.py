@@ -298,7 +298,7 @@ eye: n_rows n_cols k=0 dtype=None device=None
 
 erf: x
 logsumexp: a axis=None keepdims=False
-softmax log_softmax: x axis=None
+softmax log_softmax: x axis=
 einsum: subscripts optimize=
 split: ary indices_or_sections axis=0
 pad: array pad_width= mode='constant' constant_values=0
