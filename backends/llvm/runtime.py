@@ -25,7 +25,7 @@ CYCLES_LEFT = 10  # the work that loops may still do before Python gets a turn
 ERROR = 11  # three words: the type, value and traceback of what Python raised
 HEADER = 14
 MAX_CHUNKS = 64
-_CYCLES_BETWEEN_TURNS = 100_000_000  # about 30 ms
+_CYCLES_BETWEEN_TURNS = 50_000_000  # about 15 ms, or ten times that where every load misses the caches
 _SPINS = 4000  # about 0.1 ms
 
 _COMMANDS = """
