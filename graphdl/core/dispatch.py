@@ -64,7 +64,7 @@ def apply(op: Op, *operands: Operand, **attrs: Any) -> Any:
 
 
 def _number_if_weak(x: Any) -> Any:
-    return x._value.item() if type(x) is Tensor and x._flags & WEAK else x
+    return moved(x._value, "cpu").item() if type(x) is Tensor and x._flags & WEAK else x
 
 
 def _one_or_all(results: list[Tensor]) -> Any:
