@@ -100,7 +100,7 @@ def add_node(op: Op, inputs: Sequence[Any], attrs: dict[str, Any], convert: Call
     values = [x if type(x) in NUMBERS else convert(x) for x in inputs]
     try:
         if op.signature:
-            signature = _signature(op, inputs, attrs)
+            signature = op.signature(*map(_promotion_kind, inputs), **attrs)
             for x, value, dtype in zip(inputs, values, signature):
                 if _is_weak_int(x) and dtype.kind in "iu" and dtype != x.dtype and convert is not stand_in:
                     _check_fits(value, dtype)
@@ -125,17 +125,6 @@ def _broadcast_shape(shapes: list[Shape]) -> Shape:
             f"shapes {' and '.join(map(str, shapes))} do not broadcast; counted from the last axis, sizes must be "
             "equal or 1, so reshape an operand or add an axis with x[:, None]"
         ) from None
-
-
-def _signature(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Sequence[Any]:
-    """The dtypes of the operands and the result of an element-wise op."""
-    assert op.signature
-    kinds = [_promotion_kind(x) for x in inputs]
-    signature = op.signature(*kinds, **attrs)
-    compares_integers = signature[-1].kind == "b" and signature[0].kind in "iu"
-    if compares_integers:  # NumPy does so exactly, even where the Python int does not fit the other dtype
-        return op.signature(*(x.dtype if _is_weak_int(x) else kind for x, kind in zip(inputs, kinds)), **attrs)
-    return signature
 
 
 def _is_weak_int(x: Any) -> bool:

@@ -188,7 +188,13 @@ def _beyond(number: Operand, x: Operand) -> bool:
     return not limits.min <= number <= limits.max
 
 
+def _is_integral(x: Operand) -> bool:
+    return isinstance(x, int) or getattr(x, "dtype", dtypes.float64).kind in "biu"
+
+
 def _compare(op: Op, a: Operand, b: Operand) -> Tensor:
+    if _is_integral(a) and _is_integral(b):  # a stand-in for a Python int need not fit the other dtype: it stays int64
+        a, b = (asarray(x) if isinstance(x, Tensor) else x for x in (a, b))
     # NumPy compares an integer array with any Python integer. One out of range acts as an infinity.
     if _beyond(a, b):
         a = math.copysign(math.inf, a)

@@ -1,5 +1,7 @@
 """Carries that have no cotangent at some steps, and carries that start as Python numbers."""
 
+import operator
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -124,3 +126,20 @@ def test_a_counter_never_wraps_round_to_fit_a_narrow_dtype(run):
 def test_a_float_is_not_cut_down_to_an_integer_carry(run):
     with pytest.raises(TypeError, match="carry must keep"):
         run(lambda xs: gd.scan(lambda c, x: (x, None), 0.5, xs))(np.arange(2))
+
+
+@pytest.mark.parametrize("first", [3, 1.5])
+def test_a_counter_acts_as_its_number_in_element_wise_ops(run, first):
+    operators = [operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv, operator.mod]
+    operators += [operator.pow, operator.lt, operator.le, operator.eq, operator.ne]
+    functions = [gd.add, gd.less, gd.equal, gd.maximum, gd.logaddexp, lambda a, b: gd.where(a > b, a, b)]
+    others = [2, 0.5, True, *(gd.ones((), dtype=dtype) for dtype in ("float32", "int32", "uint8", "bool"))]
+
+    def results(n):
+        pairs = [f(n, other) for f in operators + functions for other in [*others, n]]
+        return [*pairs, -n, abs(n), gd.sin(n), gd.floor(n), gd.clip(gd.ones(()), 0, n), gd.sum(n)]
+
+    _, found = run(lambda: gd.scan(lambda n, _: (n + 1, results(n)), first, length=1))()
+    for got, expected in zip(found, map(gd.asarray, results(first)), strict=True):
+        assert got.dtype == expected.dtype
+        assert_allclose(got.numpy().astype(float), expected.item(), rtol=1e-6)
