@@ -5,7 +5,7 @@ from sequence_tasks import EMBEDDING, LSTM_UNITS, MLP_UNITS, SENTIMENTS, TREE_UN
 
 import graphdl as gd
 from graphdl import nn, optim
-from graphdl.models.sequences.corpus import Corpus, Padded
+from graphdl.models.sequences.data import Corpus, Padded
 from graphdl.models.sequences.forest import Forest, Schedule, fold
 
 PADDING = -100

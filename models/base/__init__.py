@@ -3,7 +3,7 @@
 from graphdl.base.errors import warn
 
 from . import rules
-from .batches import Batches, bucket, gather, map_rows, plan_rows, spaced_rows, spread
+from .batches import Batches, bucket, gather, map_finite, map_rows, plan_rows, spaced_rows, spread
 from .estimator import Estimator
 from .labels import class_weights, encode_labels, find_classes
 from .scaling import Scaler, Statistics, rounding_noise
@@ -47,6 +47,7 @@ __all__ = [
     "is_pandas_na",
     "is_reordered",
     "make_generator",
+    "map_finite",
     "map_rows",
     "pace",
     "plan_rows",

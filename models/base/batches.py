@@ -5,7 +5,7 @@ Which rows go together is a plan: row numbers of shape (steps, size), with -1 fo
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -82,6 +82,14 @@ def map_rows(function: gd.Compiled, *arrays: Rows, rows: np.ndarray | None = Non
             done += len(parts[0])
         steps = max(1, _CHUNK_BYTES // max(1, block * sum(output[:1].nbytes for output in outputs)))
     return tuple(outputs) if isinstance(results, tuple) else outputs[0]
+
+
+def map_finite(function: Callable[..., gd.Tensor], X: Rows, block: int | None = None) -> np.ndarray:
+    """`map_rows` for a prediction: a row whose result is not finite is refused."""
+    results = map_rows(function if isinstance(function, gd.Compiled) else gd.compile(function), X, block=block)
+    if not (finite := np.isfinite(results).reshape(len(results), -1).all(1)).all():
+        raise ValueError(f"the values in row {finite.argmin()} of X are so large that the model overflows")
+    return results
 
 
 def bucket(size: int, least: int = 1) -> int:

@@ -44,6 +44,8 @@ class Estimator(BaseEstimator):
     _structure: ClassVar[tuple[str, ...]] = ()
     """The arguments that `_build` reads. A change to one of them needs a new `fit`."""
 
+    _accepts_sparse: ClassVar[bool] = False
+
     _generator: gd.random.Generator
     """The source of all the model's draws: seeded from `random_state` when a fit starts afresh, and stored."""
 
@@ -63,6 +65,11 @@ class Estimator(BaseEstimator):
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_built_with" in vars(self)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = self._accepts_sparse
+        return tags
 
     def _variables(self) -> dict[str, gd.Variable]:
         state = {name: part for name, part in self._state().items() if part is not None}
@@ -115,7 +122,8 @@ class Estimator(BaseEstimator):
         if not fresh:
             for name, value in self._built_with.items():
                 if not np.array_equal(value, getattr(self, name)):
-                    raise ValueError(f"{name} was {value!r} when training began; set it back, or start anew with fit")
+                    change = f"{type(self).__name__}: {name} was {value!r} when training began"
+                    raise ValueError(f"{change}; set it back, or start anew with fit")
         before, snapshot = dict(vars(self)), Snapshot(() if fresh else self._variables().values())
         records, self._trained = 0 if fresh else len(self.history_), False
         try:

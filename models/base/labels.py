@@ -43,9 +43,8 @@ def encode_labels(labels: np.ndarray, classes: np.ndarray, cure: str = _NAME_THE
     try:
         return np.array([positions[label] for label in labels.tolist()], np.int64)
     except KeyError as error:
-        raise ValueError(
-            f"y has the label {error.args[0]!r}, which is not among the classes {_listed(classes)}; {cure}"
-        ) from None
+        fault = f"y has the label {error.args[0]!r}, which is not among the classes {_listed(classes)}"
+        raise ValueError(f"{fault}; {cure}" if cure else fault) from None
 
 
 def plain_labels(labels: np.ndarray) -> list[Any]:

@@ -1,12 +1,17 @@
 """`device=` for every estimator: its public methods run inside `gd.device`, so that a family need not think of it."""
 
-import copy
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from sklearn.utils.metaestimators import available_if
+
 import graphdl as gd
+
+_CONDITIONAL = type(available_if(bool)(print))
+_STARTS_ANEW = "fit", "fit_transform"
 
 
 def run_on_device(kind: type) -> None:
@@ -18,15 +23,24 @@ def run_on_device(kind: type) -> None:
             setattr(kind, name, _wrapped(member))
         elif isinstance(member, property) and member.fget:
             setattr(kind, name, member.getter(_when_fitted(member.fget)))
-        elif inspect.isfunction(getattr(member, "fn", None)):  # scikit-learn's available_if
-            member = copy.copy(member)
-            member.fn = _wrapped(member.fn)
-            setattr(kind, name, member)
+        elif isinstance(member, _CONDITIONAL):
+            setattr(kind, name, _Conditional(member, kind))
+
+
+class _Conditional:
+    """A method under scikit-learn's `available_if`, which still decides whether a model has it."""
+
+    def __init__(self, member: Any, kind: type) -> None:
+        self._member, self._method = member, _wrapped(member.__get__(None, kind))
+
+    def __get__(self, model: Any, kind: type | None = None) -> Any:
+        self._member.__get__(model, kind)
+        return self._method if model is None else types.MethodType(self._method, model)
 
 
 def _wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
     """With `device=None`, a fit takes the default device, and the model then stays there."""
-    fits = method.__name__.startswith("fit")
+    fits = method.__name__ in _STARTS_ANEW
 
     @functools.wraps(method)
     def on_device(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -60,6 +60,7 @@ def _are_sizes(x: Any) -> bool:
     return all(map(integer(1).accepts, x if is_sequence else [x]))
 
 
+AUTO = one_of("auto")
 FLAG = instance(bool | np.bool_, "True or False")
 POSITIVE = number(0, ends="()")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,14 +12,14 @@ from sklearn.utils.validation import check_is_fitted
 import graphdl as gd
 from graphdl.random import Generator
 
-from ..base import Batches, check_labels, check_rows, encode_labels, find_classes, rules
-from .common import RATE, WARM_UP_EPOCHS, Generative
-from .finetuning import Autoencoder, WakeSleep
-from .layered import Layered
-from .learning import Learner, Settings, default_rate
-from .machine import Machine
-from .pretraining import Data, center
+from ..base import check_labels, check_rows, encode_labels, find_classes, map_finite, rules
+from . import training
+from .data import Data
+from .estimator import GENERATIVE_ARGUMENTS, LAYER_ARGUMENTS, RATE, Generative, Layers
+from .learning import Settings
+from .model import Machine
 from .stack import Stack
+from .steps import Learner
 from .units import UNITS, Labelled
 
 
@@ -31,8 +30,14 @@ def _has_labels(model: DBN) -> bool:
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
-class DBN(Layered, Generative):
-    """A stack of restricted Boltzmann machines. See docs/boltzmann.md for the arguments."""
+class DBN(Layers, Generative):
+    __doc__ = f"""A deep belief network: a stack of restricted Boltzmann machines.
+
+    {LAYER_ARGUMENTS}
+    label_units, fine_tuning, fine_tune_epochs
+        Whether the top machine also sees y; None, "wake_sleep" or "autoencoder" to end `fit` with, and for how long.
+    {GENERATIVE_ARGUMENTS}
+    """
 
     label_units: bool = False
     fine_tuning: str | None = None
@@ -62,12 +67,12 @@ class DBN(Layered, Generative):
             X = check_rows(self, X, reset=True)
             data = Data.of(X, self._codes(y, X.shape[0], new=True) if self.label_units else None)
             self.n_untied_ = 0
-            self._start_layers(X)
+            self._start(X, *self._layer_plan())
             self._contrast(data, range(len(self._stack.machines)), self.epochs, self.learning_rate)
             if self.fine_tuning == "wake_sleep":
-                self._wake_sleep(data, self.fine_tune_epochs)
+                training.wake_sleep(self, data, self.fine_tune_epochs)
             elif self.fine_tuning == "autoencoder":
-                self._autoencode(data, self.fine_tune_epochs)
+                training.autoencode(self, data, self.fine_tune_epochs)
         return self
 
     def _codes(self, y: Any, rows: int, new: bool) -> np.ndarray:
@@ -77,17 +82,15 @@ class DBN(Layered, Generative):
         return self._positions(y)
 
     def _positions(self, labels: np.ndarray) -> np.ndarray:
-        try:
-            return encode_labels(labels, self.classes_)
-        except ValueError as error:  # its advice is about partial_fit
-            raise ValueError(str(error).split("; name every class")[0]) from None
+        return encode_labels(labels, self.classes_, cure="")
 
-    def _contrast(self, data: Data, layers: range, epochs: int, rate: float | str, centered: bool = False) -> None:
+    def _contrast(self, data: Data, layers: range, epochs: Any, rate: float | str, centered: bool = False) -> None:
         def learner_for(layer: int, generator: Generator) -> tuple[Learner, Settings]:
             machine = self._stack.machines[layer]
-            return self._divergence(machine, generator), self._settings(machine, rate)
+            return training.contrastive_learner(self, machine, generator), training.settings_for(self, machine, rate)
 
-        self._train_layers(data, layers, learner_for, epochs, centered=centered)
+        epochs = training.epochs_for(self, epochs, len(data.y))
+        training.train_layers(self, data, layers, learner_for, epochs, centered=centered)
 
     def _require_belief_network(self, action: str) -> None:
         check_is_fitted(self)
@@ -120,7 +123,7 @@ class DBN(Layered, Generative):
         size = int(rules.check("n_components", n_components, rules.integer(1)))
         rules.check("hidden", hidden, rules.one_of(None, *UNITS))
         rules.check("init", init, rules.one_of("auto", "transpose", "random"))
-        epochs = rules.check("epochs", self.epochs if epochs is None else epochs, rules.integer(0))
+        epochs = rules.check("epochs", self.epochs if epochs is None else epochs, rules.AUTO | rules.integer(0))
         rate = rules.check("learning_rate", self.learning_rate if learning_rate is None else learning_rate, RATE)
         if hasattr(self, "classes_"):
             raise ValueError("label units belong to the top layer, so nothing can go above them; add them last")
@@ -136,7 +139,7 @@ class DBN(Layered, Generative):
             self.layer_sizes_, self.units_ = (*self.layer_sizes_, size), (*self.units_, hidden)
             self._adopt(Stack(self._stack.scale, [*self._stack.machines, machine]))
             machine.randomize(self._generator)
-            center(self._stack, depth, data)
+            training.center(self._stack, depth, data)
             if fits and init != "random":
                 machine.mirror(below)
             self._contrast(data, range(depth, depth + 1), epochs, rate, centered=True)
@@ -161,18 +164,8 @@ class DBN(Layered, Generative):
         with self._fitting(resume=True):
             X = self._more_rows(X)
             data = Data.of(X, self._codes(y, X.shape[0], new=False) if hasattr(self, "classes_") else None)
-            self._wake_sleep(data, epochs, learning_rate, gibbs_steps)
+            training.wake_sleep(self, data, epochs, learning_rate, gibbs_steps)
         return self
-
-    def _wake_sleep(self, data: Data, epochs: int, rate: float | str = "auto", gibbs_steps: int = 3) -> None:
-        self._untie(len(self._stack.machines) - 1)
-        chain: dict[str, Any] = {"gibbs_steps": int(gibbs_steps), "sample_visible": True}
-        settings = [
-            self._settings(machine, default_rate(machine) / 10 if rate == "auto" else rate)._replace(**chain)
-            for machine in self._stack.machines
-        ]
-        step = gd.compile(WakeSleep(self._stack, self._generator).step)
-        self._run_stage(step, data, settings, epochs, self._generator, "wake-sleep", done=WARM_UP_EPOCHS)
 
     def fine_tune_autoencoder(self, X: Any, *, epochs: int | None = None, learning_rate: float | str = "auto") -> Self:
         """Untie the layers, and train `reconstruct` with Adam. The model then no longer defines p(x)."""
@@ -182,20 +175,8 @@ class DBN(Layered, Generative):
         if hasattr(self, "classes_"):
             raise ValueError("an autoencoder has no use for labels; fit a DBN without label units")
         with self._fitting(resume=True):
-            self._autoencode(Data.of(self._more_rows(X)), epochs, learning_rate)
+            training.autoencode(self, Data.of(self._more_rows(X)), epochs, learning_rate)
         return self
-
-    def _autoencode(self, data: Data, epochs: int, rate: float | str = "auto") -> None:
-        self._untie(len(self._stack.machines))
-        rate = min(0.01, max(0.001, 1 / max(self.layer_sizes_))) if rate == "auto" else float(rate)
-        learner, batches = Autoencoder(self._stack), Batches(data.X, batch_size=self.batch_size)
-        step = gd.compile(learner.step)
-
-        def run_epoch(epoch: int) -> Iterator[tuple[int, float]]:
-            learner.optimizer.lr = rate * self._pace(epoch, epochs)
-            return batches.run(step, shuffle=self._generator)
-
-        self._train(run_epoch, epochs=epochs, rows=len(batches), stage="autoencoder")
 
     def sample(
         self, n_samples: int = 1, *, y: Any = None, steps: int = 1000, mean: bool = False, random_state: Any = None
@@ -232,7 +213,7 @@ class DBN(Layered, Generative):
         if self.n_untied_ < len(self._stack.machines):
             return float(self.lower_bound(X).mean())
         X, stack = self._rows(X), self._stack
-        return -float(self._map(stack.squared_errors, X).mean())
+        return -float(map_finite(stack.squared_errors, X, 32).mean())
 
     def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
         return gd.exp(self._stack.label_log_probabilities(x)) if hasattr(self, "classes_") else self._stack.encode(x)
@@ -241,7 +222,7 @@ class DBN(Layered, Generative):
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithm of `predict_proba`."""
         X = self._rows(X)
-        return self._map(self._stack.label_log_probabilities, X)
+        return map_finite(self._stack.label_log_probabilities, X, 32)
 
     @available_if(_has_labels)
     def predict_proba(self, X: Any) -> np.ndarray:

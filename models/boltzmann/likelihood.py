@@ -12,7 +12,7 @@ import graphdl as gd
 from graphdl.random import Generator
 
 from ..base import warn
-from .machine import Machine
+from .model import Machine
 from .units import Binary
 
 MOST_ENUMERATED = 20

@@ -11,32 +11,34 @@ from sklearn.utils.validation import check_is_fitted
 
 import graphdl as gd
 
-from ..base import check_rows, map_rows, rules
-from .common import Generative
-from .inputs import dense
-from .pretraining import Data, Pretraining, center
+from ..base import check_rows, map_finite, map_rows, rules
+from .data import Data, dense
+from .estimator import GENERATIVE_ARGUMENTS, Generative
+from .steps import Pretraining
+from .training import center, contrastive_learner, epochs_for, run_stage, settings_for
 
 
 @dataclass(repr=False, eq=False)
 class RBM(Generative):
-    """A restricted Boltzmann machine trained by contrastive divergence. See docs/boltzmann.md for the arguments."""
+    __doc__ = f"""A restricted Boltzmann machine trained by contrastive divergence.
+
+    n_components
+        The number of hidden units.
+    {GENERATIVE_ARGUMENTS}
+    """
 
     n_components: int = 100
 
-    _structure = ("n_components", "visible", "hidden", "scale", "persistent", "n_chains", "learn_variance")
+    _structure = ("n_components", "visible", "hidden", "scale", "noise", "persistent", "n_chains", "learn_variance")
 
     def _build(self) -> None:
         super()._build()
-        self._learner = self._divergence(self._stack.top, self._generator)
+        self._learner: Any = contrastive_learner(self, self._stack.top, self._generator)
         self._step = gd.compile(Pretraining(self._stack, 0, [self._learner]).step)
 
     def _state(self) -> dict[str, Any]:
-        learner = self._learner
-        return super()._state() | {
-            "steps": learner.momentum.steps,
-            "chains": learner.chains,
-            "updates": learner.updates,
-        }
+        steps, rule = self._learner.momentum.steps, self._learner.rule
+        return super()._state() | {"steps": steps, "chains": rule.chains, "updates": rule.updates}
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Train a new machine for `epochs` passes over the rows. `y` is not used."""
@@ -54,8 +56,9 @@ class RBM(Generative):
                 center(self._stack, 0, Data.of(X))
             else:
                 self._observe(X)
-            settings, epochs = [self._settings(self._stack.top, self.learning_rate)], 1 if partial else self.epochs
-            self._run_stage(self._step, Data.of(X), settings, epochs, self._generator, done=len(self.history_))
+            settings = [settings_for(self, self._stack.top, self.learning_rate)]
+            epochs = 1 if partial else epochs_for(self, self.epochs, X.shape[0])
+            run_stage(self, self._step, Data.of(X), settings, epochs, self._generator, done=len(self.history_))
         return self
 
     def free_energy(self, X: Any) -> np.ndarray:
@@ -86,7 +89,7 @@ class RBM(Generative):
         def step(v: gd.Tensor, _: None) -> tuple[gd.Tensor, None]:
             return machine.visible.sample(machine.sweep(v, generator), generator), None
 
-        return self._map(lambda x: scale.inverse(gd.scan(step, scale(x), length=steps)[0]), X)
+        return map_finite(lambda x: scale.inverse(gd.scan(step, scale(x), length=steps)[0]), X, 32)
 
     def impute(self, X: Any, *, steps: int = 200, random_state: Any = None) -> np.ndarray:
         """`X` as a float64 array, with each NaN replaced by its mean given the rest of its row.
@@ -119,16 +122,16 @@ class RBM(Generative):
     def n_updates_(self) -> int:
         """The number of batches that the machine has learned from."""
         check_is_fitted(self)
-        return int(self._learner.updates.item())
+        return int(self._learner.rule.updates.item())
 
     @property
     def components_(self) -> np.ndarray:
         """One row of weights for each hidden unit, whose input is `X @ components_.T + intercept_hidden_`."""
-        return self._raw_layer(0)[0].T
+        return self._raw_layers()[0][0].T
 
     @property
     def intercept_hidden_(self) -> np.ndarray:
-        return self._raw_layer(0)[1]
+        return self._raw_layers()[0][1]
 
     @property
     def intercept_visible_(self) -> np.ndarray:

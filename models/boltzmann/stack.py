@@ -9,8 +9,8 @@ import graphdl as gd
 from graphdl import nn
 from graphdl.random import Generator
 
-from .inputs import InputScale, dense
-from .machine import Machine
+from .data import InputScale, dense
+from .model import Machine
 from .units import Labelled
 
 

@@ -2,56 +2,56 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
-from sklearn.base import MultiOutputMixin
 from sklearn.utils.validation import check_is_fitted
 
 import graphdl as gd
 from graphdl import nn
 from graphdl.random import Generator
 
-from .. import base
-from ..base import Batches, EarlyStopping, Rows, check_rows, map_rows, rules
-from ..base.scores import ClassifierMixin, RegressorMixin
-from ..feedforward.network import OPTIMIZERS
-from .common import RATE
+from ..base import Rows, check_rows, rules, spaced_rows
+from ..base.descent import OPTIMIZERS, Classes, Descent, Knobs, Numbers
+from ..base.predictors import SUPERVISED_ARGUMENTS, Classifier, Regressor, TablePredictor
+from ..base.supervised import Table, Training
+from .data import Data
 from .dbn import DBN
-from .finetuning import Backpropagation, Classes, Numbers, Predictor
-from .layered import Layered
-from .learning import Head, Learner, Settings, TiedAutoencoder
-from .pretraining import Data
+from .estimator import LAYER_ARGUMENTS, MACHINE_ARGUMENTS, RATE, Boltzmann, Layers
+from .learning import Settings, TiedAutoencoder
 from .rbm import RBM
+from .steps import Learner, Network
+from .training import contrastive_learner, settings_for, train_layers
 
+_PRIORS = 0.0, 0.1, 0.3, 1.0, 3.0, 10.0
 _PROBE_ROWS, _LEAST_SPREAD = 256, 0.1
 _LAYER_NUMBERS = rules.Rule(
     "a tuple of layer numbers from 1", lambda x: isinstance(x, tuple | list) and all(map(rules.integer(1).accepts, x))
 )
 
+_ARGUMENTS = f"""{LAYER_ARGUMENTS}
+    pretraining, pretrain_epochs, pretrain_rate
+        Each layer first learns as an "rbm", an "autoencoder", a "supervised" network or, with None, not at all.
+    partial_supervision, supervised_rate
+        The layers ("first", "all" or numbers from 1) that also learn y in pre-training, and at what rate.
+    epochs, optimizer, learning_rate, alpha, dropout
+        Of fine-tuning, as in MLPClassifier. `alpha` is an L2 penalty, which "auto" suits to the data.
+    {MACHINE_ARGUMENTS}
+    {SUPERVISED_ARGUMENTS}"""
+
 
 @dataclass(kw_only=True, repr=False, eq=False)
-class Supervised(Layered, ABC):
-    """`epochs` and `learning_rate` are those of fine-tuning."""
+class Pretrained(Layers, Boltzmann, TablePredictor):
+    """A stack that is pre-trained, and then given an output layer and trained like any other network."""
 
     pretraining: str | None = "rbm"
     pretrain_epochs: int = 30
     pretrain_rate: float | str = "auto"
     partial_supervision: str | tuple[int, ...] | None = None
     supervised_rate: float = 0.1
-    epochs: int = 100
-    learning_rate: float | str = "auto"
-    optimizer: str = "adam"
-    alpha: float = 0.0
     dropout: float = 0.0
-    early_stopping: bool = False
-    validation_fraction: float = 0.1
-    patience: int = 10
-    tol: float = 1e-4
 
     _rules = {
         "pretraining": rules.one_of("rbm", "autoencoder", "supervised", None),
@@ -59,46 +59,37 @@ class Supervised(Layered, ABC):
         "pretrain_rate": RATE,
         "partial_supervision": rules.one_of(None, "first", "all") | _LAYER_NUMBERS,
         "supervised_rate": rules.number(0),
-        "optimizer": rules.one_of(*OPTIMIZERS),
     }
-
-    @abstractmethod
-    def _prepare(self, y: Any, rows: int) -> np.ndarray:
-        """The targets as the loss takes them."""
-
-    @abstractmethod
-    def _target(self) -> Classes | Numbers: ...
 
     def _build(self) -> None:
         super()._build()
-        self._predictor = Predictor(self._stack, self._target(), self._generator)
-        self._forward = gd.compile(self._predictor.forward)
+        target = self._new_target()
+        self._use(Network(self._stack, target.size), target)
 
     def _state(self) -> dict[str, Any]:
-        head, scaler = self._predictor.head, getattr(self._predictor.target, "scaler", None)
-        return super()._state() | {"output_weights": head.weights, "output_bias": head.bias, "target_scaler": scaler}
+        head, scaler = self._network.head, getattr(self._target, "scaler", None)
+        return super()._state() | {"output_weights": head.weight, "output_bias": head.bias, "target_scaler": scaler}
 
     def fit(self, X: Any, y: Any, X_unlabeled: Any = None, pretrained: DBN | RBM | None = None) -> Self:
         """Pre-train on `X` and `X_unlabeled`, or copy the layers of a fitted `pretrained`; then fine-tune on `X`."""
         with self._fitting():
             self._check_sources(X, X_unlabeled, pretrained)
             X = check_rows(self, X, reset=True)
-            y, rows, held = self._prepare(y, X.shape[0]), np.arange(X.shape[0]), None
-            if self.early_stopping:
-                rows, held = base.hold_out(rows, self.validation_fraction, self._generator, y if y.ndim == 1 else None)
+            y, weights = self._read_targets(y, np.ones(X.shape[0]), fresh=True)
+            rows, held = self._hold_out(np.arange(X.shape[0]), y)
             data = self._pooled(X, y, rows, X_unlabeled)
             if pretrained is None:
-                self._start_layers(data.X)
+                self._start(data.X, *self._layer_plan())
             else:
                 self._copy_layers(pretrained)
                 self._require_support(X)
-            if isinstance(self._predictor.target, Numbers):
-                self._predictor.target.scaler.update(y, rows)
+            if isinstance(self._target, Numbers):
+                self._target.scaler.update(y, rows)
             if pretrained is None:
                 self._pretrain(data)
             if self.pretraining or pretrained is not None:
                 self._revive(X)
-            self._fine_tune(X, y, rows, held)
+            self._fine_tune(Table(X, y, weights, self.batch_size), rows, held)
         return self
 
     def _check_sources(self, X: Any, X_unlabeled: Any, pretrained: Any) -> None:
@@ -108,12 +99,12 @@ class Supervised(Layered, ABC):
                 raise TypeError(f"pretrained must be a fitted DBN or RBM, not {type(pretrained).__name__}")
             check_is_fitted(pretrained)
             check_rows(pretrained, X, reset=False)
-            sizes = tuple(np.atleast_1d(self.hidden_layer_sizes).tolist())
-            if sizes not in (Layered.hidden_layer_sizes, theirs := pretrained.layer_sizes_[1:]):
+            sizes = tuple(self._hidden_sizes())
+            if sizes not in (Layers.hidden_layer_sizes, theirs := pretrained.layer_sizes_[1:]):
                 raise ValueError(f"hidden_layer_sizes is {sizes}, but the pretrained model has the layers {theirs}")
             lowest, *upper = pretrained.units_
             hidden = [self.hidden] * len(upper) if isinstance(self.hidden, str) else list(self.hidden)
-            if self.visible not in (Layered.visible, lowest) or (self.hidden != Layered.hidden and hidden != upper):
+            if self.visible not in (Boltzmann.visible, lowest) or (self.hidden != Boltzmann.hidden and hidden != upper):
                 raise ValueError(
                     f"visible is {self.visible!r} and hidden is {self.hidden!r}, "
                     f"but the pretrained model has the units {pretrained.units_}"
@@ -146,7 +137,7 @@ class Supervised(Layered, ABC):
             machine.copy_upward(theirs)
 
     def _pretrain(self, data: Data) -> None:
-        machines, target = self._stack.machines, self._predictor.target
+        machines = self._stack.machines
         if self.pretraining is None:
             for machine in machines:
                 nn.init.xavier_uniform_(machine.weights, generator=self._generator)
@@ -156,22 +147,25 @@ class Supervised(Layered, ABC):
         numbers = {"first": [1], "all": range(1, len(machines) + 1)}[chosen] if isinstance(chosen, str) else chosen
         if max(numbers, default=1) > len(machines):
             raise ValueError(f"partial_supervision names layer {max(numbers)}, but there are only {len(machines)}")
-        rule: Any = {"rbm": self._divergence, "autoencoder": TiedAutoencoder, "supervised": Learner}[self.pretraining]
 
         def learner_for(layer: int, generator: Generator) -> tuple[Learner, Settings]:
-            machine, head = machines[layer], None
-            if layer + 1 in numbers:
+            machine, target = machines[layer], self._target if layer + 1 in numbers else None
+            if self.pretraining == "rbm":
+                learner = contrastive_learner(self, machine, generator, target)
+            else:
+                rule = TiedAutoencoder(machine) if self.pretraining == "autoencoder" else None
+                learner = Learner(machine, rule, generator, target=target)
+            if target is not None:
                 # From zero weights a head would wait at a saddle for any target that is not linear in the features.
-                head = Head(machine.hidden.size, target.size, target.losses)
-                nn.init.xavier_uniform_(head.weights, generator=self._generator)
-            return rule(machine, generator, head), self._settings(machine, self.pretrain_rate, self.supervised_rate)
+                nn.init.xavier_uniform_(learner.head.weight, generator=self._generator)
+            return learner, settings_for(self, machine, self.pretrain_rate, self.supervised_rate)
 
         rate_name = "supervised_rate, or pretrain_rate" if numbers else "pretrain_rate"
-        self._train_layers(data, range(len(machines)), learner_for, self.pretrain_epochs, rate_name)
+        train_layers(self, data, range(len(machines)), learner_for, self.pretrain_epochs, rate_name)
 
     def _revive(self, X: Rows) -> None:
         """A layer that found no structure has nearly constant units, from which fine-tuning could not get away."""
-        stack, rows = self._stack, base.spaced_rows(X, _PROBE_ROWS)
+        stack, rows = self._stack, spaced_rows(X, _PROBE_ROWS)
         x = gd.SparseMatrix.from_scipy(rows) if sparse.issparse(rows) else gd.tensor(rows)
         with gd.no_grad():
             for depth, machine in enumerate(stack.machines):
@@ -181,91 +175,41 @@ class Supervised(Layered, ABC):
                     machine.weights.assign(machine.weights + noise)
                     machine.constrain()
 
-    def _fine_tune(self, X: Rows, y: np.ndarray, rows: np.ndarray, held: np.ndarray | None) -> None:
-        predictor, (make_optimizer, rate) = self._predictor, OPTIMIZERS[self.optimizer]
-        # A step moves a unit's input in proportion to its number of weights.
-        damping = min(max(max(self.layer_sizes_) / 100, 1), 10)
-        rate = rate / damping if self.learning_rate == "auto" else float(self.learning_rate)
-        learner = Backpropagation(predictor, make_optimizer(predictor.weights() + predictor.biases()))
-        step, losses = gd.compile(learner.step), gd.compile(predictor.losses)
-        batches, stopping = Batches(X, y, batch_size=self.batch_size, rows=rows), None
-        if held is not None:
-            stopping = EarlyStopping(lambda: map_rows(losses, X, y, rows=held).mean(), self.patience, self.tol)
+    def _fine_tune(self, table: Table, rows: np.ndarray, held: np.ndarray | None) -> None:
+        network, rate = self._network, self._rate(max(self.layer_sizes_))
 
-        def run_epoch(epoch: int) -> Iterator[tuple[int, float]]:
-            learner.optimizer.lr = rate * self._pace(epoch, self.epochs)
-            return batches.run(step, float(self.alpha) or None, float(self.dropout) or None, shuffle=self._generator)
+        def knobs_for(prior: float, rows: int) -> Knobs:
+            return Knobs(rate, l2=self._alpha(prior, rows), dropout=float(self.dropout) or None)
 
-        cure = f"lower learning_rate from {rate:.3g}"
-        self._train(run_epoch, epochs=self.epochs, rows=len(rows), stopping=stopping, stage="fine-tuning", cure=cure)
-
-    def _scores(self, X: Any) -> np.ndarray:
-        X = self._rows(X)
-        return self._map(self._forward, X, None).astype(np.float64)
-
-    def _raw_layers(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        hidden, head, target = super()._raw_layers(), self._predictor.head, self._predictor.target
-        with gd.no_grad():
-            weights, bias = head.weights.astype(gd.float64), head.bias.astype(gd.float64)
-            if isinstance(target, Numbers):
-                weights, bias = weights * gd.sqrt(target.scaler.variance), target.scaler.inverse(bias)
-        return [*hidden, (weights.numpy(), bias.numpy())]
+        optimizer = OPTIMIZERS[self.optimizer][0](network.weights + network.biases)
+        descent = Descent(network, self._target, optimizer, self._generator, network.weights)
+        step, cure = gd.compile(descent.step), f"lower learning_rate from {rate:.3g}"
+        training = Training(self, descent, step, self._forward, table, Knobs(rate), self.schedule, self.epochs, cure)
+        self.prior_ = training.choose_prior(rows, _PRIORS, knobs_for) if self._wants_trial() else _PRIORS[0]
+        replace(training, knobs=knobs_for(self.prior_, len(rows))).run(rows, held, "fine-tuning")
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
-class DBNClassifier(ClassifierMixin, Supervised):
-    """A pre-trained network with a softmax on top. See docs/boltzmann.md for the arguments."""
+class DBNClassifier(Classifier, Pretrained):
+    __doc__ = f"""A pre-trained network with a softmax on top.
+
+    {_ARGUMENTS}
+    label_smoothing
+        The share of each label that is spread over all classes.
+    """
 
     label_smoothing: float = 0.0
 
     _rules = {"label_smoothing": rules.number(0, 1)}
     _structure = ("label_smoothing",)
 
-    def _prepare(self, y: Any, rows: int) -> np.ndarray:
-        y = base.check_labels(self, y, rows)
-        self.classes_ = base.find_classes(y)
-        return base.encode_labels(y, self.classes_)
-
-    def _target(self) -> Classes:
-        return Classes(len(self.classes_), float(self.label_smoothing))
-
-    def predict(self, X: Any) -> np.ndarray:
-        """The likeliest label."""
-        best = self._scores(X).argmax(1)
-        return self.classes_[best]
-
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """The probability of each class, in the order of `classes_`."""
-        return gd.softmax(self._scores(X), 1).numpy()
-
-    def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
-        return gd.softmax(self._predictor(x), 1)
-
-    def predict_log_proba(self, X: Any) -> np.ndarray:
-        """The logarithm of `predict_proba`."""
-        return gd.log_softmax(self._scores(X), 1).numpy()
+    def _new_target(self) -> Classes:
+        return Classes(len(self.classes_), smoothing=float(self.label_smoothing))
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
-class DBNRegressor(MultiOutputMixin, RegressorMixin, Supervised):
-    """A pre-trained network with a linear layer on top. See docs/boltzmann.md for the arguments."""
+class DBNRegressor(Regressor, Pretrained):
+    __doc__ = f"""A pre-trained network with a linear layer on top.
 
-    def _prepare(self, y: Any, rows: int) -> np.ndarray:
-        y = base.check_targets(self, y, rows).reshape(rows, -1)
-        self.n_outputs_: int = y.shape[1]
-        return y
-
-    def _target(self) -> Numbers:
-        return Numbers(self.n_outputs_)
-
-    def predict(self, X: Any) -> np.ndarray:
-        """One value a row, or with several targets one column for each."""
-        return self._values(self._scores(X)).numpy()
-
-    def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
-        return self._values(self._predictor(x))
-
-    def _values(self, scores: Any) -> gd.Tensor:
-        assert isinstance(self._predictor.target, Numbers)
-        values = self._predictor.target.scaler.inverse(scores)
-        return values[:, 0] if self.n_outputs_ == 1 else values
+    {_ARGUMENTS}
+    """

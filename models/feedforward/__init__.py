@@ -1,5 +1,5 @@
 """Linear classifiers and multi-layer perceptrons."""
 
-from .estimators import LinearClassifier, MLPClassifier, MLPRegressor
+from .estimator import LinearClassifier, MLPClassifier, MLPRegressor
 
 __all__ = ["LinearClassifier", "MLPClassifier", "MLPRegressor"]

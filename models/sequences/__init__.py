@@ -1,6 +1,6 @@
 """Recurrent and recursive models of text. See docs/sequences.md."""
 
-from .estimators import SequenceTagger, TextClassifier, TreeClassifier
+from .estimator import SequenceTagger, TextClassifier, TreeClassifier
 from .trees import Tree
 from .words import tokenize
 

@@ -9,7 +9,8 @@ import numpy as np
 
 import graphdl as gd
 
-from .corpus import bucket, cut, spans
+from ..base import bucket
+from .data import cut, spans
 from .trees import Tree
 
 State = tuple[gd.Tensor, ...]

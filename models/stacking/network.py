@@ -169,7 +169,7 @@ class DeepStackingNetwork(Estimator, ABC):
                 )
 
     def _fit_rbm(self, rows: Shards, host: np.random.Generator) -> tuple[RBM, Rows]:
-        rbm = clone(self.rbm) if isinstance(self.rbm, RBM) else RBM(epochs=_RBM_EPOCHS)
+        rbm = clone(self.rbm) if isinstance(self.rbm, RBM) else RBM(epochs=_RBM_EPOCHS, noise=1)
         if rbm.hidden != "binary":
             raise ValueError(f"rbm must have binary hidden units, as the modules are sigmoids, not {rbm.hidden!r} ones")
         seed = int(host.integers(2**63))

@@ -9,11 +9,11 @@ from scipy import special, stats
 
 import graphdl as gd
 from graphdl.models.boltzmann import likelihood
-from graphdl.models.boltzmann.finetuning import sleep_rule, wake_rule
-from graphdl.models.boltzmann.inputs import InputScale
-from graphdl.models.boltzmann.learning import ContrastiveDivergence, Settings, statistics
-from graphdl.models.boltzmann.machine import Machine
+from graphdl.models.boltzmann.data import InputScale
+from graphdl.models.boltzmann.learning import ContrastiveDivergence, Settings, sleep_rule, statistics, wake_rule
+from graphdl.models.boltzmann.model import Machine
 from graphdl.models.boltzmann.stack import Stack
+from graphdl.models.boltzmann.steps import Learner
 from graphdl.models.boltzmann.units import MARGIN, UNITS, Labelled
 from graphdl.random import Generator
 
@@ -184,7 +184,8 @@ def test_a_step_is_cd_k_with_momentum_and_decay(steps, sample_visible, run):
     machine = machine_of(sizes=(4, 3))
     W, b, c = (w.numpy() for w in machine.parameters())
     v0, settings = draws(machine.visible, 6).numpy(), Settings(0.1, 0.5, 0.01, steps, sample_visible)
-    step, twin, moved = run(ContrastiveDivergence(machine, Generator(1)).step), Generator(1), [0, 0, 0]
+    learner = Learner(machine, ContrastiveDivergence(machine, Generator(1)), Generator(0))
+    step, twin, moved = run(learner.step), Generator(1), [0, 0, 0]
 
     def flip(p):
         return (twin.uniform(p.shape, dtype=gd.float64).numpy() < p).astype(float)

@@ -19,7 +19,8 @@ from sklearn.svm import SVC
 import graphdl as gd
 from graphdl.backends.llvm import jit
 from graphdl.models import DivergenceError, LinearClassifier, MLPClassifier, MLPRegressor, load
-from graphdl.models.feedforward.network import ACTIVATIONS, OPTIMIZERS
+from graphdl.models.base.descent import OPTIMIZERS
+from graphdl.models.feedforward.model import ACTIVATIONS
 
 X, y = load_iris(return_X_y=True)
 STANDARD = (X - X.mean(0)) / X.std(0)

@@ -14,7 +14,7 @@ from sklearn.model_selection import cross_val_score
 
 from graphdl.models import DivergenceError, SequenceTagger, TextClassifier, load
 from graphdl.models.sequences import tokenize
-from graphdl.models.sequences.corpus import Corpus
+from graphdl.models.sequences.data import Corpus
 from graphdl.models.sequences.words import find_bigrams, look_up_bigrams
 
 TEXTS = ["a good film", "a bad film", "good plot", "the plot is bad", "so good", "bad , bad"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -15,6 +15,19 @@ from .units import UNITS, Binary, Gaussian
 _ROUNDING = 1e-6
 _ROWS_FOR_CONTRAST = 1024
 _LEAST_CONTRAST = 0.4  # bits have 1, MNIST 0.8, and values spread evenly over [0, 1] a third
+
+
+class Data(NamedTuple):
+    """Rows, their targets, and 1 or 0 for whether each target is known."""
+
+    X: Rows
+    y: np.ndarray
+    known: np.ndarray
+
+    @classmethod
+    def of(cls, X: Rows, y: np.ndarray | None = None) -> Data:
+        rows = X.shape[0]
+        return cls(X, np.zeros(rows, np.int64) if y is None else y, np.full(rows, y is not None, np.float32))
 
 
 def dense(x: Any) -> gd.Tensor:
@@ -32,18 +45,19 @@ def suitable_units(X: Rows) -> str:
 class InputScale(Scaler):
     """(x - mean) * factor, chosen for the type of the visible units. No factor is 0, so densities carry over.
 
-    Only for Gaussian units is `mean` the mean, and only their statistics run on over several calls of `learn`.
+    Only for Gaussian units is `mean` the mean, and only their statistics run on over several calls of `learn`. They
+    have variance 1, so columns are stretched until that is the share `noise` of their own.
     """
 
-    def __init__(self, columns: int, units: str) -> None:
+    def __init__(self, columns: int, units: str, noise: float = 1.0) -> None:
         super().__init__(columns)
-        self.units = UNITS[units]
+        self.units, self.noise = UNITS[units], noise
 
     def learn(self, X: Rows) -> None:
         if self.units is Gaussian:
             self.update(X)
             factor = self.factor.numpy()
-            self._set_widths(np.divide(1, factor, out=np.zeros_like(factor), where=factor > 0))
+            self._set_widths(np.divide(self.noise**0.5, factor, out=np.zeros_like(factor), where=factor > 0))
         elif not self.count.item():
             self.count.assign(X.shape[0])
             low, high = _column(X.min(0)), _column(X.max(0))

@@ -1,4 +1,4 @@
-"""TextClassifier, SequenceTagger and TreeClassifier. Their arguments are described in docs/sequences.md."""
+"""TextClassifier, SequenceTagger and TreeClassifier."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ import graphdl as gd
 from graphdl import nn
 
 from ..base import check_labels, check_weights, encode_labels, find_classes, rules
-from ..base.scores import ClassifierMixin
-from .corpus import Corpus
-from .fitting import RowClassifier, WordModel
+from ..base.predictors import SUPERVISED_ARGUMENTS, Classifier
+from .data import Corpus
 from .forest import Forest
-from .networks import LAYERS, Sizes, TaggerNetwork, TextNetwork, TreeNetwork
+from .learning import WordModel
+from .model import LAYERS, Sizes, TaggerNetwork, TextNetwork, TreeNetwork
 from .trees import Tree, as_tree
 from .words import (
     AFFIXES_A_WORD,
@@ -35,10 +35,27 @@ from .words import (
 
 _LONGEST_MEAN_SENTENCE = 32  # longer texts are documents, for which a recurrent encoder is too slow a default
 
+_ARGUMENTS = f"""embedding_dim, lowercase, min_count
+        The size of a word's vector, whether case is ignored, and how often a word must occur to get one.
+    dropout, word_dropout
+        The chances that a step drops a unit, and that it treats a word as unknown.
+    learning_rate, epochs, batch_size
+        Adam's first rate, which falls to 0; passes over the rows, at least 5 for "auto"; rows a step.
+    calibrate
+        Soften the probabilities by as much as a trial shows them to be too sure. Predictions stay the same.
+    class_weight
+        A dict from labels to weights, or "balanced".
+    {SUPERVISED_ARGUMENTS}"""
+
 
 @dataclass(repr=False, eq=False)
-class TextClassifier(ClassifierMixin, RowClassifier):
-    """Gives a class to a string or a list of tokens, from a bag of word vectors or a bidirectional encoder."""
+class TextClassifier(Classifier, WordModel):
+    __doc__ = f"""Gives a class to a string or a list of tokens.
+
+    encoder, hidden_layer_sizes, bigrams
+        "lstm", "gru" or "rnn", with these layers; or a "bag" of words, and of their pairs. "auto" goes by the length.
+    {_ARGUMENTS}
+    """
 
     encoder: str = "auto"
     hidden_layer_sizes: tuple[int, ...] | int = (64,)
@@ -78,15 +95,21 @@ class TextClassifier(ClassifierMixin, RowClassifier):
         pairs = [look_up_bigrams(ids, lengths, self.bigrams_)] if len(self.bigrams_) else []
         return Corpus(np.column_stack([ids, *pairs]), lengths, by_token=False)
 
-    def _row_scores(self, X: Any) -> np.ndarray:
+    def _scores(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
         # A row of a one-column table must not pass for one unknown word.
         texts = [tokenize(row[0]) if len(row) == 1 and not self._word_ids(row)[0] else row for row in _read_texts(X)]
-        return self._scores(self._corpus(texts))
+        return self._output_scores(self._corpus(texts))
 
 
 @dataclass(repr=False, eq=False)
 class SequenceTagger(WordModel):
-    """Gives a tag to each token of a sentence, with a bidirectional LSTM over the vectors of words and affixes."""
+    __doc__ = f"""Gives a tag to each token of a sentence.
+
+    hidden_layer_sizes, encoder, affixes
+        Bidirectional layers of "lstm", "gru" or "rnn" units, and whether they see a word's ends and shape.
+    {_ARGUMENTS}
+    """
 
     hidden_layer_sizes: tuple[int, ...] | int = (100,)
     _: KW_ONLY
@@ -127,7 +150,7 @@ class SequenceTagger(WordModel):
 
     def _token_scores(self, sentences: list[list[str]]) -> np.ndarray:
         check_is_fitted(self)
-        return self._scores(self._corpus(sentences))
+        return self._output_scores(self._corpus(sentences))
 
     def predict(self, X: Any) -> list[list[Any]]:
         """For each sentence, the most probable tag of each token."""
@@ -138,7 +161,7 @@ class SequenceTagger(WordModel):
     def predict_proba(self, X: Any) -> list[np.ndarray]:
         """For each sentence, a row for each token of the probabilities of `classes_`."""
         sentences = _read_sentences(X)
-        return _by_sentence(gd.softmax(self._token_scores(sentences), 1).numpy(), sentences)
+        return _by_sentence(gd.softmax(self._token_scores(sentences), axis=1).numpy(), sentences)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of all tokens that get the right tag."""
@@ -153,15 +176,15 @@ class SequenceTagger(WordModel):
         weights = np.repeat(check_weights(sample_weight, len(sentences)), _lengths(sentences))
         return float(np.average(self.classes_[best] == tags, weights=weights))
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.required = True
-        return tags
-
 
 @dataclass(repr=False, eq=False)
-class TreeClassifier(ClassifierMixin, RowClassifier):
-    """Gives a class to a tree of words, with a binary Tree-LSTM that learns from every labelled phrase."""
+class TreeClassifier(Classifier, WordModel):
+    __doc__ = f"""Gives a class to a tree of words, with a binary Tree-LSTM that learns from every labelled phrase.
+
+    n_components
+        The units of the Tree-LSTM.
+    {_ARGUMENTS}
+    """
 
     n_components: int = 64
 
@@ -182,7 +205,7 @@ class TreeClassifier(ClassifierMixin, RowClassifier):
             plan = self._plan(forest.sizes, *self._node_targets(forest, y), sample_weight)
             self._learn_words(word for row in plan.rows for word in trees[row].words())
             forest.number_words(self._word_ids)
-            self._fit(forest, plan)
+            self._fit(forest, plan, forest.roots)
         return self
 
     def _node_targets(self, forest: Forest, y: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -202,9 +225,10 @@ class TreeClassifier(ClassifierMixin, RowClassifier):
         own = np.array([-1 if label is None else known.get(_as_written(label), -1) for label in forest.labels])
         return classes, own if (own == codes)[forest.roots].all() else codes
 
-    def _row_scores(self, X: Any) -> np.ndarray:
+    def _scores(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
         forest = Forest(_read_trees(X), self._word_ids)
-        return self._scores(forest)[forest.roots]
+        return self._output_scores(forest)[forest.roots]
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The share of trees that get the label `y`, or without it the label of their root."""

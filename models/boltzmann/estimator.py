@@ -1,32 +1,46 @@
-"""What the estimators of this family share: arguments, the stack, layer-wise training, and features."""
+"""What the estimators of this family share: arguments, the stack, and what a model of the rows can do."""
 
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_array, check_is_fitted
 
 import graphdl as gd
 from graphdl.random import Generator
 
-from ..base import Batches, Estimator, Rows, check_rows, is_reordered, make_generator, map_rows, rules, warn
+from ..base import Estimator, Rows, check_rows, is_reordered, make_generator, map_finite, map_rows, rules, warn
+from ..base.predictors import HiddenLayers
 from . import likelihood
-from .inputs import InputScale, suitable_units
-from .learning import ContrastiveDivergence, Head, Settings, default_rate
-from .machine import Machine
-from .pretraining import Data
+from .data import InputScale, suitable_units
+from .model import Machine
 from .stack import Stack
 from .units import UNITS, Labelled
 
-RATE = rules.one_of("auto") | rules.POSITIVE
-WARM_UP_EPOCHS, _WARM_UP_MOMENTUM = 5, 0.5
+RATE = rules.AUTO | rules.POSITIVE
+_UNIT = rules.one_of(*UNITS)
+_UNITS = rules.Rule("a tuple of them", lambda x: isinstance(x, tuple | list) and all(map(_UNIT.accepts, x)))
+
+MACHINE_ARGUMENTS = """visible, hidden
+        "binary", "gaussian", "exponential" or "truncated_exponential" units. "auto" suits the visible ones to X.
+    scale, noise, learn_variance
+        Whether to scale the columns; the share of their variance that is Gaussian units' own; whether to learn it.
+    gibbs_steps, persistent, n_chains, sample_visible
+        The k of CD-k; persistent CD, with so many chains; whether chains sample the visible units.
+    momentum, weight_decay, schedule, batch_size
+        Of contrastive divergence. The schedule is "cosine" or "constant"."""
+GENERATIVE_ARGUMENTS = f"""learning_rate, epochs, ais_chains, ais_steps
+        The rate and passes of each layer, and the size of the annealing run that estimates log Z.
+    {MACHINE_ARGUMENTS}
+    random_state, device, verbose
+        The seed, where to compute, and whether to show progress."""
+LAYER_ARGUMENTS = """hidden_layer_sizes, simultaneous, propagate
+        The units of each layer; whether all learn at once; whether each sees the "mean" or a "sample" of the last."""
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -36,6 +50,7 @@ class Boltzmann(Estimator):
     visible: str = "auto"
     hidden: Any = "binary"
     scale: bool = True
+    noise: float | str = "auto"
     gibbs_steps: int = 1
     persistent: bool = False
     n_chains: int = 100
@@ -49,9 +64,11 @@ class Boltzmann(Estimator):
     device: str | None = None
     verbose: bool | int = False
 
+    _accepts_sparse = True
     _rules = {
+        "noise": rules.AUTO | rules.POSITIVE,
         "visible": rules.one_of("auto", *UNITS),
-        "hidden": rules.one_of(*UNITS),
+        "hidden": _UNIT,
         "gibbs_steps": rules.integer(1),
         "persistent": rules.FLAG,
         "n_chains": rules.integer(1),
@@ -67,10 +84,17 @@ class Boltzmann(Estimator):
         """A new model with random weights, scaled for `X`."""
         self.layer_sizes_ = (X.shape[1], *map(int, sizes))
         self.units_ = (suitable_units(X) if self.visible == "auto" else self.visible, *hidden)
+        self.noise_ = self._suited_noise() if self.noise == "auto" else float(self.noise)
         self._build()
         self._observe(X)
         for machine in self._stack.machines:
             machine.randomize(self._generator)
+
+    def _suited_noise(self) -> float:
+        """Hidden units learn only what stands out from the noise, and the more share a column, the less each gets."""
+        if self.units_[:2] != ("gaussian", "binary") or self.learn_variance or not self.scale:
+            return 1.0
+        return min(1.0, 0.35 * (self.layer_sizes_[0] / self.layer_sizes_[1]) ** 0.5)
 
     def _observe(self, X: Rows) -> None:
         if self.scale:
@@ -90,7 +114,7 @@ class Boltzmann(Estimator):
         for below, above in itertools.pairwise(layers):
             own = type(below)(below.size)  # each machine learns its own variances
             machines.append(Machine(Labelled(own, classes) if classes and above is layers[-1] else own, above))
-        return Stack(InputScale(self.layer_sizes_[0], self.units_[0]), machines)
+        return Stack(InputScale(self.layer_sizes_[0], self.units_[0], getattr(self, "noise_", 1.0)), machines)
 
     def _adopt(self, stack: Stack) -> None:
         self._stack, self._encode = stack, gd.compile(stack.encode)
@@ -98,75 +122,27 @@ class Boltzmann(Estimator):
     def _state(self) -> dict[str, Any]:
         return self._stack.state()
 
-    def _divergence(self, machine: Machine, generator: Generator, head: Head | None = None) -> ContrastiveDivergence:
-        chains = int(self.n_chains) if self.persistent else 0
-        return ContrastiveDivergence(machine, generator, head, bool(self.learn_variance), chains)
 
-    def _settings(self, machine: Machine, rate: float | str, supervised_rate: float = 0.0) -> Settings:
-        # Persistent chains can follow the model only if it moves slowly.
-        rate = default_rate(machine) / (4 if self.persistent else 1) if rate == "auto" else rate
-        numbers = float(rate), float(self.momentum), float(self.weight_decay)
-        return Settings(*numbers, int(self.gibbs_steps), bool(self.sample_visible), float(supervised_rate))
+@dataclass(repr=False, eq=False)
+class Layers(HiddenLayers):
+    """The arguments of a stack with several hidden layers."""
 
-    def _pace(self, epoch: int, epochs: int) -> float:
-        return (1 + math.cos(math.pi * epoch / epochs)) / 2 if self.schedule == "cosine" else 1.0
+    hidden_layer_sizes: tuple[int, ...] | int = (100, 100)
+    _: KW_ONLY
+    simultaneous: bool = False
+    propagate: str = "mean"
 
-    def _run_stage(
-        self,
-        step: gd.Compiled,
-        data: Data,
-        settings: Sequence[Settings],
-        epochs: int,
-        shuffle: Generator,
-        stage: str | None = None,
-        rate_name: str = "learning_rate",
-        done: int = 0,
-    ) -> None:
-        """Run a step like that of `Pretraining`. `done` earlier epochs count towards the warm-up of the momentum."""
-        batches, rows = Batches(*data, batch_size=self.batch_size), len(data.y)
+    _rules = {"hidden": _UNIT | _UNITS, "simultaneous": rules.FLAG, "propagate": rules.one_of("mean", "sample")}
 
-        def run_epoch(epoch: int) -> Iterator[tuple[int, float]]:
-            pace, most = self._pace(epoch, epochs), _WARM_UP_MOMENTUM if done + epoch < WARM_UP_EPOCHS else 1.0
-            now = tuple(
-                s._replace(rate=pace * s.rate, supervised_rate=pace * s.supervised_rate, momentum=min(s.momentum, most))
-                for s in settings
-            )
-            return batches.run(step, 1 / min(int(self.batch_size), rows), now, shuffle=shuffle)
-
-        cure = f"{'' if self.scale else 'set scale=True, or '}lower {rate_name} from {settings[0].rate:.3g}"
-        self._train(run_epoch, epochs=epochs, rows=rows, stage=stage, cure=cure)
-        # Scaled values are near 1. A falling rate can stop a blow-up short of infinity, with the weights in ruins.
-        worst = max((record["loss"] for record in self.history_[len(self.history_) - epochs :]), default=0)
-        if self.scale and worst > 100 * sum(self.layer_sizes_):
-            warn(f"{type(self).__name__} diverged: the loss rose to {worst:.3g}; {cure}", ConvergenceWarning)
-
-    def _rows(self, X: Any) -> Rows:
-        check_is_fitted(self)
-        return check_rows(self, X, reset=False)
-
-    def _map(self, function: Callable[..., gd.Tensor], X: Rows, block: int | None = 32) -> np.ndarray:
-        """One finite result for each row."""
-        results = map_rows(function if isinstance(function, gd.Compiled) else gd.compile(function), X, block=block)
-        if not (finite := np.isfinite(results).reshape(len(results), -1).all(1)).all():
-            raise ValueError(f"the values in row {finite.argmin()} of X are so large that the model overflows")
-        return results
-
-    def _raw_layer(self, layer: int) -> tuple[np.ndarray, np.ndarray]:
-        """A machine's upward weights (without those of labels) and biases, with the input's scaling folded in."""
-        check_is_fitted(self)
-        machine, scale = self._stack.machines[layer], self._stack.scale
-        with gd.no_grad():
-            weights = machine.weights[: machine.visible.plain.size].astype(gd.float64)
-            bias = machine.hidden_bias.astype(gd.float64)
-            if not layer:
-                weights = scale.factor[:, None] * weights
-                bias = bias - scale.mean @ weights
-        return weights.numpy(), bias.numpy()
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
+    def _layer_plan(self) -> tuple[list[int], Sequence[str]]:
+        """The size and the type of unit of each hidden layer."""
+        sizes = self._hidden_sizes()
+        hidden = [self.hidden] * len(sizes) if isinstance(self.hidden, str) else self.hidden
+        if not sizes:
+            raise ValueError(f"{type(self).__name__} needs at least one hidden layer, as in hidden_layer_sizes=(100,)")
+        if len(hidden) != len(sizes):
+            raise ValueError(f"hidden names {len(hidden)} types of unit, but there are {len(sizes)} hidden layers")
+        return sizes, hidden
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -174,11 +150,11 @@ class Generative(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzmann):
     """A model of the rows themselves: it gives features, reconstructions, samples and likelihoods."""
 
     learning_rate: float | str = "auto"
-    epochs: int = 50
+    epochs: int | str = "auto"
     ais_chains: int = 100
     ais_steps: int = 5000
 
-    _rules = {"ais_chains": rules.integer(10), "ais_steps": rules.integer(1)}
+    _rules = {"epochs": rules.AUTO | rules.integer(1), "ais_chains": rules.integer(10), "ais_steps": rules.integer(1)}
 
     def _adopt(self, stack: Stack) -> None:
         super()._adopt(stack)
@@ -188,6 +164,19 @@ class Generative(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzmann):
         self._partitions = {}
         super()._train(*arguments, **options)
 
+    def _rows(self, X: Any) -> Rows:
+        check_is_fitted(self)
+        return check_rows(self, X, reset=False)
+
+    def _raw_layers(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each machine's upward weights (without those of labels) and biases, with the input's scaling folded in."""
+        check_is_fitted(self)
+        layers = [
+            (m.weights.numpy()[: m.visible.plain.size].astype(float), m.hidden_bias.numpy().astype(float))
+            for m in self._stack.machines
+        ]
+        return [self._stack.scale.fold(*layers[0]), *layers[1:]]
+
     @property
     def _n_features_out(self) -> int:
         return self.layer_sizes_[-1]
@@ -195,7 +184,7 @@ class Generative(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzmann):
     def transform(self, X: Any) -> np.ndarray:
         """The means of the top hidden units, as float32."""
         X = self._rows(X)
-        return self._map(self._encode, X, None)
+        return map_finite(self._encode, X)
 
     def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
         return self._stack.encode(x)
@@ -208,12 +197,12 @@ class Generative(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzmann):
         X = check_array(X, input_name="X")
         if X.shape[1] != self.layer_sizes_[-1]:
             raise ValueError(f"X has {X.shape[1]} columns, but the top layer has {self.layer_sizes_[-1]} units")
-        return self._map(self._stack.decode, X)
+        return map_finite(self._stack.decode, X, 32)
 
     def reconstruct(self, X: Any) -> np.ndarray:
         """`inverse_transform(transform(X))`."""
         X = self._rows(X)
-        return self._map(self._stack.reconstruct, X)
+        return map_finite(self._stack.reconstruct, X, 32)
 
     def log_partition(self, method: str = "auto") -> likelihood.LogPartition:
         """log Z of the top machine with its standard error: "exact", by "ais", or exact if it can be."""
@@ -233,7 +222,7 @@ class Generative(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzmann):
         if complaint := self._stack.scale.complaint(X):
             warn(f"{complaint}, so such rows have probability 0")
             return map_rows(gd.compile(function), X, block=32)
-        return self._map(function, X)
+        return map_finite(function, X, 32)
 
     def _draws(self, random_state: Any) -> Generator:
         """The stream of a method that samples: the model's own, unless a seed is given."""

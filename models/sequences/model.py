@@ -1,4 +1,4 @@
-"""The networks of the three estimators, and their training step. Model files keep the names of their attributes."""
+"""The networks of the three estimators. Model files keep the names of their attributes."""
 
 from __future__ import annotations
 
@@ -7,31 +7,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import graphdl as gd
-from graphdl import nn, optim
+from graphdl import nn
 
-from .corpus import Padded
+from ..base.descent import QUIET, Noise
+from .data import Padded
 from .forest import Schedule, fold
 
 LAYERS = {"lstm": nn.LSTM, "gru": nn.GRU, "rnn": nn.RNN}
-_MAX_NORM = 5.0
-
-
-class Noise(NamedTuple):
-    """The dropout of one training step. The default is none."""
-
-    dropout: float = 0.0
-    word_dropout: float = 0.0
-    generator: Any = None
-
-    def units(self, x: gd.Tensor) -> gd.Tensor:
-        return nn.dropout(x, self.dropout, generator=self.generator)
-
-    def words(self, ids: gd.Tensor) -> gd.Tensor:
-        """Some words made unknown, so that the model learns what to do with those that really are."""
-        return gd.where(self.generator.uniform(ids.shape) < self.word_dropout, 0, ids) if self.word_dropout else ids
-
-
-_QUIET = Noise()
 
 
 def _table(words: int, size: int, generator: gd.random.Generator) -> nn.Embedding:
@@ -77,7 +59,7 @@ class TextNetwork(nn.Module):
         self.encoder = Encoder(kind, sizes, generator)
         self.output = nn.Linear(2 * self.encoder.width, sizes.classes, generator=generator)
 
-    def forward(self, batch: Padded, noise: Noise = _QUIET) -> gd.Tensor:
+    def forward(self, batch: Padded, noise: Noise = QUIET) -> gd.Tensor:
         ids = noise.words(batch.ids)
         x = self.encoder(batch._replace(ids=ids), noise)
         # In a sequence an unknown word has a place; in a bag it says nothing.
@@ -94,7 +76,7 @@ class TaggerNetwork(nn.Module):
         self.encoder = Encoder(kind, sizes, generator)
         self.output = nn.Linear(self.encoder.width, sizes.classes, generator=generator)
 
-    def forward(self, batch: Padded, noise: Noise = _QUIET) -> gd.Tensor:
+    def forward(self, batch: Padded, noise: Noise = QUIET) -> gd.Tensor:
         return self.output(noise.units(self.encoder(batch._replace(ids=noise.words(batch.ids)), noise)))
 
 
@@ -106,23 +88,7 @@ class TreeNetwork(nn.Module):
         self.cell = nn.TreeLSTMCell(embedding_dim, size, generator=generator)
         self.output = nn.Linear(size, classes, generator=generator)
 
-    def forward(self, batch: Schedule, noise: Noise = _QUIET) -> gd.Tensor:
+    def forward(self, batch: Schedule, noise: Noise = QUIET) -> gd.Tensor:
         leaves = self.cell.leaf(noise.units(self.words(noise.words(batch.words))))
         h, _ = fold(self.cell.combine, leaves, batch, self.cell.branch_weights())
         return self.output(noise.units(h))
-
-
-class Learner(nn.Module):
-    """Adam on the cross-entropy of a network's scores, each weighed by its `share`."""
-
-    def __init__(self, network: nn.Module, noise: Noise) -> None:
-        self.network, self.noise = network, noise
-        self.optimizer = optim.Adam(network.parameters())
-
-    def step(self, batch: Any, targets: gd.Tensor, share: gd.Tensor, rate: float) -> gd.Tensor:
-        loss = gd.sum(share * nn.cross_entropy(self.network(batch, self.noise), targets, reduction="none"))
-        loss.backward()
-        optim.clip_grad_norm_(self.network.parameters(), _MAX_NORM)
-        self.optimizer.lr = rate
-        self.optimizer.step()
-        return loss

@@ -9,13 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base import bucket
+
+_FEWEST_STEPS = 16
 _POSITIONS_A_STEP = 1 << 15
 _POSITIONS_A_PREDICTION = 1 << 8
-
-
-def bucket(size: int, least: int = 16) -> int:
-    """The power of two to which `size` is padded."""
-    return max(least, 1 << (size - 1).bit_length())
 
 
 def spans(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -42,7 +40,7 @@ class Corpus:
     def __init__(self, ids: np.ndarray, lengths: np.ndarray, by_token: bool) -> None:
         self._ids = np.concatenate([ids, np.zeros((1, *ids.shape[1:]), ids.dtype)])  # place -1 is the padding
         self._lengths, self._starts, self._by_token = lengths, np.cumsum(lengths) - lengths, by_token
-        self._buckets = np.array([bucket(length) for length in lengths.tolist()], np.int64)
+        self._buckets = np.array([bucket(length, _FEWEST_STEPS) for length in lengths.tolist()], np.int64)
         self.sizes = lengths if by_token else np.ones_like(lengths)
         """The number of outputs of each sentence."""
 
@@ -63,7 +61,7 @@ class Corpus:
             if batch_size is None:
                 width = max(1, _POSITIONS_A_PREDICTION // steps)
             else:
-                width = max(1, min(batch_size, _POSITIONS_A_STEP // steps, bucket(len(members), least=1)))
+                width = max(1, min(batch_size, _POSITIONS_A_STEP // steps, bucket(len(members))))
             plan += [(chosen, width) for chosen in cut(members, width)]
         for i in range(len(plan)) if shuffler is None else shuffler.permutation(len(plan)):
             yield len(plan[i][0]), *self.pad(*plan[i])
@@ -83,7 +81,7 @@ class Corpus:
         One long sentence would otherwise make the whole batch mostly padding.
         """
         sentences = sorted(zip(self._lengths[rows].tolist(), self._starts[rows].tolist()), reverse=True)
-        steps = bucket(sentences[0][0])
+        steps = bucket(sentences[0][0], _FEWEST_STEPS)
         for width in _widths(least=sum(length + 1 for length, _ in sentences) / (steps + 1)):
             tokens, free = np.full((steps, width), -1), [(0, column) for column in range(width)]
             for length, start in sentences:  # the longest first, each into the emptiest column

@@ -1,0 +1,187 @@
+"""What estimators share whose `_network` gives scores for a `_target`: reading y, predicting, and the raw weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.base import MultiOutputMixin
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+
+import graphdl as gd
+from graphdl import nn
+
+from . import rules
+from .batches import map_finite
+from .descent import OPTIMIZERS, Numbers, suited_rate
+from .estimator import Estimator
+from .labels import class_weights, encode_labels, find_classes
+from .scores import ClassifierMixin, RegressorMixin
+from .training import hold_out
+from .validation import check_labels, check_rows, check_targets
+
+SUPERVISED_ARGUMENTS = """early_stopping, validation_fraction, patience, tol
+        Hold out this share of the rows, and stop once their loss has not fallen by `tol` for `patience` epochs.
+    random_state, device, verbose
+        The seed, where to compute, and whether to show progress."""
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class Predictor(Estimator):
+    """`_build` makes `_network`, its compiled `_forward`, and the `_target`."""
+
+    early_stopping: bool = False
+    validation_fraction: float = 0.1
+    patience: int = 10
+    tol: float = 1e-4
+    random_state: Any = None
+    device: str | None = None
+    verbose: bool | int = False
+
+    def _use(self, network: nn.Module, target: Any) -> None:
+        self._network: Any = network
+        self._target, self._forward = target, gd.compile(network.forward)
+
+    def _hold_out(self, rows: np.ndarray, y: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
+        """The rows to train on, and any to stop early by. If `y` holds the class of each row, each is split alike."""
+        if not self.early_stopping:
+            return rows, None
+        groups = y[rows] if y is not None and y.ndim == 1 else None
+        return hold_out(rows, self.validation_fraction, self._generator, groups)
+
+
+def _has_probabilities(model: Any) -> bool:
+    loss = model._target.loss if model.__sklearn_is_fitted__() else getattr(model, "loss", "logistic")
+    if loss != "logistic":
+        raise AttributeError(f"the {loss} loss gives no probabilities; use decision_function, or loss='logistic'")
+    return True
+
+
+class Classifier(ClassifierMixin, Estimator):
+    """A predictor that gives each row of `X` a class, from `_scores(X)`."""
+
+    def _read_targets(self, y: Any, weights: np.ndarray, fresh: bool, classes: Any = None) -> tuple[Any, np.ndarray]:
+        """The position of each label, and the weights times those of the classes."""
+        y = check_labels(self, y, len(weights))
+        if fresh:
+            self.classes_ = find_classes(y if classes is None else classes)
+        elif classes is not None and find_classes(classes).tolist() != self.classes_.tolist():
+            raise ValueError(f"classes must stay {self.classes_.tolist()}, as in the first call; start anew with fit")
+        codes = encode_labels(y, self.classes_)
+        return codes, weigh_classes(self, codes, weights, complete=fresh and classes is None)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The label with the highest score."""
+        scores = self._scores(X)
+        return self.classes_[self._target.by_class(scores).numpy().argmax(1)]
+
+    @available_if(_has_probabilities)
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each class, in the order of `classes_`."""
+        scores = self._scores(X)
+        return self._target.answer(scores).numpy()
+
+    @available_if(_has_probabilities)
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`."""
+        scores = self._scores(X)
+        return gd.log_softmax(self._target.by_class(scores), axis=1).numpy()
+
+
+def weigh_classes(model: Any, codes: np.ndarray, weights: np.ndarray, complete: bool = True) -> np.ndarray:
+    """`weights` times the model's `class_weight`. If these are the `complete` rows, two classes must be left."""
+    weights = weights * class_weights(getattr(model, "class_weight", None), model.classes_, codes, weights)[codes]
+    if complete and len(np.unique(codes[weights > 0])) < 2:
+        raise ValueError(f"{type(model).__name__} needs at least two classes, but the weights leave at most one class")
+    return weights
+
+
+class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
+    """A predictor that gives each row of `X` one number or several, from `_scores(X)`."""
+
+    def _read_targets(self, y: Any, weights: np.ndarray, fresh: bool, classes: Any = None) -> tuple[Any, np.ndarray]:
+        y = check_targets(self, y, len(weights)).reshape(len(weights), -1)
+        if fresh:
+            self.n_outputs_: int = y.shape[1]
+        elif y.shape[1] != self.n_outputs_:
+            raise ValueError(f"y has {y.shape[1]} columns, but had {self.n_outputs_} when training began")
+        return y, weights
+
+    def _new_target(self) -> Numbers:
+        return Numbers(self.n_outputs_)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """One value a row, or with several targets one column for each."""
+        scores = self._scores(X)
+        return self._target.answer(scores).numpy()
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class TablePredictor(Predictor):
+    """A predictor of dense layers on the columns of a table. Its network has `weights`, `biases` and a `scaler`."""
+
+    alpha: float | str = "auto"
+    optimizer: str = "adam"
+    learning_rate: float | str = "auto"
+    schedule: str = "cosine"
+    epochs: int = 100
+    batch_size: int = 64
+
+    _accepts_sparse = True
+    _rules = {
+        "alpha": rules.AUTO | rules.number(0),
+        "optimizer": rules.one_of(*OPTIMIZERS),
+        "learning_rate": rules.AUTO | rules.POSITIVE,
+        "schedule": rules.one_of("cosine", "constant"),
+    }
+
+    def _rate(self, widest: int) -> float:
+        return suited_rate(self.optimizer, widest) if self.learning_rate == "auto" else float(self.learning_rate)
+
+    def _alpha(self, prior: float, rows: int) -> float:
+        """ "auto" is a fixed prior on the weights, which counts for less as rows come in."""
+        return prior / max(rows, 1000) if self.alpha == "auto" else float(self.alpha)
+
+    def _wants_trial(self) -> bool:
+        """Whether it is left to the prior alone to hold back overfitting."""
+        return self.alpha == "auto" and not self.early_stopping and not getattr(self, "dropout", None)
+
+    def _scores(self, X: Any) -> np.ndarray:
+        """The last layer's output, as float64."""
+        check_is_fitted(self)
+        return map_finite(self._forward, check_rows(self, X, reset=False)).astype(np.float64)
+
+    def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
+        return self._target.answer(self._network(x))
+
+    def _raw_layers(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The weights and bias of each layer, with the scaling of inputs and targets folded in."""
+        check_is_fitted(self)
+        network = self._network
+        layers = [(w.numpy().astype(float), b.numpy().astype(float)) for w, b in zip(network.weights, network.biases)]
+        if network.scaler is not None:
+            layers[0] = network.scaler.fold(*layers[0])
+        if isinstance(self._target, Numbers):
+            layers[-1] = self._target.scaler.fold_inverse(*layers[-1])
+        return layers
+
+
+@dataclass(repr=False, eq=False)
+class HiddenLayers(Estimator):
+    """For an estimator with several layers, which `_raw_layers()` gives."""
+
+    hidden_layer_sizes: tuple[int, ...] | int = (100,)
+
+    def _hidden_sizes(self) -> list[int]:
+        return np.atleast_1d(self.hidden_layer_sizes).astype(int).tolist()
+
+    @property
+    def coefs_(self) -> list[np.ndarray]:
+        """Each layer's (in, out) weights. The first apply to the columns as they were given."""
+        return [weights for weights, _ in self._raw_layers()]
+
+    @property
+    def intercepts_(self) -> list[np.ndarray]:
+        return [bias for _, bias in self._raw_layers()]

@@ -1,0 +1,213 @@
+"""LinearClassifier, MLPClassifier and MLPRegressor."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+import graphdl as gd
+
+from ..base import Rows, check_rows, check_weights, rules, warn
+from ..base.descent import OPTIMIZERS, Classes, Descent, Knobs
+from ..base.predictors import SUPERVISED_ARGUMENTS, Classifier, HiddenLayers, Regressor, TablePredictor
+from ..base.supervised import Table, Training
+from .model import ACTIVATIONS, Network
+
+_PRIORS = 3.0, 10.0, 30.0, 100.0, 300.0
+_ROWS_TO_HALF_RATE, _LEAST_PACE = 1000, 0.05
+
+_ARGUMENTS = f"""penalty, alpha, l1_ratio
+        "l2", "l1", "elasticnet" or None; its strength, which "auto" suits to the data; the elastic net's share of L1.
+    optimizer, learning_rate, schedule
+        "adam", "sgd", "momentum", "nesterov", "adagrad", "adadelta" or "rmsprop"; its rate; "cosine" or "constant".
+    epochs, batch_size, shuffle, scale
+        Passes over the rows, rows a step, a new order in each pass, and whether to standardise the columns.
+    {SUPERVISED_ARGUMENTS}"""
+_LAYER_ARGUMENTS = """hidden_layer_sizes, activation, dropout
+        The units of each hidden layer; "relu", "tanh", "sigmoid", "gelu" or another; the chance of dropping a unit."""
+_CLASS_WEIGHT = """class_weight
+        A dict from labels to weights, or "balanced"."""
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class FeedForward(TablePredictor):
+    """What the three estimators share."""
+
+    penalty: str | None = "l2"
+    l1_ratio: float = 0.15
+    shuffle: bool = True
+    scale: bool = True
+
+    _rules = {"penalty": rules.one_of("l2", "l1", "elasticnet", None)}
+
+    def _build(self) -> None:
+        target = self._new_target()
+        sizes = [self.n_features_in_, *self._hidden_sizes(), target.size]
+        network = Network(sizes, getattr(self, "activation", "identity"), self.scale, self._generator)
+        optimizer = OPTIMIZERS[self.optimizer][0](network.weights + network.biases)
+        lasso = self.penalty in ("l1", "elasticnet")
+        self._use(network, target)
+        self._descent = Descent(network, target, optimizer, self._generator, network.weights, lasso)
+        self._step, self._mean_weight = gd.compile(self._descent.step), gd.Variable(1.0, trainable=False)
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "weights": self._network.weights,
+            "biases": self._network.biases,
+            "input_scaler": self._network.scaler,
+            "target_scaler": getattr(self._target, "scaler", None),
+            "lasso": self._descent.lasso,
+            "optimizer": self._descent.optimizer,
+            "mean_weight": self._mean_weight,
+        }
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train a new model for `epochs` passes over the rows."""
+        with self._fitting():
+            X, y, weights = self._read(X, y, sample_weight, fresh=True)
+            rows, held = self._hold_out(np.flatnonzero(weights), y)
+            training = self._observe(X, y, weights, rows)
+            if self._wants_trial() and self.penalty and self._hidden_sizes():
+                self.prior_ = training.choose_prior(rows, _PRIORS, self._knobs)
+            replace(training, knobs=self._knobs(self.prior_, len(rows))).run(rows, held)
+        self._warn_if_unstable(training.cure)
+        return self
+
+    def _partial_fit(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
+        with self._fitting(resume=True) as fresh:
+            X, y, weights = self._read(X, y, sample_weight, fresh, partial=True, classes=classes)
+            if len(rows := np.flatnonzero(weights)):
+                training = self._observe(X, y, weights, rows)
+                rate = training.knobs.rate
+                if self.learning_rate == "auto" and self.schedule != "constant" and self.history_:
+                    # At the full rate a few rows would undo what many have taught. The last rate says how far it is.
+                    slowness = rate / self._descent.optimizer.lr + len(rows) / _ROWS_TO_HALF_RATE
+                    rate *= np.clip(1 / slowness, _LEAST_PACE, 1).item()
+                replace(training, knobs=training.knobs._replace(rate=rate), epochs=1).run(rows)
+        return self
+
+    def _read(
+        self, X: Any, y: Any, sample_weight: Any, fresh: bool, partial: bool = False, classes: Any = None
+    ) -> tuple[Rows, np.ndarray, np.ndarray]:
+        """The checked rows, targets and weights. A `fresh` model is built for them."""
+        X = check_rows(self, X, reset=fresh)
+        y, weights = self._read_targets(y, check_weights(sample_weight, X.shape[0], partial=partial), fresh, classes)
+        if fresh:
+            self.n_samples_seen_, self.prior_ = 0, _PRIORS[0]
+            self._build()
+        return X, y, weights
+
+    def _observe(self, X: Rows, y: np.ndarray, weights: np.ndarray, rows: np.ndarray) -> Training:
+        """Bring the running statistics up to date. Weights count relative to their mean over all calls."""
+        for scaler, values in ((self._network.scaler, X), (getattr(self._target, "scaler", None), y)):
+            if scaler is not None:
+                scaler.update(values, rows, weights)
+        seen, self.n_samples_seen_ = self.n_samples_seen_, self.n_samples_seen_ + len(rows)
+        self._mean_weight.assign((seen * self._mean_weight.item() + weights[rows].sum()) / self.n_samples_seen_)
+        table = Table(X, y, weights / self._mean_weight.item(), self.batch_size, self.shuffle)
+        knobs = self._knobs(getattr(self, "prior_", _PRIORS[0]), self.n_samples_seen_)
+        cure = f"{'' if self.scale else 'set scale=True, or '}lower learning_rate from {knobs.rate:.3g}"
+        return Training(self, self._descent, self._step, self._forward, table, knobs, self.schedule, self.epochs, cure)
+
+    def _knobs(self, prior: float, rows: int) -> Knobs:
+        weights, alpha, ratio = self._network.weights, self._alpha(prior, rows), float(self.l1_ratio)
+        rate = self._rate(max(map(len, weights)))
+        if self.learning_rate == "auto" and len(weights) == 1:  # a linear model has further to go
+            rate *= 10
+        l1, l2 = {None: (0, 0), "l1": (1, 0), "l2": (0, 1), "elasticnet": (ratio, 1 - ratio)}[self.penalty]
+        return Knobs(rate, alpha * l1, alpha * l2, float(getattr(self, "dropout", 0)) or None)
+
+    def _warn_if_unstable(self, cure: str) -> None:
+        """Report a loss that blew up without reaching infinity, and never came well below that of guessing."""
+        losses, guess = [record["loss"] for record in self.history_], self._target.loss_of_guessing()
+        if max(losses) > 5 * guess and losses[-1] > guess / 2:
+            message = (
+                f"{type(self).__name__} diverged: the loss rose to {max(losses):.3g} and ended at {losses[-1]:.3g}, "
+                f"where guessing gives {guess:.3g}; {cure}"
+            )
+            warn(message, ConvergenceWarning)
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class FeedForwardClassifier(Classifier, FeedForward):
+    class_weight: dict[Any, float] | str | None = None
+
+    def _new_target(self) -> Classes:
+        return Classes(1 if len(self.classes_) == 2 else len(self.classes_), getattr(self, "loss", "logistic"))
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """One more pass, over these rows. If the first call may lack a class, name them all in `classes`."""
+        if isinstance(self.class_weight, str) and self.class_weight == "balanced":
+            raise ValueError("class_weight='balanced' needs all rows at once; pass a dict of weights to partial_fit")
+        if classes is None and not self.__sklearn_is_fitted__():
+            classes = y
+        return self._partial_fit(X, y, sample_weight, classes)
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """A score for each class; for two classes one score, which is positive for the second."""
+        scores = self._scores(X)
+        return scores[:, 0] if scores.shape[1] == 1 else scores
+
+
+@dataclass(repr=False, eq=False)
+class LinearClassifier(FeedForwardClassifier):
+    __doc__ = f"""A linear classifier, trained on minibatches.
+
+    loss
+        "logistic" for logistic regression, "hinge" for a linear SVM, or "perceptron".
+    {_CLASS_WEIGHT}
+    {_ARGUMENTS}
+    """
+
+    loss: str = "logistic"
+
+    _rules = {"loss": rules.one_of("logistic", "hinge", "perceptron")}
+    _structure = ("loss", "optimizer", "penalty", "scale")
+
+    def _hidden_sizes(self) -> list[int]:
+        return []
+
+    @property
+    def coef_(self) -> np.ndarray:
+        """The weights, one row a score, in the units of the columns as they were given."""
+        return self._raw_layers()[0][0].T
+
+    @property
+    def intercept_(self) -> np.ndarray:
+        return self._raw_layers()[0][1]
+
+
+@dataclass(repr=False, eq=False)
+class MLP(HiddenLayers):
+    activation: str = "relu"
+    _: KW_ONLY
+    dropout: float = 0.0
+
+    _rules = {"activation": rules.one_of(*ACTIVATIONS)}
+    _structure = ("hidden_layer_sizes", "activation", "optimizer", "penalty", "scale")
+
+
+@dataclass(repr=False, eq=False)
+class MLPClassifier(MLP, FeedForwardClassifier):
+    __doc__ = f"""A multi-layer perceptron trained on cross-entropy.
+
+    {_LAYER_ARGUMENTS}
+    {_CLASS_WEIGHT}
+    {_ARGUMENTS}
+    """
+
+
+@dataclass(repr=False, eq=False)
+class MLPRegressor(MLP, Regressor, FeedForward):
+    __doc__ = f"""A multi-layer perceptron trained on the squared error of one target or several.
+
+    {_LAYER_ARGUMENTS}
+    {_ARGUMENTS}
+    """
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """One more pass, over these rows."""
+        return self._partial_fit(X, y, sample_weight)
