@@ -21,7 +21,9 @@ from .core import Tensor, Variable, default_device, device, from_dlpack, no_grad
 from .core.leaves import tensor
 from .debug.watching import no_compile, stop_at_non_finite
 from .export import ExportError, export_onnx
-from .jit.function import Compiled, RetraceWarning, compile
+from .guards.watch import pure
+from .jit.cache import RetraceWarning
+from .jit.function import Compiled, compile
 from .jit.static import Graph, placeholder
 from .ops import *  # noqa: F403
 from .ops.sparse import SparseMatrix
@@ -67,6 +69,7 @@ __all__ = [
     "optim",
     "pi",
     "placeholder",
+    "pure",
     "random",
     "restore",
     "save",

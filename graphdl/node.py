@@ -116,6 +116,11 @@ class Value(NamedTuple):
 INPUT, CONSTANT, VARIABLE = Op("input"), Op("constant"), Op("variable")
 
 
+def is_placeholder(node: Node) -> bool:
+    """Whether it is an input that the user made. Those collect the calls of `gd.check` that depend on them."""
+    return "waiting_checks" in node.attrs
+
+
 def make_node(name: str, *inputs: Value, source: str | None = None, **attrs: Any) -> Node:
     """Apply a primitive to values whose dtypes and shapes already suit it."""
     op = OPS[name]

@@ -47,7 +47,7 @@ class Generator:
     def seed(self, seed: int | None) -> None:
         """Restart the stream. Compiled functions that draw from it follow."""
         if seed is None and modes.trace:
-            modes.trace.note_unrepeatable("it seeds a generator from the operating system")
+            modes.trace.note_unrepeatable("seeds a generator from the operating system")
         self.state.assign(_initial_state(seed))
         (_unseeded.add if seed is None else _unseeded.discard)(self)
 

@@ -32,8 +32,27 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-class Watched:
+class _Attributes:
+    pass
+
+
+namespace_of = vars(_Attributes)["__dict__"].__get__
+"""`vars` of a `Watched` object, for code that will only read it."""
+
+
+class Watched(_Attributes):
     """Base of modules and optimisers: compiled functions notice a change to any attribute, at no cost a call."""
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        clock.tick()  # whoever asks may be about to write to it
+        return namespace_of(self)
+
+    @__dict__.setter
+    def __dict__(self, namespace: dict[str, Any]) -> None:
+        namespace = dict(namespace)
+        namespace_of(self).clear()  # guards hold on to this dict
+        namespace_of(self).update(namespace)
 
     def __setattr__(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..base import tree
 from ..base.errors import located
-from ..core import Operand, Tensor, asarray, fresh_source, is_symbolic, modes, slot, using
+from ..core import Operand, Tensor, asarray, differentiating, fresh_source, is_symbolic, modes, using
 from ..node import serials
 from .tensors import as_seed, gradients_on
 from .walk import Tape
@@ -27,13 +27,13 @@ def _vjp(function: Callable[..., Any], primals: tuple[Any, ...], has_aux: bool, 
     floor = next(serials)
     leaves, primal_structure = tree.flatten(primals)
     sources = [_source(x, caller) for x in leaves]
-    with using(recording=True, differentiating=True):
+    with differentiating():
         result, aux = _split(function(*tree.unflatten(primal_structure, sources)), has_aux, caller)
         leaves, result_structure = tree.flatten(result)
         outputs = [asarray(x) for x in leaves]
-    tape, own = Tape(outputs, floor), {slot(x) for x in sources}
+    tape = Tape(outputs, floor)
     # What is returned stays on the tape only if something outside could ask for its gradient.
-    is_nested = not tape.leaves.keys() <= own
+    is_nested = bool(tape.leaves)
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         given, structure = tree.flatten(cotangent)
@@ -44,7 +44,7 @@ def _vjp(function: Callable[..., Any], primals: tuple[Any, ...], has_aux: bool, 
             return tree.unflatten(primal_structure, gradients_on(tape, seeds, sources))
 
     def released(x: Any) -> Any:
-        if type(x) is Tensor and (not modes.recording or Tape([x], floor).leaves.keys() <= own):
+        if type(x) is Tensor and (not modes.recording or not Tape([x], floor).leaves):
             return x.detach()
         return x
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from ..base.errors import GradientError, located
 from ..core import (
     Operand,
+    Record,
     Tensor,
     asarray,
     get_grad,
@@ -43,6 +44,9 @@ def gradients(cost: Tensor, sources: Sequence[Tensor], gradient: Operand | None 
 def gradients_on(tape: Tape, seeds: list[tuple[Tensor, Tensor]], sources: Sequence[Tensor]) -> list[Tensor]:
     """A whole cotangent for each source: zeros for one that the seeds do not reach."""
     found = tape.pull_back(seeds, {slot(x) for x in sources})
+    for output, _ in seeds:
+        if type(output._origin) is Record:
+            output._origin.is_walked = True
     return [asarray(dense(found[slot(x)])) if slot(x) in found else zeros_like(x) for x in sources]
 
 
@@ -57,6 +61,8 @@ def backward(output: Tensor, gradient: Operand | None = None, *, inputs: Iterabl
     with no_grad():
         found = tape.pull_back([(output, as_seed(output, gradient, "backward"))], targets)
         totals = [(x, add_cotangents(get_grad(x), g.detach())) for x, g in found.items()]
+    for entry in tape.records:
+        entry.is_walked = True
     for x, total in totals:
         set_grad(x, total if is_from_variable(x) else dense(total))  # an optimiser can use a gradient in pieces
 

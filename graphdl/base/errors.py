@@ -3,13 +3,20 @@
 import warnings
 from typing import TypeVar
 
-from .source import user_frame, user_line
+from .display import is_being_shown
+from .source import phase, user_frame, user_line
 
 E = TypeVar("E", bound=BaseException)
 
 
 class TraceError(TypeError):
     """The code did something that a static graph cannot express."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        # Code that catches this takes a path that it would not take with data, so the trace must hear of it.
+        if phase.refusals is not None and not is_being_shown(user_frame()[0]):
+            phase.refusals.append(self)
 
 
 class GradientError(RuntimeError):

@@ -3,6 +3,7 @@
 import sys
 import threading
 from types import FrameType
+from typing import Any
 
 from .blocks import Changed
 
@@ -16,6 +17,8 @@ _NOT_THE_USERS = ("graphdl.", "numpy.", "scipy.", "sklearn.", "joblib.", "contex
 class _Phase(threading.local):
     def __init__(self) -> None:
         self.backward = False  # whether gradient rules are running
+
+    refusals: Any = None  # while a trace is watched, the TraceErrors made so far, whether or not they were caught
 
 
 phase = _Phase()

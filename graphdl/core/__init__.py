@@ -7,7 +7,7 @@ from .context import modes, no_grad, using
 from .dispatch import Converters, apply, asarray
 from .leaves import conform, from_dlpack, get_grad, is_leaf, set_grad
 from .lifting import placeholders_exist, track_placeholder, value_of
-from .numbers import as_number, as_operator, as_unary_operator, is_number, traced_float
+from .numbers import Number, as_number, as_operator, as_unary_operator, is_number, stands_for_a_number, traced_float
 from .pieces import Pieces, Window
 from .placement import default_device, device
 from .recording import (
@@ -25,13 +25,14 @@ from .rollback import AllOrNothing
 from .tape import ALIAS, REFUSAL, Record
 from .tensor import Operand, Tensor, awaits_gradient, is_from_variable, is_placed, is_symbolic, placed, symbolic
 from .trace import Trace, parameter
-from .variable import Variable
+from .variable import Variable, differentiating
 
 __all__ = [
     "ALIAS",
     "REFUSAL",
     "AllOrNothing",
     "Converters",
+    "Number",
     "Operand",
     "Pieces",
     "Record",
@@ -50,6 +51,7 @@ __all__ = [
     "conform",
     "default_device",
     "device",
+    "differentiating",
     "fresh_source",
     "from_dlpack",
     "frozen",
@@ -70,6 +72,7 @@ __all__ = [
     "result_slots",
     "set_grad",
     "slot",
+    "stands_for_a_number",
     "symbolic",
     "traced_float",
     "track_placeholder",

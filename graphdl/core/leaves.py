@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..base.errors import located
+from ..base.errors import GradientError, located
 from ..devices.discovery import accelerators
 from ..node import BROADCAST_TO
 from ..state import clock
@@ -13,7 +13,7 @@ from .dispatch import apply, asarray
 from .flags import GRAD, PLACED, SYMBOLIC
 from .lifting import value_of
 from .placement import copy_from_library, refuse_sharing, to
-from .tensor import Operand, Tensor, is_symbolic, symbolic
+from .tensor import Operand, Tensor, awaits_gradient, is_from_variable, is_symbolic, symbolic
 
 
 def tensor(data: Operand, dtype: Any = None, *, requires_grad: bool = False, device: str | None = None) -> Tensor:
@@ -30,6 +30,8 @@ def tensor(data: Operand, dtype: Any = None, *, requires_grad: bool = False, dev
         return result
     if result.dtype.kind != "f":
         raise located(TypeError, f"only floats carry a gradient, not {result.dtype}; pass dtype='float32'")
+    if modes.differentiating is not None and awaits_gradient(result):
+        raise located(GradientError, "a new leaf would cut the gradient that is being taken; pass data.detach()")
     if modes.trace:
         return symbolic(value_of(result), requires_grad=True)  # so that the trace knows the leaf as its own
     return Tensor(result._value, result._flags & (SYMBOLIC | PLACED) | GRAD)
@@ -71,7 +73,8 @@ def _cure(value: Tensor, like: Tensor) -> str:
 
 def get_grad(x: Tensor) -> Any:
     """The pending gradient of a leaf: None, a tensor, or `Pieces` that are not yet summed."""
-    return modes.trace.get_grad(x) if modes.trace else x._grad
+    may_have_one = x.requires_grad or is_from_variable(x)
+    return modes.trace.get_grad(x) if modes.trace and may_have_one else x._grad
 
 
 def set_grad(x: Tensor, gradient: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..node import Op, Value
 from .context import modes
-from .flags import GRAD, GRADIENT_STATE, INHERITED, PLACED, SPENT, STATEFUL, SYMBOLIC, TRACKED
+from .flags import GRAD, GRADIENT_STATE, INHERITED, PLACED, SPENT, STATEFUL, SYMBOLIC
 from .lifting import history, placeholders_exist
 from .tape import ALIAS, Record, refusal
 from .tensor import Tensor
@@ -81,8 +81,20 @@ def result_slots(entry: Record) -> list[Slot]:
 
 def fresh_source(x: Tensor) -> Tensor:
     """`x` with a gradient and a slot of its own, so that nested derivatives cannot confuse their variables."""
-    origin = Record(_IDENTITY, [x], {}, [x._value], x._flags) if x._flags & TRACKED else None
-    return Tensor(x._value, x._flags & INHERITED | GRAD, origin)
+    return Tensor(x._value, x._flags & INHERITED | GRAD, Record(_IDENTITY, [x], {}, [x._value], x._flags))
+
+
+def has_been_differentiated(x: Tensor) -> bool:
+    """Whether all of the gradient of `x` would go through records that a backward pass has been through."""
+    pending, seen = [x], set()
+    while pending:
+        origin = pending.pop()._origin
+        if type(origin) is not Record:
+            return False
+        if not origin.is_walked and origin not in seen:
+            seen.add(origin)
+            pending += filter(carries_gradient, origin.inputs)
+    return True
 
 
 def frozen(x: Tensor) -> Tensor:

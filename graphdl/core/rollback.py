@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from ..base.interrupts import uninterrupted
-from ..state import Watched, clock
+from ..state import Watched, clock, namespace_of
 from .context import modes
 from .tensor import Tensor
 from .variable import Variable
@@ -26,7 +26,7 @@ class AllOrNothing:
             gradients = attributes = ()
         self._values: list[tuple[Variable, Any, bool]] = []
         self._gradients = [(x, x._grad) for x in gradients]
-        self._attributes = [(vars(x), vars(x).copy()) for x in attributes]
+        self._attributes = [(namespace_of(x), namespace_of(x).copy()) for x in attributes]
         self.include(variables)
 
     def include(self, variables: Iterable[Variable]) -> None:

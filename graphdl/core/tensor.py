@@ -8,16 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from ..base.errors import GradientError, TraceError, located
+from ..base.errors import TraceError, located
 from ..devices.arrays import Presumed, device_of, moved
 from ..devices.discovery import accelerators
-from ..node import Shape, Type, Value
+from ..node import Shape, Value, ancestors, is_placeholder
 from .context import modes
 from .flags import GRAD, GRADIENT_STATE, PLACED, STATEFUL, SYMBOLIC, WEAK
 from .tape import Record
 
 Operand = Any
 """A tensor, an array, a nested list or a Python number."""
+
+COMPUTE_OR_RETURN = "compute with gd functions, or return the tensor from the compiled function and read it outside"
 
 Method = Callable[..., "Tensor"]
 
@@ -83,13 +85,13 @@ class Tensor:
         """The current value, as a tensor that later updates leave alone. Only a Variable has any to fear."""
         return self
 
-    def _data(self, use: str) -> np.ndarray:
+    def _data(self, use: str, cure: str = COMPUTE_OR_RETURN) -> np.ndarray:
         if self._flags & SYMBOLIC:
-            raise unreadable(use)
+            raise unreadable(self, use, cure)
         return moved(self._value, "cpu") if accelerators else self._value
 
-    def _only(self, use: str) -> np.ndarray:
-        data = self._data(use)
+    def _only(self, use: str, cure: str = COMPUTE_OR_RETURN) -> np.ndarray:
+        data = self._data(use, cure)
         if data.size != 1:
             raise located(ValueError, f"{use} needs one element, not shape {data.shape}; reduce with any, all or sum")
         return data
@@ -101,48 +103,6 @@ class Tensor:
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise located(TypeError, "tensors are immutable; write x = x.at[i].set(v), or w.assign(w.at[i].set(v))")
-
-    def __bool__(self) -> bool:
-        return bool(self._only("a Python branch (if, while, and, or)"))
-
-    def __round__(self, digits: int | None = None) -> Any:
-        return round(self._only("round()").item(), digits)
-
-    def __int__(self) -> int:
-        return int(self._only("int()").item())
-
-    def __index__(self) -> int:
-        return self._data("use as a Python integer").__index__()
-
-    def __float__(self) -> float:
-        data = self._only("float() or a function of `math`")
-        if self.requires_grad and modes.differentiating and modes.recording:
-            raise located(GradientError, "float() or `math` would drop a gradient; use gd functions, or .item()")
-        return float(data.item())
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        data = self._data("conversion to a NumPy array")
-        if awaits_gradient(self):
-            raise located(GradientError, "NumPy would drop this tensor's gradient; use gd functions, or .numpy()")
-        return np.array(data, dtype)
-
-    def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else repr(self)
-
-    def __repr__(self) -> str:
-        name = type(self).__name__
-        is_variable = type(self) is not Tensor
-        if is_symbolic(self) or (modes.trace and is_variable):
-            return f"{name}(traced {Type(self.shape, self.dtype)})"
-        text = np.array2string(self.numpy(), separator=", ", prefix=f"{name}(")
-        gradient = ", requires_grad=True" if self.requires_grad else ""
-        return f"{name}({text}, dtype={self.dtype}{gradient})"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        flags = self._flags & PLACED
-        if self._flags & GRADIENT_STATE == GRAD:
-            flags |= GRAD
-        return _unpickled, (self.numpy(), flags, str(self.device))
 
     # Attached in `graphdl.methods`, and named here for type checkers.
     grad: Any
@@ -168,6 +128,11 @@ class Tensor:
     argmin: Method
     any: Method
     all: Method
+    __bool__: Callable[..., bool]
+    __int__: Callable[..., int]
+    __index__: Callable[..., int]
+    __float__: Callable[..., float]
+    __array__: Callable[..., np.ndarray]
     __iter__: Callable[..., Iterator[Tensor]]
     __getitem__: Method
     __neg__: Method
@@ -224,6 +189,12 @@ def awaits_gradient(x: Tensor) -> bool:
     return x._flags & GRADIENT_STATE == GRAD and modes.recording
 
 
+def has_data(x: Tensor) -> bool:
+    """Whether `x` can be read. During a trace a Variable cannot, since its value belongs to each call."""
+    is_variable = type(x) is not Tensor and is_from_variable(x)
+    return not is_symbolic(x) and not (modes.trace and is_variable)
+
+
 def symbolic(value: Value, requires_grad: bool = False) -> Tensor:
     """A value of a graph as a tensor with no history."""
     return Tensor(value, SYMBOLIC | GRAD if requires_grad else SYMBOLIC)
@@ -234,13 +205,19 @@ def placed(array: Any) -> Tensor:
     return Tensor(array, PLACED)
 
 
-def unreadable(use: str) -> TraceError:
+def unreadable(x: Tensor, use: str, cure: str) -> TraceError:
+    """The error for asking a traced value, or a Variable during a trace, for its data."""
+    if modes.trace:
+        message = f"{use} needs the data of a traced value, which exists only when the graph runs"
+        return located(TraceError, f"{message}; {cure}")
+    if any(is_placeholder(node) for node in ancestors([x._value])):
+        return located(TraceError, f"{use} needs data, and a placeholder has none; compile a gd.Graph and call that")
+    return escaped(x._value.node.source)
+
+
+def escaped(source: str) -> TraceError:
     return located(
         TraceError,
-        f"{use} needs the data of a traced value, which exists only when the graph runs; select with gd.where, "
-        "return the value from the compiled function, or list the argument in static=",
+        f"a traced value from {source} has outlived its call, and holds no data; "
+        "return it from the compiled function, or assign it to a Variable",
     )
-
-
-def _unpickled(data: np.ndarray, flags: int, device: str) -> Tensor:
-    return Tensor(moved(data, device), flags)

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ..base.errors import TraceError, located
+from ..base.source import user_line
 from ..devices.claims import claim
 from ..node import INPUT, VARIABLE, Node, Value, leaf, serials
 from .context import modes, using
@@ -39,7 +40,7 @@ class Trace:
         self.assigned: dict[Variable, Value] = {}  # and as the call has left it so far
         self.initial_grads: dict[Tensor, Tensor | None] = {}  # the same for `.grad`
         self.grads: dict[Tensor, Any] = {}
-        self.unrepeatable: str | None = None  # why the graph is good for one call only
+        self.unrepeatable: tuple[str, str] | None = None  # why the graph is good for one call only, and the line
 
     def active(self) -> AbstractContextManager[None]:
         return using(trace=self)
@@ -54,10 +55,10 @@ class Trace:
                 "so write a long loop with gd.scan, or call step.scan",
             )
 
-    def note_unrepeatable(self, reason: str) -> None:
-        self.unrepeatable = reason
+    def note_unrepeatable(self, cause: str) -> None:
+        self.unrepeatable = cause, user_line()
         if self.parent:
-            self.parent.note_unrepeatable(reason)
+            self.parent.note_unrepeatable(cause)
 
     def claim(self, device: str, what: str) -> None:
         claim(self.devices, device, what)

@@ -4,23 +4,51 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from ..base import dtypes
-from ..base.errors import DeviceError, TraceError, located
+from ..base.errors import DeviceError, GradientError, TraceError, located
 from ..devices.alignment import aligned_copy
 from ..devices.arrays import Presumed, device_of, moved
 from ..devices.discovery import accelerators, check_device
+from ..node import Op
 from ..state import clock
-from .context import modes
+from .context import modes, using
 from .flags import GRAD, PLACED, STATEFUL, SYMBOLIC
 from .leaves import conform
 from .lifting import value_of
 from .pieces import Pieces
-from .tensor import Operand, Tensor, is_placed, placed, unreadable
+from .recording import record
+from .tape import ALIAS
+from .tensor import COMPUTE_OR_RETURN, Operand, Tensor, awaits_gradient, is_placed, placed, unreadable
+
+
+def _refuse_cut(g: Tensor, out: Tensor, assigned: Tensor, current: Tensor) -> NoReturn:
+    raise located(
+        GradientError,
+        "no gradient passes through assign or load_state_dict, and the function reads the Variable afterwards; "
+        "compute with the new value itself, or assign value.detach()",
+    )
+
+
+_AFTER_ASSIGNMENT = Op(ALIAS, rules=[_refuse_cut, lambda g, out, assigned, current: g])
+
+
+@contextmanager
+def differentiating() -> Iterator[None]:
+    """The block in which a function given to `vjp` runs."""
+    outermost = modes.differentiating is None
+    assigned = [] if modes.differentiating is None else modes.differentiating
+    try:
+        with using(recording=True, differentiating=assigned):
+            yield
+    finally:
+        for variable in assigned if outermost else ():
+            variable._assigned = None
 
 
 def _in_place(function: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Variable]:
@@ -34,7 +62,7 @@ class Variable(Tensor):
     as a rate or a counter, is not placed unless a device is named: it moves to whichever program uses it.
     """
 
-    __slots__ = ("_shared", "frozen", "sparse")
+    __slots__ = ("_assigned", "_shared", "_sparse", "frozen")
 
     def __init__(
         self,
@@ -55,13 +83,25 @@ class Variable(Tensor):
         flags = STATEFUL | (GRAD if trainable else 0) | (PLACED if is_tied else 0)
         super().__init__(moved(data, device) if is_tied else data, flags)
         self._shared = True  # whether anything else may hold the buffer, so that it cannot be written in place
-        self.sparse, self.frozen = sparse, False
+        self._sparse, self.frozen = bool(sparse), False
+        self._assigned: Tensor | None = None
+        if isinstance(value, Tensor):
+            self._note_assignment(value)
         if modes.trace:
-            modes.trace.note_unrepeatable("it creates a Variable")
+            modes.trace.note_unrepeatable("creates a Variable")
 
     @property
     def trainable(self) -> bool:
         return self.requires_grad
+
+    @property
+    def sparse(self) -> bool:
+        return self._sparse
+
+    @sparse.setter
+    def sparse(self, sparse: bool) -> None:
+        self._sparse = bool(sparse)
+        clock.tick()
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freeze this Variable, so that it gets no gradient and optimisers pass over it, or thaw it."""
@@ -83,7 +123,16 @@ class Variable(Tensor):
             raise located(TraceError, "assign needs data; to update from a placeholder use Graph(updates={w: value})")
         else:
             self.store(new._value)
+        self._note_assignment(new)
         return self
+
+    def _note_assignment(self, new: Tensor) -> None:
+        """An assignment cuts a gradient. Within `gd.grad` that would pass for zero, so later reads remember it."""
+        if modes.differentiating is not None and awaits_gradient(new):
+            self._assigned = new._read()
+            modes.differentiating.append(self)
+        elif not modes.trace:  # a traced loop assigns its results without their gradients
+            self._assigned = None
 
     def move_to(self, device: str) -> Self:
         """Keep the value, and any pending gradient, on `device` from now on."""
@@ -98,7 +147,7 @@ class Variable(Tensor):
 
     def snapshot(self) -> np.ndarray:
         """For backends: the current data, which later updates leave alone."""
-        return self._read()._value
+        return self._current()._value
 
     def store(self, array: np.ndarray) -> None:
         """For backends: take on an array of the right type that nobody will write to."""
@@ -133,8 +182,12 @@ class Variable(Tensor):
         return self._value
 
     def _read(self) -> Tensor:
-        if modes.trace:
-            return modes.trace.read(self)
+        current = modes.trace.read(self) if modes.trace else self._current()
+        if self._assigned is None:
+            return current
+        return record(_AFTER_ASSIGNMENT, [self._assigned, current], {}, [current._value])[0]
+
+    def _current(self) -> Tensor:
         with clock.lock:
             if accelerators and not self._flags & PLACED and device_of(self._value) != "cpu":
                 # On its device it would draw eager work there.
@@ -144,9 +197,9 @@ class Variable(Tensor):
                 clock.epoch += 1
             return Tensor(self._value, self._flags, self)
 
-    def _data(self, use: str) -> np.ndarray:
+    def _data(self, use: str, cure: str = COMPUTE_OR_RETURN) -> np.ndarray:
         if modes.trace:
-            raise unreadable(use)
+            raise unreadable(self, use, cure)
         with clock.lock:
             return np.array(moved(self._value, "cpu") if accelerators else self._value)
 
@@ -154,6 +207,8 @@ class Variable(Tensor):
         make = functools.partial(Variable, device=self.device if self._flags & PLACED else None)
         return make, (self.numpy(), self.trainable), (None, {"sparse": self.sparse, "frozen": self.frozen})
 
+    __hash__ = object.__hash__
+    __copy__ = __deepcopy__ = None  # so that `copy` makes a new Variable, by way of __reduce__
     __iadd__, __isub__, __imul__ = _in_place(operator.add), _in_place(operator.sub), _in_place(operator.mul)
     __itruediv__, __ifloordiv__ = _in_place(operator.truediv), _in_place(operator.floordiv)
     __imod__, __ipow__, __imatmul__ = _in_place(operator.mod), _in_place(operator.pow), _in_place(operator.matmul)

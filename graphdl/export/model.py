@@ -19,6 +19,7 @@ from ..base.errors import located
 from ..base.files import write_atomically
 from ..core import Operand, Tensor, Trace, asarray, no_grad, parameter, value_of
 from ..devices.discovery import optimized
+from ..guards.watch import Watch
 from ..ir.graph import Graph
 from ..nn.module import Module, Parts, parts_of, walk
 from ..node import CONSTANT, INPUT, VARIABLE, Node, Type, Value
@@ -83,7 +84,10 @@ def _trace(function: Callable[..., Any], examples: list[Tensor], size: int | Non
     trace = Trace(compiling=True)
     inputs = [parameter(Type((size, *x.shape[1:]) if size else x.shape, x.dtype)) for x in examples]
     with trace.active():
-        outputs = [value_of(x) for x in _tensors_in(function(*inputs))]
+        watch = Watch(function)
+        outputs = [value_of(x) for x in _tensors_in(watch.run(lambda: function(*inputs)))]
+    if watch.misled:
+        raise watch.misled
     if not outputs:
         raise located(ExportError, "export_onnx: the function must return tensors, also in tuples, lists and dicts")
     return optimized(Graph([value_of(x) for x in inputs], outputs, trace.assigned, trace.checks))

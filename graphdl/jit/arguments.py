@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 import sys
 from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..base import dtypes, tree
 from ..base.errors import GradientError, TraceError, located
-from ..core import Tensor, Variable, asarray, is_placed, is_symbolic, modes, parameter, traced_float
+from ..core import (
+    Number,
+    Tensor,
+    Variable,
+    asarray,
+    is_placed,
+    is_symbolic,
+    modes,
+    parameter,
+    traced_float,
+)
 from ..devices.arrays import device_of, dlpack_device
 from ..devices.discovery import accelerators
 from ..node import Type
@@ -19,7 +31,12 @@ from ..ops.sparse import SparseMatrix, is_sparse
 from ..state import Watched
 
 _ARRAY, _FLOAT, _ALIAS, _SPARSE, _NESTED, _PLAIN = "array", "float", "alias", "sparse", "nested", "plain"
+_SCALAR = "scalar"
 _NO_GRADIENT, _CARRIES_GRADIENT, _HAS_PENDING_GRADIENT = range(3)
+
+
+Key = tuple[Any, ...]
+"""The modes, the names of the keyword arguments, and then a description of each argument."""
 
 
 class SymbolicArgument(TraceError):
@@ -46,10 +63,13 @@ def _fingerprint(x: Any) -> tuple[Any, ...]:
     kind = type(x)
     if isinstance(x, float | complex | np.generic | slice):
         return kind, repr(x)  # repr tells 0.0 from -0.0, and makes NaN equal itself
+    if kind is frozenset:
+        return kind, frozenset(map(_fingerprint, x))
     if kind is tuple:
         return tuple(map(_fingerprint, x))
     if dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen:  # type: ignore[attr-defined]
-        return kind, *(_fingerprint(getattr(x, field.name, None)) for field in dataclasses.fields(kind))
+        names = dict.fromkeys([*(field.name for field in dataclasses.fields(kind)), *getattr(x, "__dict__", ())])
+        return kind, *((name, _fingerprint(getattr(x, name, None))) for name in names)
     by_value = isinstance(x, np.dtype) or kind.__module__.partition(".")[0] in sys.stdlib_module_names
     return kind, x if by_value and isinstance(x, Hashable) else id(x)
 
@@ -85,6 +105,9 @@ class Arguments:
             return _PLAIN, id(x), _Carried(x)
         if static and isinstance(x, Tensor | float | np.generic):
             return _PLAIN, _fingerprint(x), _Carried(x)
+        if isinstance(x, np.number | np.bool_):
+            self.arrays.append(dtypes.to_array(x))
+            return _SCALAR, kind
         if is_sparse(x):
             x = x if kind is SparseMatrix else SparseMatrix.from_scipy(x)
             return _SPARSE, x.shape, *map(self.describe, (x.values, x.rows, x.columns))
@@ -141,6 +164,8 @@ class StandIns(NamedTuple):
                 self.parameters[-1]._grad = self.parameters[-1].detach()
         elif kind is _FLOAT:
             self.parameters.append(traced_float(parameter(Type((), dtypes.float64))))
+        elif kind is _SCALAR:
+            self.parameters.append(Number(parameter(Type((), dtypes.supported(details[0]))), details[0]))
         elif kind is _ALIAS:
             return self.parameters[details[0]]
         elif kind is _SPARSE:
@@ -152,6 +177,41 @@ class StandIns(NamedTuple):
             self.plain.append(details[1].value if isinstance(details[1], _Carried) else details[1])
             return self.plain[-1]
         return self.parameters[-1]
+
+
+def as_traced(x: Any, item: Any) -> Any:
+    """A leaf of an argument as the function would see it in a trace, but with its data. `item` indexes an array."""
+    if isinstance(x, SparseMatrix):
+        values, rows, columns = (as_traced(part, item) for part in (x.values, x.rows, x.columns))
+        return SparseMatrix(values, rows, columns, x.shape)
+    if is_sparse(x) or not hasattr(type(x), "__array__") or isinstance(x, Variable | str):
+        return x
+    if isinstance(x, np.generic):
+        return Number(asarray(x), type(x))
+    if item is ... or not np.ndim(x):
+        return x if isinstance(x, Tensor) else asarray(x)
+    return asarray(x[item] if type(x) is np.ndarray else asarray(x)[item])
+
+
+def as_returned(result: Any, arguments: list[Any]) -> Any:
+    """`result` as a program would give it: with tensors for arrays, Variables and what comes of a float argument."""
+    had_floats = float in map(type, tree.flatten(arguments)[0])
+    kinds = (Variable, Number, np.ndarray, np.generic, *([float] if had_floats else []))
+    return tree.map_leaves(lambda x: asarray(x) if isinstance(x, kinds) else x, result)
+
+
+@contextmanager
+def unchanged_containers(arguments: list[Any]) -> Iterator[None]:
+    """The function is given copies of lists and dicts, so its caller would never see a change to one."""
+    before, structure = tree.flatten(arguments)
+    yield
+    after, new_structure = tree.flatten(arguments)
+    if new_structure != structure or not all(map(operator.is_, before, after)):
+        raise located(
+            TraceError,
+            "a compiled function cannot change a list or dict that is passed to it; return the new values, "
+            "or work on a copy, as in batch = dict(batch)",
+        )
 
 
 def _plain_inside(before: tuple[Any, ...], after: tuple[Any, ...]) -> bool:

@@ -4,37 +4,23 @@ from __future__ import annotations
 
 import functools
 import inspect
-import itertools
 import sys
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import numpy as np
 
 from ..base import tree
-from ..base.errors import located, warn
+from ..base.errors import TraceError, located
 from ..base.interrupts import report_progress, run_steps
-from ..core import Tensor, Variable, asarray, modes
+from ..core import Tensor, modes
 from ..devices.discovery import get_backend
 from ..devices.profile import Profile
 from ..ops.joining import stack
-from ..ops.sparse import SparseMatrix, is_sparse
-from ..state import clock
-from .arguments import Arguments, SymbolicArgument, differences
+from .arguments import Arguments, Key, SymbolicArgument, as_returned, as_traced, unchanged_containers
+from .cache import Cache
 from .static import Graph
-from .variant import Outdated, Variant
-
-CACHE_SIZE = 64
-"""The most programs that one compiled function keeps."""
-
-_RETRACES_BEFORE_WARNING = 8
-_SHAPES_BEFORE_WARNING = 32
-_uses = itertools.count()
-
-
-class RetraceWarning(UserWarning):
-    """A compiled function keeps being traced again, which is slower than not compiling it."""
+from .variant import Outdated, Uncompilable, Variant
 
 
 class Compiled:
@@ -49,50 +35,44 @@ class Compiled:
         self.compilations = 0
         """How many programs it has built."""
         self._static = _positions_and_names(function, static)
-        self._variants: dict[Any, list[Variant]] = {}
-        self._retraces: Counter[str] = Counter()
-        self._last_key: Any = None
+        self._cache = Cache(getattr(function, "__name__", type(function).__name__))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if modes.trace or not modes.compiles:
-            return self._uncompiled(args, kwargs, ...)
+            return self._define_by_run(args, kwargs)
         call = Arguments()
         try:
             key = self._key(call, args, kwargs)
         except SymbolicArgument:
-            return self._uncompiled(args, kwargs, ...)
-        variant = self._variant(key)
-        if variant.program is not None and variant.runs_directly:
+            return self._define_by_run(args, kwargs)
+        variant = self._cache.find(key)
+        if variant and variant.runs_directly:
             return variant.result(variant.program.run(call.arrays))
-        return self._run(key, variant, call)
+        return self._run(key, variant, call, lambda: self._define_by_run(args, kwargs))
 
-    def _uncompiled(self, args: tuple[Any, ...], kwargs: dict[str, Any], item: Any) -> Any:
-        """Call the Python function with tensors, as tracing does. `item` indexes each of them."""
-
-        def as_traced(x: Any) -> Any:
-            if isinstance(x, SparseMatrix):
-                return SparseMatrix(as_traced(x.values), as_traced(x.rows), as_traced(x.columns), x.shape)
-            if is_sparse(x) or not hasattr(type(x), "__array__") or isinstance(x, Variable | str):
-                return x
-            if item is ... or not np.ndim(x):
-                return x if isinstance(x, Tensor) else asarray(x)
-            return asarray(x[item] if type(x) is np.ndarray else asarray(x)[item])
-
-        def converted(name: int | str, x: Any) -> Any:
-            return x if name in self._static else tree.map_leaves(as_traced, x)
-
-        return self.function(
-            *map(converted, itertools.count(), args), **{k: converted(k, x) for k, x in kwargs.items()}
-        )
-
-    def _run(self, key: tuple[Any, ...], variant: Variant, call: Arguments) -> Any:
-        while True:
-            if variant.program is None:
-                self._build(variant)
+    def _run(self, key: Key, variant: Variant | None, call: Arguments, define_by_run: Callable[[], Any]) -> Any:
+        while variant := variant or self._variant(key):
+            if variant.assigns and call.tracked and modes.differentiating is not None:
+                break  # only the ops themselves can tell whether an assignment cuts the gradient that is being taken
+            self._build(variant)
             try:
                 return variant.run(call)
             except Outdated:
-                variant = self._variant(key)
+                variant = None
+        return define_by_run()
+
+    def _define_by_run(self, args: tuple[Any, ...], kwargs: dict[str, Any], item: Any = ...) -> Any:
+        """Call the Python function with tensors, as tracing does. `item` indexes each of them."""
+
+        def converted(name: int | str, x: Any) -> Any:
+            return x if name in self._static else tree.map_leaves(lambda leaf: as_traced(leaf, item), x)
+
+        positional = [converted(i, x) for i, x in enumerate(args)]
+        named = {name: converted(name, x) for name, x in kwargs.items()}
+        copies = [x for name, x in (*enumerate(positional), *named.items()) if name not in self._static]
+        with unchanged_containers(copies):
+            result = self.function(*positional, **named)
+        return result if modes.trace else as_returned(result, copies)
 
     def scan(self, *args: Any, **kwargs: Any) -> Any:
         """One call for each item of the leading axis of the array arguments, looping natively; the results stacked.
@@ -105,50 +85,50 @@ class Compiled:
         call = Arguments()
         key = self._key(call, args, kwargs)
         stepped = [x.ndim > 0 for x in call.arrays]
-        lengths = {x.shape[:1] for x, moves in zip(call.arrays, stepped) if moves}
-        if len(lengths) != 1:
-            shapes = [x.shape for x, moves in zip(call.arrays, stepped) if moves]
+        shapes = [x.shape for x in call.arrays if x.ndim]
+        if len({shape[0] for shape in shapes}) != 1:
             raise located(ValueError, f"scan: needs arrays that share a leading axis, and got shapes {shapes}")
-        ((steps,),) = lengths
+        steps = shapes[0][0]
         key = (*key[:3], *map(call.one_step, key[3:]))
         if not modes.compiles and steps:
-            return _stacked(lambda i: self._uncompiled(args, kwargs, i), steps)
+            return _stacked(lambda i: self._define_by_run(args, kwargs, i), steps)
         try:
-            variant = self._variant(key)
-            variant.check_devices(call)
-            self._build(variant)
+            variant = self._variant(key) if steps else self._inspected(key)
+            if variant:
+                variant.check_devices(call)
+                self._build(variant)
         except BaseException as error:
             report_progress(error, 0, steps)
             raise
-        if variant.loops_natively or not steps:
+        if variant and (variant.loops_natively or not steps):
             return variant.scan(call, stepped, steps)
 
         def step(i: int) -> Any:
-            """For a function that leaves gradients behind or must be traced every time."""
+            """For a function that leaves gradients behind, or whose Python must run every time."""
             item = Arguments()
             item.arrays = [x[i, ...] if moves else x for x, moves in zip(call.arrays, stepped)]
-            return self._run(key, self._variant(key) if i else variant, item)
+            return self._run(key, None if i else variant, item, lambda: self._define_by_run(args, kwargs, i))
 
         return _stacked(step, steps)
 
     def graph(self, *args: Any, **kwargs: Any) -> Graph:
         """The optimised graph for these arguments. Nothing runs."""
-        return Graph.around(self._variant(self._key(Arguments(), args, kwargs)).graph)
+        return Graph.around(self._inspected(self._key(Arguments(), args, kwargs)).graph)
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """The time of each kernel for these arguments, measured for about a second. No state changes."""
         call = Arguments()
-        variant = self._variant(self._key(call, args, kwargs))
+        variant = self._inspected(self._key(call, args, kwargs))
         graph = variant.graph
         pending = [np.zeros(*value.type) for value in graph.inputs[len(call.arrays) :]]  # in place of leftover .grads
         return get_backend(variant.backend).profile(graph, call.arrays + pending, 1.0)
 
     def code(self, *args: Any, **kwargs: Any) -> str:
         """The source of the kernels for these arguments: LLVM IR, or CUDA C on a GPU. Nothing runs."""
-        variant = self._variant(self._key(Arguments(), args, kwargs))
+        variant = self._inspected(self._key(Arguments(), args, kwargs))
         return get_backend(variant.backend).code(variant.graph)
 
-    def _key(self, call: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def _key(self, call: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Key:
         if not kwargs and not self._static:
             key: list[Any] = [modes.recording, modes.device, ()]
             for x in args:  # faster than map, which leaves the interpreter
@@ -162,50 +142,32 @@ class Compiled:
             *[call.describe(x, name in self._static) for name, x in named],
         )
 
-    def _variant(self, key: tuple[Any, ...]) -> Variant:
-        failed = None
-        for variant in self._variants.get(key, ()):
-            if (reason := variant.guards.failed()) is None:
-                variant.last_use = next(_uses)
-                if failed:  # try it first from now on
-                    self._remember(key, variant)
-                return variant
-            failed = failed or reason
-        variant = Variant(self.function, key, self.backend)
-        variant.last_use = next(_uses)
-        self._count_retrace(key, variant.unrepeatable or (failed and f"`{failed}` keeps changing"))
-        if not variant.unrepeatable:
-            self._remember(key, variant)
+    def _variant(self, key: Key) -> Variant | None:
+        """A trace that is good for this call, or None if the function must run define-by-run."""
+        if variant := self._cache.find(key):
+            return variant
+        if self._cache.doubt_about(key):
+            return None
+        try:
+            variant = Variant(self.function, key, self.backend)
+        except Uncompilable as stop:
+            self._cache.give_up(key, stop.doubt)
+            return None
+        self._cache.add(key, variant)
         return variant
 
+    def _inspected(self, key: Key) -> Variant:
+        variant = self._variant(key)
+        if variant and not variant.unguarded:
+            return variant
+        doubt = self._cache.doubt_about(key)
+        assert doubt
+        raise located(TraceError, f"this function has no graph, because it {doubt.cause}; {doubt.cure}", doubt.source)
+
     def _build(self, variant: Variant) -> None:
-        if variant.program is None:
-            variant.program = get_backend(variant.backend).compile(variant.graph)
+        if not variant.is_built:
+            variant.build()
             self.compilations += 1
-
-    def _remember(self, key: tuple[Any, ...], variant: Variant) -> None:
-        # The dict is replaced, never changed, so that other threads can read it without a lock.
-        with clock.lock:
-            entries = {v: k for k, variants in self._variants.items() for v in variants} | {variant: key}
-            cache: dict[Any, list[Variant]] = {}
-            for v in sorted(entries, key=lambda v: -v.last_use)[:CACHE_SIZE]:
-                cache.setdefault(entries[v], []).append(v)
-            self._variants = cache
-
-    def _count_retrace(self, key: tuple[Any, ...], reason: str | None) -> None:
-        limit = _RETRACES_BEFORE_WARNING
-        if not reason and self._last_key:
-            for position, plain in differences(self._last_key[3:], key[3:]):
-                reason = f"the {'value' if plain else 'shape or dtype'} of argument {position} keeps changing"
-                limit = limit if plain else _SHAPES_BEFORE_WARNING
-                break
-        self._last_key = key
-        if reason:
-            self._retraces[reason] += 1
-            if self._retraces[reason] == limit:
-                name = getattr(self, "__name__", "a compiled function")
-                advice = "keep changing numbers in a Variable or pass them as floats or arrays, and pad to few shapes"
-                warn(f"{name} was traced {limit} more times: {reason}; {advice}", RetraceWarning)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else BoundCompiled(self, instance)

@@ -38,7 +38,7 @@ def placeholder(shape: int | Shape, dtype: Any = "float32", name: str | None = N
     """A tensor with no data, to be an input of a `Graph`."""
     if isinstance(shape, tuple | list) and any(size is None or size < 0 for size in shape):
         raise located(ValueError, f"placeholder: shapes are static, so {shape} needs a number for every axis")
-    value = leaf(INPUT, as_shape(shape), dtypes.supported(dtype), **({"name": name} if name else {}))
+    value = leaf(INPUT, as_shape(shape), dtypes.supported(dtype), waiting_checks=[], **({"name": name} if name else {}))
     result = symbolic(value, requires_grad=value.dtype.kind == "f")
     track_placeholder(result)
     return result
@@ -112,7 +112,7 @@ def _is_placeholder(x: Any) -> bool:
 def _checks_on(inputs: list[Value]) -> list[Value]:
     """The calls of `gd.check` that depend on these placeholders and on no others."""
     bound = {value.node for value in inputs}
-    waiting = {check for node in bound for check in node.attrs.get("checks", ())}
+    waiting = {check for node in bound for check in node.attrs.get("waiting_checks", ())}
     return [check for check in waiting if all(node in bound for node in ancestors([check]) if node.op is INPUT)]
 
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import operator
-import random
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,7 @@ from ..base.errors import GradientError, TraceError, located
 from ..core import (
     Tensor,
     Trace,
+    Variable,
     asarray,
     is_leaf,
     is_placed,
@@ -27,17 +27,18 @@ from ..core import (
     set_grad,
     value_of,
 )
+from ..core.tensor import escaped
 from ..devices.arrays import device_of, for_program
 from ..devices.claims import backend_for, claim
-from ..devices.discovery import accelerators, get_backend, optimized
+from ..devices.discovery import DEVICES, accelerators, get_backend, optimized
 from ..devices.interface import Program
+from ..guards.guard import Guard, first_failure
+from ..guards.watch import Abandoned, Doubt, Watch
 from ..ir.graph import Graph
 from ..ops.cotangents import dense
 from ..state import clock
 from ..transforms.subgraph import Subgraph
-from .arguments import Arguments, StandIns
-from .guards import Guard, first_failure
-from .reach import find_guards
+from .arguments import Arguments, Key, StandIns, unchanged_containers
 
 _AFTER_UPDATE = (
     "this result comes from a compiled call that updated weights, so it has no gradient any more; "
@@ -50,11 +51,20 @@ class Outdated(Exception):
     """Another thread has set or cleared a `.grad` since the variant was chosen."""
 
 
+class Uncompilable(Exception):
+    """The trace came to nothing, and has had no effect, so the function can run define-by-run in its place."""
+
+    def __init__(self, doubt: Doubt) -> None:
+        self.doubt = doubt
+
+
 class Variant:
     """Its graph takes the call's arrays, then pending gradients, and gives the results, then the gradients left."""
 
-    def __init__(self, function: Callable[..., Any], key: tuple[Any, ...], backend: str | None) -> None:
-        self.program: Program | None = None
+    program: Program  # once it is built
+
+    def __init__(self, function: Callable[..., Any], key: Key, backend: str | None) -> None:
+        self.is_built = self.runs_directly = False
         self.last_use = 0
         trace, stand_ins = Trace(compiling=True), StandIns([], [], set())
         _, _, names, *parts = key
@@ -63,30 +73,39 @@ class Variant:
         for device in stand_ins.devices:
             trace.claim(device, "an argument")
 
-        self.guards = find_guards(function, stand_ins.plain)
-        host_random = _host_random_state()
+        watch = Watch(function, stand_ins.plain, may_abandon=True)
         with trace.active():
-            results = self._split_result(function(*values[:positional], **dict(zip(names, values[positional:]))))
-            if path := self.guards.changed_by_tracing():
-                trace.note_unrepeatable(f"it changes `{path}`, which it also reads")
+            with unchanged_containers(values):
+                result = _watched(
+                    watch, partial(function, *values[:positional], **dict(zip(names, values[positional:])))
+                )
+            results = self._split_result(result)
             pending, left = self._find_gradients(trace, stand_ins.parameters)
             outputs = [value_of(x) for x in results + left]
-        if _host_random_state() != host_random:
-            trace.note_unrepeatable("it draws from Python's or NumPy's global generator, not from gd.random")
-        self.unrepeatable = trace.unrepeatable
-        used = tuple({*trace.initial, *trace.assigned})
-        self.guards.every_epoch.append(
-            Guard("which weights are frozen", lambda: bytes(w.frozen for w in used), operator.eq)
-        )
+        # With either of these, the graph is good for this call only.
+        self.unguarded, self.changed = watch.unguarded, watch.changed()
+        if trace.unrepeatable and not self.changed:
+            self.changed = Doubt(*trace.unrepeatable, "do that outside")
 
         parameters = stand_ins.parameters + pending
         graph = Graph([x._value for x in parameters], outputs, trace.assigned, trace.checks)
         if graph.nodes and graph.nodes[0].serial < trace.floor:
-            raise located(TraceError, f"a traced value from {graph.nodes[0].source} outlived its call; use a Variable")
-        self.graph = optimized(graph)
+            raise escaped(graph.nodes[0].source)
+        self.graph, self.assigns = optimized(graph), bool(trace.assigned)
         self.backend = backend_for(trace.devices, backend, modes.device)
         self.device, self._devices = get_backend(self.backend).device, trace.devices
-        self.guards.every_epoch.append(Guard("the device of a Variable", partial(_have_left, used, self.device)))
+        if self.unguarded and not backend:
+            self.backend = DEVICES[self.device].eager  # machine code would not pay for one call
+
+        used = tuple({*trace.initial, *trace.assigned})
+        reached = tuple({*used, *watch.variables})
+        self.guards = watch.guards(
+            [
+                *self._presence,
+                Guard("which weights are frozen or sparse", partial(_settings, reached), operator.eq),
+                Guard("the device of a Variable", partial(_have_left, used, self.device)),
+            ]
+        )
 
         self._carries = [x.requires_grad for x in results]
         self._variables = list(trace.initial)
@@ -94,7 +113,16 @@ class Variant:
         if any(self._carries) and not any(w.trainable for w in trace.assigned):
             self._subgraph = Subgraph([*parameters, *trace.initial.values()], results, trace.floor, True, self.backend)
         self._uses_tape = self._subgraph or self._grads_read or self._grads_written
-        self.runs_directly = not self._uses_tape and self.device == "cpu"
+        self._may_cut_a_gradient = self.assigns and any(x.requires_grad for x in parameters)
+
+    def build(self) -> None:
+        self.program = get_backend(self.backend).compile(self.graph)
+        self.is_built = True
+        self.runs_directly = self.device == "cpu" and not (self._uses_tape or self._may_cut_a_gradient)
+
+    @property
+    def is_reusable(self) -> bool:
+        return not (self.unguarded or self.changed)
 
     def _split_result(self, result: Any) -> list[Tensor]:
         """The tensors in `result`. Its structure and its plain values are kept."""
@@ -113,7 +141,7 @@ class Variant:
 
     def _find_gradients(self, trace: Trace, parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The `.grad`s that the call takes in and leaves. A holder is a tensor, or the position of an argument."""
-        positions = {x: i for i, x in enumerate(parameters)}
+        positions = {x: i for i, x in enumerate(parameters) if x.requires_grad}
         self._grads_read: list[Tensor | int] = []
         self._grads_written: list[tuple[Tensor | int, bool]] = []
         self._presence: list[Guard] = []
@@ -131,12 +159,11 @@ class Variant:
             if after is not before or x in positions:
                 self._grads_written.append((holder, after is not None))
                 left += [] if after is None else [dense(after)]
-        self.guards.every_epoch += self._presence
         return pending, left
 
     @property
     def loops_natively(self) -> bool:
-        return not (self.unrepeatable or self._grads_read or self._grads_written)
+        return self.is_reusable and not (self._grads_read or self._grads_written)
 
     def check_devices(self, call: Arguments) -> None:
         """The key does not tell a tensor on the CPU from an array, which may travel."""
@@ -144,14 +171,12 @@ class Variant:
             claim({self.device: self._devices.get(self.device, "gd.device")}, "cpu", "an argument")
 
     def run(self, call: Arguments) -> Any:
-        assert self.program is not None
         self.check_devices(call)
         if not self._uses_tape:
             return self.result(self.program.run(call.arrays))
         return self._run_on_tape(self.program, call)
 
     def scan(self, call: Arguments, stepped: Sequence[bool], steps: int) -> Any:
-        assert self.program is not None
         if not steps:
             return self.result(self.program.stacked_outputs(0)[: len(self._carries)], _AFTER_SCAN)
         return self.result(self.program.scan(call.arrays, stepped, steps), _AFTER_SCAN)
@@ -169,7 +194,7 @@ class Variant:
         if len({x for x, _ in written}) < len(written):
             raise located(GradientError, "backward() reaches one leaf both as an argument and by name; use one of them")
         with clock.lock if self._variables or self._presence else nullcontext():
-            if not self.unrepeatable and first_failure(self._presence):
+            if self.is_reusable and first_failure(self._presence):
                 raise Outdated
             pending = [for_program(dense(holder_of(x)._grad)._value, self.device) for x in self._grads_read]
             arrays = call.arrays + pending
@@ -197,10 +222,25 @@ class Variant:
         return tree.unflatten(self._structure, tensors)
 
 
+def _watched(watch: Watch, call: Callable[[], Any]) -> Any:
+    with suppress(Abandoned):
+        result = watch.run(call)
+    if watch.is_abandoned:
+        assert watch.unguarded
+        raise Uncompilable(watch.unguarded)
+    if watch.misled and watch.has_had_effects():
+        raise watch.misled  # running it again would repeat them
+    if watch.misled:
+        problem, _, source = str(watch.misled).rpartition("\n  at ")
+        raise Uncompilable(
+            Doubt("went on after a question that tracing cannot answer", source, f"mend this: {problem}")
+        )
+    return result
+
+
+def _settings(variables: Sequence[Variable]) -> list[tuple[bool, bool]]:
+    return [(w.trainable, w.sparse) for w in variables]
+
+
 def _have_left(variables: Sequence[Tensor], device: str) -> bool:
     return bool(accelerators) and any(is_placed(w) and device_of(w._value) != device for w in variables)
-
-
-def _host_random_state() -> Any:
-    state: Any = np.random.get_state()
-    return random.getstate(), state[1].tobytes(), state[2:]

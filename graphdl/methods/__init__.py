@@ -1,8 +1,8 @@
 """Gives `Tensor` its operators, methods and protocols, which need the layers in between. Importing this does it."""
 
-from ..core import Tensor
+from ..core import Tensor, conversions
 from . import numpy_protocols, operators, scipy_matmul
 
-for members in (operators.MEMBERS, numpy_protocols.MEMBERS, scipy_matmul.MEMBERS):
+for members in (conversions.MEMBERS, operators.MEMBERS, numpy_protocols.MEMBERS, scipy_matmul.MEMBERS):
     for name, member in members.items():
         setattr(Tensor, name, member)

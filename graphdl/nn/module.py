@@ -13,7 +13,7 @@ from ..base.errors import located
 from ..core import AllOrNothing, Operand, Tensor, Variable, conform
 from ..devices.discovery import check_device
 from ..jit.function import BoundCompiled, Compiled
-from ..state import Watched
+from ..state import Watched, namespace_of
 
 Parts = Iterable[tuple[Any, Any]]
 """What an object holds, as (name, part) pairs."""
@@ -89,7 +89,7 @@ class Module(Watched):
         return self.forward(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        old = vars(self).get(name)
+        old = namespace_of(self).get(name)
         if isinstance(old, Variable) and isinstance(value, Tensor | np.ndarray) and not isinstance(value, Variable):
             raise located(TypeError, f"{name} is a Variable, and would stop being one; write {name}.assign(value)")
         # `self.count += 1` and a repeated `train()` change nothing that compiled functions need to look at.
@@ -97,7 +97,7 @@ class Module(Watched):
             super().__setattr__(name, value)
 
     def _parts(self) -> Parts:
-        return vars(self).items()
+        return namespace_of(self).items()
 
     def named_parameters(self) -> list[tuple[str, Variable]]:
         """`parameters()`, with their dotted names."""
@@ -178,13 +178,15 @@ class Module(Watched):
             if isinstance(x, Variable):
                 x.move_to(device)
             elif isinstance(x, Module):
-                for name, constant in list(vars(x).items()):
+                for name, constant in list(namespace_of(x).items()):
                     if type(constant) is Tensor and not constant.requires_grad:
                         setattr(x, name, constant.to(device))
         return self
 
     def __repr__(self) -> str:
-        plain = [(name, x) for name, x in vars(self).items() if isinstance(x, int | float | str) and name[0] != "_"]
+        plain = [
+            (name, x) for name, x in namespace_of(self).items() if isinstance(x, int | float | str) and name[0] != "_"
+        ]
         settings = ", ".join(f"{name}={x!r}" for name, x in plain if name != "training")
         children = "".join(f"({name}): {child!r}\n" for name, child in self.named_children())
         return f"{type(self).__name__}({settings}" + ("\n" + textwrap.indent(children, "  ") if children else "") + ")"
@@ -209,7 +211,7 @@ class ModuleList(Module):
         return self.extend([module])
 
     def _parts(self) -> Parts:
-        return [*enumerate(self.layers), *(part for part in vars(self).items() if part[0] != "layers")]
+        return [*enumerate(self.layers), *(part for part in namespace_of(self).items() if part[0] != "layers")]
 
     def __getitem__(self, index: int | slice) -> Any:
         return ModuleList(self.layers[index]) if isinstance(index, slice) else self.layers[index]

@@ -7,7 +7,7 @@ import numpy as np
 from ..base import dtypes
 from ..base.errors import located
 from ..core import Operand, Tensor, apply, asarray, is_symbolic, modes, value_of
-from ..node import INPUT, ancestors
+from ..node import ancestors, is_placeholder
 from .elementwise import declare_elementwise
 
 
@@ -30,8 +30,8 @@ def check(condition: Operand, message: str) -> None:
     if is_symbolic(passed) and not modes.trace:
         # No trace collects it, so it waits on its placeholders for a Graph that has them all as inputs.
         for node in ancestors([value_of(passed)]):
-            if node.op is INPUT:
-                node.attrs.setdefault("checks", []).append(value_of(passed))
+            if is_placeholder(node):
+                node.attrs["waiting_checks"].append(value_of(passed))
 
 
 def stored_as(values: Operand, dtype: Any, caller: str) -> Tensor:

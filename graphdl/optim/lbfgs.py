@@ -15,7 +15,7 @@ from ..ops.elementwise import minimum, where
 from ..ops.joining import concat, split
 from ..transforms.loop import scan
 from .line_search import Point, strong_wolfe
-from .optimizer import Optimizer, is_frozen
+from .optimizer import Optimizer
 from .scalars import count, number
 
 Evaluate = Callable[[], tuple[Tensor, Tensor]]
@@ -130,7 +130,7 @@ class LBFGS(Optimizer):
         """One iteration. Gives whether to go on, and the new values of its last four arguments."""
         self._remember(self._last_move.detach(), gradient - self._last_gradient.detach())
         direction = self._direction(gradient)
-        if any(frozen := [is_frozen(w) for w in group.params]):  # the history may be from before they were frozen
+        if any(frozen := [w.frozen for w in group.params]):  # the history may be from before they were frozen
             direction = where(concat([full((w.size,), x) for w, x in zip(group.params, frozen)]), 0, direction)
         # The first direction knows nothing of the curvature, so its step is cautious.
         length = group.lr * where(self._iterations == 0, minimum(1 / abs(gradient).sum(), 1), 1)

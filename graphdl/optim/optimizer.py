@@ -19,18 +19,12 @@ from ..nn.module import Parts, as_tuple, is_parameter
 from ..ops.checks import check
 from ..ops.elementwise import where
 from ..ops.windows import gather, scatter
-from ..state import Watched
+from ..state import Watched, namespace_of
 from .gradients import Gradient, pending
 from .scalars import Scalar, advance, check_not_negative, number, scalar
 
 schedules: weakref.WeakSet[Any] = weakref.WeakSet()
 """The schedules that keep state for each group. They are listed here so that an optimiser pickles without them."""
-
-
-def is_frozen(w: Variable) -> bool:
-    if modes.trace:
-        modes.trace.read(w)  # a compiled function notices the thawing of the Variables that it reads
-    return w.frozen
 
 
 class State(Watched):
@@ -58,14 +52,14 @@ class ParamGroup(Watched):
     @property
     def options(self) -> dict[str, Any]:
         """Every option but the rate."""
-        return {name: vars(self)[name] for name in self._names}
+        return {name: namespace_of(self)[name] for name in self._names}
 
     def checked(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """The options as they would be after `changes`, if these are valid."""
         if unknown := sorted(changes.keys() - set(self._names)):
             known = ["lr", *self._names]
             raise located(ValueError, f"{self._rule.__name__} has no option {unknown[0]!r}; it has {known}")
-        return self._rule.check_options({name: changes.get(name, vars(self).get(name)) for name in self._names})
+        return self._rule.check_options({name: changes.get(name, namespace_of(self).get(name)) for name in self._names})
 
     def update(self, changes: Mapping[str, Any]) -> None:
         """Set several options, all or none. State that they call for, such as a momentum buffer, starts now."""
@@ -73,11 +67,11 @@ class ParamGroup(Watched):
         if "lr" in changes:
             self.lr = changes["lr"]  # type: ignore[misc]
         for name, value in options.items():
-            if name not in vars(self) or vars(self)[name] != value:
+            if name not in namespace_of(self) or namespace_of(self)[name] != value:
                 super().__setattr__(name, value)
         for name, start in self._rule.initial_state(self).items():
             for w, state in zip(self.params, self.state):
-                if name not in vars(state):
+                if name not in namespace_of(state):
                     value = start if name == "step" else np.broadcast_to(w.dtype.type(start), w.shape)
                     setattr(state, name, Variable(value, trainable=False, device=None if name == "step" else w.device))
 
@@ -104,7 +98,7 @@ class ParamGroup(Watched):
         return getattr(self, name)
 
     def _parts(self) -> Parts:
-        return [("lr", self.rate), ("state", [vars(state) for state in self.state])]
+        return [("lr", self.rate), ("state", [namespace_of(state) for state in self.state])]
 
     def __repr__(self) -> str:
         options = "".join(f", {name}={value!r}" for name, value in self.options.items())
@@ -168,7 +162,7 @@ class Optimizer(Watched):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "lr":
             object.__setattr__(self, name, value)  # it only assigns Variables, which compiled calls read anyway
-        elif name in dict(vars(self).get("_defaults", ())):
+        elif name in dict(namespace_of(self).get("_defaults", ())):
             raise located(AttributeError, f"{name} belongs to the groups; set opt.param_groups[i][{name!r}]")
         else:
             super().__setattr__(name, value)
@@ -201,9 +195,9 @@ class Optimizer(Watched):
                 for group in self.param_groups:
                     lr = group.lr
                     for w, state in zip(group.params, group.state):
-                        if (gradient := pending(w)) is not None and not is_frozen(w):
-                            undo.include([w, *vars(state).values()])
-                            self._step_one(w, gradient, vars(state), lr, group)
+                        if (gradient := pending(w)) is not None and not w.frozen:
+                            undo.include([w, *namespace_of(state).values()])
+                            self._step_one(w, gradient, namespace_of(state), lr, group)
                         set_grad(w, None)
         return loss
 

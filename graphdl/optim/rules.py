@@ -6,7 +6,7 @@ from ..base.errors import located
 from ..core import AllOrNothing, Operand, Tensor, Variable, asarray, no_grad
 from ..nn.module import as_tuple
 from ..ops.elementwise import clip, maximum, sqrt
-from .optimizer import Optimizer, is_frozen
+from .optimizer import Optimizer
 from .scalars import Scalar, check_not_negative, choose, number, root
 
 _FLAGS = ("amsgrad", "centered", "maximize", "nesterov")
@@ -240,7 +240,7 @@ def proximal_l1_(params: Any, threshold: Operand) -> None:
     variables = as_tuple(params)
     if not all(isinstance(w, Variable) for w in variables):
         raise located(TypeError, "proximal_l1_ takes Variables, such as [layer.weight]")
-    moving = [w for w in dict.fromkeys(variables) if not is_frozen(w)]
+    moving = [w for w in dict.fromkeys(variables) if not w.frozen]
     with AllOrNothing(moving), no_grad():
         for w in moving:
             limit = asarray(threshold, w.dtype)

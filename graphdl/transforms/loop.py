@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ..base import tree
 from ..base.errors import located
 from ..core import Operand, Tensor, asarray, is_symbolic, modes
+from ..guards.watch import run_once_for_all
 from ..ops.checks import check_range
 from .cell import Cell, as_carry
 from .eager_loop import eager_loop
@@ -36,7 +38,10 @@ def scan(
     extent = _extent(items, length, reverse)
     step = Cell(cell, carry_structure, item_structure)
     is_traced = modes.trace or any(is_symbolic(x) for x in (extent.steps, *carries, *items))
-    carries, ys = (traced_loop if is_traced else eager_loop)(step, carries, items, extent)
+    if is_traced:
+        carries, ys = run_once_for_all(cell, partial(traced_loop, step, carries, items, extent), "the cell of gd.scan")
+    else:
+        carries, ys = eager_loop(step, carries, items, extent)
     return tree.unflatten(carry_structure, carries), tree.unflatten(step.y_structure, ys)
 
 

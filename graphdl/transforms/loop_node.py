@@ -101,7 +101,7 @@ def _refuse_escaping_gradients(traced: TracedStep, xs: list[Tensor]) -> None:
     trace = traced.trace
     passed_on = [first.requires_grad or new.requires_grad for first, new in zip(traced.first, traced.new)]
     for stand_in, escapes in zip(traced.carries + traced.xs, passed_on + [x.requires_grad for x in xs]):
-        if escapes and trace.grads.get(stand_in) is not None:
+        if escapes and stand_in.requires_grad and trace.grads.get(stand_in) is not None:
             raise outside_gradient()
     for x, gradient in trace.grads.items():
         is_local = is_symbolic(x) and x._value.node.serial > trace.floor

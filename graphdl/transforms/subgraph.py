@@ -53,7 +53,7 @@ class Subgraph:
         self.parameters, self.results, self.floor = list(parameters), list(results), floor
         self.compiling, self.backend = compiling, backend
         self._tape = Tape(results, floor)
-        own = {slot(x) for x in parameters}
+        own = {slot(x) for x in parameters if x.requires_grad}
         self.captured = [x for key, x in self._tape.leaves.items() if key not in own and not self._is_local(x)]
         self.carries_gradient = [x.requires_grad for x in results]
         self._pullbacks: dict[Any, tuple[Subgraph, list[int]]] = {}

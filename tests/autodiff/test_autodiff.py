@@ -222,7 +222,7 @@ def test_results_that_cannot_pass_a_gradient_refuse_it(which):
     for attempt in (
         lambda: f(x).backward(),
         lambda: (f(x) * 2 + x.sum()).backward(),
-        lambda: gd.grad(f)(X),
+        *([lambda: gd.grad(f)(X)] if which else []),  # within grad, a step that assigns runs define-by-run
         lambda: gd.gradients(f(x), [w]),
         lambda: gd.compile(lambda y: y * 2)(f(x)).backward(),
     ):
@@ -245,5 +245,5 @@ def test_a_backward_pass_that_fails_changes_no_grad():
 def test_an_exception_inside_grad_leaves_no_mode_behind():
     with pytest.raises(ZeroDivisionError), gd.no_grad():
         gd.compile(gd.grad(lambda x: 1 / 0))(1.0)
-    assert float(y := gd.Variable(2.0) * 2) == 4
+    assert (y := gd.Variable(2.0) * 2).item() == 4
     assert y.requires_grad

@@ -41,23 +41,32 @@ def test_shape_mismatch(run, f, words):
 
 
 @pytest.mark.parametrize(
-    ("f", "use"),
+    ("f", "use", "cure"),
     [
-        (lambda x: x if x > 0 else -x, "branch"),
-        (lambda x: max(x, 0), "branch"),
-        (lambda x: x.item(), ".item()"),
-        (lambda x: float(x), "float()"),
-        (lambda x: round(x), "round()"),
-        (lambda x: f"{x:.2f}", ".item()"),
-        (lambda x: range(x.astype("int64")), "integer"),
-        (lambda x: np.median(x), "NumPy"),
-        (lambda x: W.numpy(), ".numpy()"),
+        (lambda x: x if x > 0 else -x, "branch", "gd.where"),
+        (lambda x: max(x, 0), "branch", "static="),
+        (lambda x: x.item(), ".item()", "return the tensor"),
+        (lambda x: float(x), "float()", "gd functions"),
+        (lambda x: round(x), "round()", "gd functions"),
+        (lambda x: f"{x:.2f}", "formatting", "print it outside"),
+        (lambda x: range(x.astype("int64")), "integer", "gd.scan"),
+        (lambda x: np.median(x), "NumPy", "gd functions"),
+        (lambda x: np.ones(3)[x.astype("int64")], "NumPy", "gd.asarray(data)[i]"),
+        (lambda x: W.numpy(), ".numpy()", "return the tensor"),
     ],
 )
-def test_reading_a_traced_value(f, use):
+def test_reading_a_traced_value(f, use, cure):
     message = message_of(gd.TraceError, lambda: gd.compile(f)(1.0), f)
-    assert use in message
-    assert "gd.where" in message
+    assert use in message and cure in message
+
+
+def test_reading_a_value_that_has_no_data_outside_a_trace():
+    kept = []
+    gd.compile(lambda x: kept.append(x * 2))(1.0)
+    with pytest.raises(gd.TraceError, match=r"from .*test_errors.py.* outlived its call.*return it"):
+        kept[0].item()
+    with pytest.raises(gd.TraceError, match=r"placeholder.*gd.Graph"):
+        (gd.placeholder(()) + 1).item()
 
 
 def test_an_index_out_of_range_names_the_line_that_was_traced(run):

@@ -12,7 +12,7 @@ import pytest
 import graphdl as gd
 from graphdl import nn, optim
 from graphdl.backends.llvm.engine import Engine
-from graphdl.jit import function
+from graphdl.jit import cache
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphdl.RetraceWarning")
 
@@ -84,7 +84,7 @@ def alive(kind):
 
 
 def test_programs_and_machine_code_level_off(monkeypatch):
-    monkeypatch.setattr(function, "CACHE_SIZE", 8)
+    monkeypatch.setattr(cache, "CACHE_SIZE", 8)
     f, counts = gd.compile(lambda x: gd.sum(x * x)), []
     for lengths in (range(1, 50), range(50, 100)):
         assert [f(np.ones(n)).item() for n in lengths] == list(lengths)
@@ -93,7 +93,7 @@ def test_programs_and_machine_code_level_off(monkeypatch):
 
 
 def test_the_cache_keeps_what_is_in_use(monkeypatch):
-    monkeypatch.setattr(function, "CACHE_SIZE", 4)
+    monkeypatch.setattr(cache, "CACHE_SIZE", 4)
     f = gd.compile(lambda x: x + 1, backend="numpy")
     for n in range(2, 20):
         f(np.ones(1))

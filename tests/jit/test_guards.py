@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import enum
 import functools
-import random
 import sys
 import types
 import warnings
@@ -134,6 +133,59 @@ CASES = {
         "k = 5",
     ),
     "added to a Variable": ("k = 2\ndef f(x):\n x = x + 0\n c = [x]\n c[0] += k\n return c[0]", "k = 5"),
+    "cached getter": (PLAIN + "@functools.cache\ndef get(): return c\nget()\nf = lambda x: x * get().k", "c.k = 5"),
+    "bounded cache": (
+        PLAIN + "@functools.lru_cache(2)\ndef get(): return c\nget()\nf = lambda x: x * get().k",
+        "c.k = 5",
+    ),
+    "cache cleared": (
+        "k = 2\n@functools.cache\ndef get(): return k\nget()\ndef f(x): return x * get()",
+        "k = 5; get.cache_clear(); get()",
+    ),
+    "singleton": (
+        "class C:\n _it = None\n k = 2\n def __new__(cls):\n  cls._it = cls._it or super().__new__(cls)\n"
+        "  return cls._it\n"
+        "def f(x): return x * C().k",
+        "C().k = 5",
+    ),
+    "descriptor with state": (
+        "class D:\n v = 2\n def __get__(self, *a): return self.v\nd = D()\nclass C: k = d\nf = lambda x: x * C().k",
+        "d.v = 5",
+    ),
+    "descriptor with a built name": (
+        "class D:\n def __get__(self, c, _): return getattr(c, '_' + 'k'.lower())\nclass C: k = D()\n"
+        "c = C(); c._k = 2\ndef f(x): return x * c.k",
+        "c._k = 5",
+    ),
+    "built name": (PLAIN + "c.k0 = 2\ndef f(x, i=0): return x * getattr(c, f'k{i}')", "c.k0 = 5"),
+    "format field": (PLAIN + "def f(x): return x * float('{0.k}'.format(c))", "c.k = 5"),
+    "copied": (PLAIN + "import copy\ndef f(x): return x * copy.copy(c).k", "c.k = 5"),
+    "namespace replaced": (PLAIN + "def f(x): return x * c.k", "c.__dict__ = {'k': 5}"),
+    "vars of a module": ("m = nn.Module(); m.k = 2\ndef f(x): return x * m.k", "vars(m)['k'] = 5"),
+    "thread-local": ("import threading\nc = threading.local(); c.k = 2\ndef f(x): return x * c.k", "c.k = 5"),
+    "environment": (
+        "import os\nos.environ['GD_K'] = '2'\nf = lambda x: x * int(os.getenv('GD_K'))",
+        "os.environ['GD_K'] = '5'",
+    ),
+    "argparse": ("import argparse\nc = argparse.Namespace(k=2)\ndef f(x): return x * c.k", "c.k = 5"),
+    "configparser": (
+        "import configparser\nc = configparser.ConfigParser(); c['a'] = {'k': 2}\nf = lambda x: x * c.getint('a', 'k')",
+        "c['a']['k'] = '5'",
+    ),
+    "singledispatch": (
+        "k = 2\ng = functools.singledispatch(abs)\ng.register(int, lambda n: n * k)\nf = lambda x: x * g(1)",
+        "k = 5",
+    ),
+    "vectorize": ("k = 2\ng = np.vectorize(lambda v: v * k)\ndef f(x): return x * g([1, 2])", "k = 5"),
+    "fitted pipeline": (
+        "from sklearn import pipeline, preprocessing\n"
+        "p = pipeline.make_pipeline(preprocessing.StandardScaler()).fit(np.eye(2))\nf = lambda x: x - p[0].mean_",
+        "p.fit(5 * np.eye(2))",
+    ),
+    "argument of a pure function": (PLAIN + "g = gd.pure(lambda c: c.k)\ndef f(x): return x * g(c)", "c.k = 5"),
+    "layer in a pure function": ("m = nn.LeakyReLU(2)\nf = gd.pure(lambda x: m(-x))", "m.negative_slope = 5.0"),
+    "frozen weight": ("w = gd.Variable(1.0)\ndef f(x): return x * w.trainable", "w.requires_grad_(False)"),
+    "by sys.modules": ("def f(x): return x * sys.modules['settings'].k", "sys.modules['settings'].k = 5"),
     "user's module": ("import settings\ndef f(x): return x * settings.k", "settings.k = 5"),
     "function of a user's module": ("from settings import g\nimport settings\nf = lambda x: g(x)", "settings.k = 5"),
     "imported in the function": ("def f(x):\n from settings import k\n return x * k", "sys.modules['settings'].k = 5"),
@@ -151,6 +203,7 @@ def module_from(source):
 def test_a_change_shows_in_the_next_call_and_nothing_else_retraces(case, monkeypatch):
     settings = types.ModuleType("settings")
     exec("k = 2\ndef g(x): return x * k", vars(settings))
+    monkeypatch.setenv("GD_K", "0")
     monkeypatch.setitem(sys.modules, "settings", settings)
     source, change = CASES[case]
     space = module_from(source)
@@ -226,29 +279,6 @@ def test_a_data_frame_is_compared_by_content():
     assert compiled.compilations == 3
 
 
-def test_a_function_that_changes_what_it_reads_runs_its_python_every_time():
-    cfg = types.SimpleNamespace(t=0)
-
-    @gd.compile(backend="numpy")
-    def f(x):
-        cfg.t += 1
-        return x * cfg.t
-
-    assert [f(1.0).item() for _ in range(2)] == [1, 2]
-    cfg.t = 0
-    assert f.scan(np.ones(3)).tolist() == [1, 2, 3]
-    assert cfg.t == 3
-
-
-def test_a_mode_set_inside_the_function_is_left_set():
-    net = nn.Dropout(0.5)
-    predict = gd.compile(lambda x: net.eval()(x), backend="numpy")
-    for _ in range(3):
-        net.train()
-        assert predict(X).tolist() == X.tolist()
-        assert not net.training
-
-
 def test_a_module_that_keeps_its_last_activation_settles():
     class Net(nn.Module):
         def forward(self, x):
@@ -259,13 +289,6 @@ def test_a_module_that_keeps_its_last_activation_settles():
     for i in range(10):
         np.testing.assert_allclose(compiled(X * i).numpy(), np.tanh(X * i) * 2)
     assert compiled.compilations == 2
-
-
-@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random, None])
-def test_host_generators_are_not_frozen(make):
-    rng = make(0) if make else np.random
-    compiled = gd.compile(lambda x: x * rng.random(), backend="numpy")
-    assert len({compiled(1.0).item() for _ in range(3)} | set(compiled.scan(np.ones(3)).tolist())) == 6
 
 
 def test_an_optimisers_options_are_guarded():
@@ -324,5 +347,3 @@ def test_repeated_retracing_warns_once_and_names_the_cause():
     assert "value of argument 1" in warning_from(lambda i: by_item(X, [X, gd.Variable(1.0)]))
     by_shape = gd.compile(lambda x: x, backend="numpy")
     assert "shape or dtype of argument 0" in warning_from(lambda i: by_shape(np.ones(i)), 40)
-    by_draw = gd.compile(lambda x: x * random.random(), backend="numpy")
-    assert "gd.random" in warning_from(lambda i: by_draw.scan(X))

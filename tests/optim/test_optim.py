@@ -95,8 +95,8 @@ def test_state_and_rates_add_nothing_to_a_compiled_call():
             schedule.step()
 
         step(np.ones(2))
-        ((variant,),) = step._variants.values()
-        return len(variant.guards.every_call)
+        ((variant,),) = step._cache._variants.values()
+        return len(variant.guards._others + variant.guards._copies)
 
     assert guards(1) == guards(8)
 

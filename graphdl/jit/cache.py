@@ -1,0 +1,113 @@
+"""The programs of one compiled function, and the warnings for a function that gains nothing from them."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from typing import Any
+
+from ..base.errors import warn
+from ..guards.guard import Guard
+from ..guards.watch import Doubt
+from ..state import clock
+from .arguments import Key, differences
+from .variant import Variant
+
+CACHE_SIZE = 64
+"""The most programs that one compiled function keeps."""
+
+_RETRACES_BEFORE_WARNING = 8
+_SHAPES_BEFORE_WARNING = 32
+_CHANGES_BEFORE_GIVING_UP = 3  # a function may change what it reads once or twice, as when it fills a cache
+_uses = itertools.count()
+
+
+class RetraceWarning(UserWarning):
+    """A function gains nothing from `gd.compile`: it keeps being traced again, or has to run define-by-run."""
+
+
+class Cache:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._variants: dict[Key, list[Variant]] = {}
+        self._doubts: dict[Key, Doubt] = {}  # the kinds of call that run define-by-run
+        self._changes: Counter[Key] = Counter()
+        self._retraces: Counter[str] = Counter()
+        self._warned: set[Doubt] = set()
+        self._last_key: Key | None = None
+        self._last_failure: Guard | None = None
+
+    def find(self, key: Key) -> Variant | None:
+        """A variant whose guards hold."""
+        failure = None
+        for variant in self._variants.get(key, ()):
+            guard = variant.guards.failed()
+            if guard is None:
+                if failure:  # try it first from now on
+                    self.keep(key, variant)
+                variant.last_use = next(_uses)
+                return variant
+            failure = failure or guard
+        self._last_failure = failure
+        return None
+
+    def doubt_about(self, key: Key) -> Doubt | None:
+        """Why such calls run define-by-run, if they do."""
+        return self._doubts.get(key)
+
+    def keep(self, key: Key, variant: Variant) -> None:
+        variant.last_use = next(_uses)
+        # The dict is replaced, never changed, so that other threads can read it without a lock.
+        with clock.lock:
+            keys = {kept: key for key, variants in self._variants.items() for kept in variants} | {variant: key}
+            newest_first = sorted(keys, key=lambda kept: -kept.last_use)
+            variants: dict[Key, list[Variant]] = {}
+            for kept in newest_first[:CACHE_SIZE]:
+                variants.setdefault(keys[kept], []).append(kept)
+            self._variants = variants
+
+    def add(self, key: Key, variant: Variant) -> None:
+        """Take note of a new trace. It is kept only if it stands for later calls too."""
+        if variant.unguarded:
+            self.give_up(key, variant.unguarded)
+        elif variant.changed and key in self._variants:
+            self._count_retrace(key)  # it has settled before, as a function that calls net.eval() does
+        elif variant.changed:
+            self._changes[key] += 1
+            if self._changes[key] >= _CHANGES_BEFORE_GIVING_UP:
+                self.give_up(key, variant.changed)
+            _trim(self._changes)
+        else:
+            self._changes.pop(key, None)
+            self._count_retrace(key)
+            self.keep(key, variant)
+
+    def give_up(self, key: Key, doubt: Doubt) -> None:
+        self._doubts[key] = doubt
+        _trim(self._doubts)
+        if doubt not in self._warned:
+            self._warned.add(doubt)
+            advice = f"To compile it, {doubt.cure}\n  at {doubt.source}"
+            warn(f"{self._name} runs define-by-run, because it {doubt.cause}. {advice}", RetraceWarning)
+
+    def _count_retrace(self, key: Key) -> None:
+        last_key, self._last_key = self._last_key, key
+        difference = next(differences(last_key[3:], key[3:]), None) if last_key else None
+        if self._last_failure:
+            reason, limit = f"`{self._last_failure.path}` keeps changing", _RETRACES_BEFORE_WARNING
+        elif difference:
+            position, is_plain = difference
+            reason = f"the {'value' if is_plain else 'shape or dtype'} of argument {position} keeps changing"
+            limit = _RETRACES_BEFORE_WARNING if is_plain else _SHAPES_BEFORE_WARNING
+        else:
+            return
+        self._retraces[reason] += 1
+        if self._retraces[reason] == limit:
+            advice = "keep changing numbers in a Variable or pass them as floats or arrays, and pad to few shapes"
+            warn(f"{self._name} was traced {limit} more times: {reason}; {advice}", RetraceWarning)
+
+
+def _trim(by_key: dict[Key, Any]) -> None:
+    """Keys hold the objects that were passed in, so old ones must go."""
+    for key in list(by_key)[: -4 * CACHE_SIZE]:
+        by_key.pop(key, None)
