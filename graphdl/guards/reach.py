@@ -143,6 +143,9 @@ class Reach:
             self._note_strings([x])
         if kind is Variable:
             self.variables.append(x)
+        if issubclass(kind, logging.Logger | logging.LoggerAdapter):
+            self._guard(f"{path}.level", x.getEffectiveLevel, UNNAMED)
+            return
         if x is MISSING or _is_inert(x):
             return
         if id(x) in self._seen:
@@ -191,7 +194,7 @@ class Reach:
             self._add(contents.of_array(x, path), name)
         except (TypeError, ValueError, RuntimeError):
             self._visit_opaque(x, path, name)
-        if type(x).__dictoffset__ and not trust.is_trusted(type(x).__module__):
+        if not type(x).__module__.startswith(("numpy", "pandas")):
             self._add_owner(x, path)
 
     def _visit_holder(self, x: Any, path: str, name: str) -> None:
@@ -297,7 +300,7 @@ class Reach:
 
 def _is_inert(x: Any) -> bool:
     kind = type(x)
-    if kind in trust.VALUES or issubclass(kind, (*trust.INERT, Tensor, logging.Logger, logging.LoggerAdapter)):
+    if kind in trust.VALUES or issubclass(kind, (*trust.INERT, Tensor)):
         return True
     if issubclass(kind, io.IOBase):
         return x is sys.stdout or x is sys.stderr or x.closed or not x.readable()

@@ -15,12 +15,12 @@ import numpy as np
 # Python code whose results depend on its arguments alone, or which only shows things.
 _TRUSTED_CODE = (
     *("graphdl", "numpy", "scipy.linalg", "scipy.sparse", "scipy.special", "pandas.core"),
-    *("abc", "contextlib", "copy", "dataclasses", "enum", "functools", "re", "typing"),
+    *("abc", "contextlib", "copy", "dataclasses", "decimal", "enum", "functools", "re", "typing"),
     *("logging", "pprint", "warnings", "importlib._bootstrap", "_frozen_importlib"),
 )
 _TRUSTED_NATIVE_CODE = (
     *_TRUSTED_CODE,
-    *("builtins", "array", "cmath", "collections", "decimal", "itertools", "math", "types", "weakref"),
+    *("builtins", "array", "cmath", "collections", "itertools", "math", "types", "weakref"),
     *("_abc", "_bisect", "_collections", "_functools", "_heapq", "_operator", "_struct", "_warnings", "_weakref"),
 )
 _HARMLESS_METHODS = {"write", "flush", "acquire", "release", "__enter__", "__exit__", "sleep"}
