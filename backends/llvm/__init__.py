@@ -1,10 +1,13 @@
 """The native backend: fused kernels as vectorised, threaded machine code, generated through llvmlite."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 from graphdl.backend import Backend, Graph, Node, Profile, Program
 
 from ..lowering import Launch, all_steps, lower
+from .flat import FlatFunction
 from .jit import generate
 from .profiler import Profiler
 from .program import NativeProgram
@@ -17,6 +20,9 @@ class LLVMBackend(Backend):
 
     def compile(self, graph: Graph) -> Program:
         return NativeProgram(graph, self.target)
+
+    def elementwise(self, graph: Graph) -> Callable[..., Sequence[np.ndarray]]:
+        return FlatFunction(graph, self.target).__call__
 
     def kernels_of(self, graph: Graph) -> tuple[Graph, list[list[Node]]]:
         plan = lower(graph)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,7 +42,7 @@ class Lanes(NamedTuple):
 
     axis: int
     width: int
-    active: int
+    active: Index
 
 
 SCALAR = Lanes(0, 1, 1)
@@ -121,6 +121,35 @@ class Emitter:
 
         return self.for_each_unit([*shape[:-1], blocks], unit)
 
+    def in_vectors(
+        self,
+        axis: int,
+        start: Index,
+        stop: Index,
+        width: int,
+        visit: Callable[..., Any],
+        carried: Sequence[Register] = (),
+    ) -> list[Register]:
+        """`carried = visit(i, lanes, *carried)` for each vector of the positions from `start` to `stop`."""
+        f = self.function
+
+        def whole(i: Index, *carried: Register) -> Any:
+            return visit(i, Lanes(axis, width, width), *carried)
+
+        def masked(i: Index, *carried: Register) -> Any:
+            return visit(i, Lanes(axis, width, f.least(stop - i, width)), *carried)
+
+        if width == 1:
+            return f.loop(start, stop, 1, whole, carried)
+        length = stop - start
+        if (
+            not isinstance(length, int) and self.target.vector_bits == 512
+        ):  # masks are free, and one copy compiles sooner
+            return f.loop(start, stop, width, masked, carried)
+        last = stop - length % width
+        carried = f.loop(start, last, width, whole, carried, may_be_empty=True)
+        return f.loop(last, stop, width, masked, carried, may_be_empty=True)
+
     def offset(self, access: int, position: Sequence[Index]) -> Index:
         terms = [
             i * stride if stride != 1 else i
@@ -155,10 +184,10 @@ class Emitter:
         dtype, strides = self.kernel.accesses[access]
         if at is not None and shift is None and 1 < (stride := strides[lanes.axis]) <= 4:
             # Quicker than a gather: load all that lies between the lanes too, and pick them out.
-            span = (lanes.active - 1) * stride + 1
+            span = lanes.active * stride - (stride - 1)
             block = self.function.load(pointer, dtype, lanes_for(count * stride, 4 * count), span)
             return block.shuffle(block, range(0, count * stride, stride))
-        return self.function.load(pointer, dtype, count, min(count, lanes.active), at)
+        return self.function.load(pointer, dtype, count, lanes.active, at)
 
     def store(
         self, access: int, x: Register, position: Sequence[Index], lanes: Lanes, shift: Register | None = None
@@ -208,7 +237,7 @@ class Emitter:
         f, wrap, given = self.function, wrap and given.dtype.kind == "i", astype(given, dtypes.int64)
         x = (given < 0).select(given + size, given) if wrap else given
         bad = x.view("u8") >= size
-        if bad.lanes > lanes.active:
+        if bad.lanes > 1 and not (isinstance(lanes.active, int) and lanes.active == bad.lanes):
             bad &= f.steps(bad.lanes, 1) < lanes.active
         with f.when(any_lane(bad)):
             first = given.lane(0)

@@ -242,8 +242,8 @@ class Function:
     def index(self, x: Index) -> Register:
         return x if isinstance(x, Register) else self.constant(x)
 
-    def least(self, x: Index, limit: int) -> Index:
-        return min(x, limit) if isinstance(x, int) else x.intrinsic("smin", limit)
+    def least(self, a: Index, b: Index) -> Index:
+        return min(a, b) if isinstance(a, int) and isinstance(b, int) else self.index(a).intrinsic("smin", b)
 
     def argument(self, name: str) -> Register:
         return Register(self, "%" + name, dtypes.int64)
@@ -279,7 +279,10 @@ class Function:
         """Ask for a line in the second-level cache. Any address will do: this never faults."""
         self.call("llvm.prefetch.p0", [f"ptr {pointer}", "i32 0", "i32 2", "i32 1"])
 
-    def _mask(self, lanes: int, active: int) -> str:
+    def _mask(self, lanes: int, active: Index) -> str:
+        if not isinstance(active, int):
+            positions = Register(self, f"<{', '.join(f'i32 {i}' for i in range(lanes))}>", dtypes.int32, lanes)
+            return str(positions < self.index(active).convert("trunc", dtypes.int32))
         return f"<{lanes} x i1> <{', '.join(f'i1 {int(i < active)}' for i in range(lanes))}>"
 
     def steps(self, lanes: int, stride: int) -> Register:
@@ -287,10 +290,10 @@ class Function:
         return Register(self, f"<{', '.join(f'i64 {i * stride}' for i in range(lanes))}>", dtypes.int64, lanes)
 
     def load(
-        self, pointer: str, dtype: np.dtype, lanes: int = 1, active: int | None = None, at: Register | None = None
+        self, pointer: str, dtype: np.dtype, lanes: int = 1, active: Index | None = None, at: Register | None = None
     ) -> Register:
         """The first `active` lanes from consecutive elements, or from the offsets `at`. The other lanes are zero."""
-        stored, active = _stored(dtype), active or lanes
+        stored, active = _stored(dtype), lanes if active is None or lanes == 1 else active
         kind = type_of(stored, lanes)
         if at is None and active == lanes:
             result = self.value(f"load {kind}, ptr {pointer}, align {stored.itemsize}", stored, lanes)
@@ -300,9 +303,10 @@ class Function:
             result = self.call(name, arguments, stored, lanes)
         return result.ne(0) if dtype == dtypes.bool_ else result
 
-    def store(self, pointer: str, x: Register, active: int | None = None, at: Register | None = None) -> None:
-        x, active = x.convert("zext", dtypes.uint8) if x.dtype == dtypes.bool_ else x, active or x.lanes
-        if at is None:
+    def store(self, pointer: str, x: Register, active: Index | None = None, at: Register | None = None) -> None:
+        x = x.convert("zext", dtypes.uint8) if x.dtype == dtypes.bool_ else x
+        active = x.lanes if active is None or x.lanes == 1 else active
+        if at is None and isinstance(active, int):
             # A shorter vector, not a masked one, which would stall the next load from the bytes beyond it.
             x = x if active == x.lanes else x.lane(0) if active == 1 else x.shuffle(x, range(active))
             self.emit(f"store {x}, ptr {pointer}, align {x.dtype.itemsize}")
@@ -339,13 +343,24 @@ class Function:
             visit(whole, size - whole)
 
     def loop(
-        self, start: Index, stop: Index, step: int, body: Callable[..., Any], carried: Sequence[Register] = ()
+        self,
+        start: Index,
+        stop: Index,
+        step: Index,
+        body: Callable[..., Any],
+        carried: Sequence[Register] = (),
+        may_be_empty: bool = False,
     ) -> list[Register]:
-        """`carried = body(i, *carried)` for i in range(start, stop, step). Run-time bounds must not be empty."""
-        if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
-            return list(body(start, *carried) or ()) if start < stop else list(carried)
+        """`carried = body(i, *carried)` for i in range(start, stop, step). Say so if run-time bounds may be empty."""
+        if isinstance(start, int) and isinstance(stop, int):
+            if stop <= start or (isinstance(step, int) and stop - start <= step):
+                return list(body(start, *carried) or ()) if start < stop else list(carried)
+            may_be_empty = False
         head, after, before = self._name(), self._name(), self._block
-        self.emit(f"br label %{head}")
+        if may_be_empty:
+            self.emit(f"br {self.index(start) < stop}, label %{head}, label %{after}")
+        else:
+            self.emit(f"br label %{head}")
         self._begin(head)
         initial = [self.index(start), *carried]
         first = len(self._lines)
@@ -353,10 +368,11 @@ class Function:
         results = list(body(*inside) or ())
         following = [inside[0] + step, *results]
         self.emit(f"br {following[0] < self.index(stop)}, label %{head}, label %{after}")
-        for i, (phi, old, new) in enumerate(zip(inside, initial, following)):
-            self._lines[first + i] += f"phi {phi.type} [{old.text}, %{before}], [{new.text}, %{self._block}]"
+        phis = [f"phi {a.type} [{a.text}, %{before}], [{b.text}, %{self._block}]" for a, b in zip(initial, following)]
+        for i, phi in enumerate(phis):
+            self._lines[first + i] += phi
         self._begin(after)
-        return results
+        return [self.value(phi, x.dtype, x.lanes) for phi, x in zip(phis[1:], results)] if may_be_empty else results
 
 
 def _stored(dtype: np.dtype) -> np.dtype:

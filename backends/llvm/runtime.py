@@ -262,7 +262,7 @@ def source(target: Target) -> str:
     def python_function(name: str) -> str:
         return f"inttoptr (i64 {ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value} to ptr)"
 
-    processor = threads.X86 if target.is_x86 else threads.AARCH64
+    processor = threads.X86 + threads.X86_FLOAT_MODE if target.is_x86 else threads.AARCH64 + threads.AARCH64_FLOAT_MODE
     return processor + (threads.POOL + _COMMANDS).format(
         acquire=python_function("PyThread_acquire_lock_timed"),
         release=python_function("PyThread_release_lock"),

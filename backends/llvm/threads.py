@@ -7,8 +7,6 @@ Python's portable C API, which needs no GIL for them.
 
 X86 = """
 declare void @llvm.x86.sse2.pause()
-declare void @llvm.x86.sse.stmxcsr(ptr)
-declare void @llvm.x86.sse.ldmxcsr(ptr)
 declare i64 @llvm.readcyclecounter()
 define internal i64 @now() {
   %ticks = call i64 @llvm.readcyclecounter()
@@ -18,6 +16,11 @@ define internal void @pause() {
   call void @llvm.x86.sse2.pause()
   ret void
 }
+"""
+
+X86_FLOAT_MODE = """
+declare void @llvm.x86.sse.stmxcsr(ptr)
+declare void @llvm.x86.sse.ldmxcsr(ptr)
 define internal void @set_float_mode(i64 %mode) {
   %word = alloca i64
   store i64 %mode, ptr %word
@@ -37,8 +40,6 @@ define internal i64 @flush_subnormals() {
 
 AARCH64 = """
 declare void @llvm.aarch64.hint(i32)
-declare i64 @llvm.aarch64.get.fpcr()
-declare void @llvm.aarch64.set.fpcr(i64)
 declare i64 @llvm.readsteadycounter()
 define internal i64 @now() {
   %ticks = call i64 @llvm.readsteadycounter()
@@ -48,6 +49,11 @@ define internal void @pause() {
   call void @llvm.aarch64.hint(i32 1)
   ret void
 }
+"""
+
+AARCH64_FLOAT_MODE = """
+declare i64 @llvm.aarch64.get.fpcr()
+declare void @llvm.aarch64.set.fpcr(i64)
 define internal void @set_float_mode(i64 %mode) {
   call void @llvm.aarch64.set.fpcr(i64 %mode)
   ret void

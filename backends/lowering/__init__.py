@@ -1,5 +1,6 @@
 """Graph -> statements over strided buffers -> fused kernels -> an order and a memory plan. It knows no target."""
 
+from .flat import flat_kernel
 from .kernel import Access, HostCall, Instruction, Kernel, Launch, Loop, Step
 from .plan import Plan, all_steps, lower
 from .views import Buffer, View
@@ -16,5 +17,6 @@ __all__ = [
     "Step",
     "View",
     "all_steps",
+    "flat_kernel",
     "lower",
 ]

@@ -1,6 +1,7 @@
 """Finding backends, through the `graphdl.backends` entry points. The engine imports none of them."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,17 +25,25 @@ accelerators: dict[type, Backend] = {}
 """The loaded backends of devices other than the CPU, by their type of array. While it is empty, none is looked for."""
 
 
-@functools.cache
-def get_backend(name: str) -> Backend:
-    """The backend that an installed package registered under `name`."""
+_BUNDLED = {"numpy": "NumpyBackend", "llvm": "LLVMBackend"}  # searching the entry points takes 40 ms or more
+
+
+def _backend_class(name: str) -> Callable[[], Backend]:
+    if name in _BUNDLED:
+        return getattr(importlib.import_module(f"graphdl.backends.{name}"), _BUNDLED[name])
     from importlib.metadata import entry_points
 
     found = entry_points(group="graphdl.backends")
-    if not found:
-        raise located(ImportError, "no backend is registered: install graphdl first, with `pip install .`")
     if name not in found.names:
-        raise located(ValueError, f"unknown backend {name!r}; the installed ones are {', '.join(sorted(found.names))}")
-    backend = found[name].load()()
+        installed = ", ".join(sorted({*found.names, *_BUNDLED}))
+        raise located(ValueError, f"unknown backend {name!r}; the installed ones are {installed}")
+    return found[name].load()
+
+
+@functools.cache
+def get_backend(name: str) -> Backend:
+    """The backend that an installed package registered under `name`."""
+    backend = _backend_class(name)()
     if backend.device != "cpu" and backend.kernels:
         accelerators[backend.array_type] = backend
     return backend

@@ -75,6 +75,15 @@ class Backend(ABC):
     def compile(self, graph: Graph) -> Program:
         """Prepare an optimised graph."""
 
+    def elementwise(self, graph: Graph) -> Callable[..., Sequence[np.ndarray]]:
+        """Prepare an optimised graph of element-wise ops that cannot fail, for arrays of any shape.
+
+        Its outputs and at least one input are 1-d, of one length, and its other inputs are 0-d. The function takes
+        C-ordered arrays of one shape for the former, and 0-d arrays or NumPy scalars for the latter. It checks neither
+        shapes nor dtypes. Its results are new, and no element's bits depend on the shape or on where it stands.
+        """
+        raise located(NotImplementedError, "this backend has no flat kernels; use backend='llvm'")
+
     def profile(self, graph: Graph, inputs: list[np.ndarray], seconds: float) -> Profile:
         """Time each kernel of an optimised graph, for about `seconds` in all. No Variable changes."""
         raise located(NotImplementedError, "this backend has no kernels to time; compile with backend='llvm'")

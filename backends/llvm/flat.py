@@ -1,0 +1,86 @@
+"""An element-wise graph as one loop over arrays of any length, for code that runs define-by-run."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphdl.backend import Graph, dtypes
+
+from ..lowering import Kernel, flat_kernel
+from . import runtime, threads
+from .emitter import Emitter, Lanes, cycles_of
+from .engine import Engine
+from .ir import Function, Index, Module
+from .object_layout import ARRAY_DATA, TUPLE_ITEMS, check_object_layout
+from .target import Target
+
+_CYCLES_WORTH_SHARING = 500_000  # more than a program asks, since the other core may be busy with NumPy's products
+_CYCLES_A_CHUNK = 60_000
+_BYTES_A_CYCLE = 24  # of arrays that are too long for the nearest caches
+
+_holding_the_gil = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_int64)
+
+
+class FlatFunction:
+    """The kernel's units of work are single elements, so nothing but its bounds depends on the length."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        check_object_layout()
+        kernel = flat_kernel(graph)
+        self._engine = Engine(source(kernel, target), target)
+        self._run_alone = _holding_the_gil(self._engine.address("entry"))
+        self._dtypes = [value.dtype for value in graph.outputs]
+        self._has_numbers = any(not value.shape for value in graph.inputs)
+        self._leader = next(i for i, value in enumerate(graph.inputs) if value.shape)
+        moved = sum(access.dtype.itemsize for access in kernel.accesses if access.strides[0])
+        self._cycles = max(cycles_of(kernel.body), moved / _BYTES_A_CYCLE)
+        self._longest_alone = int(_CYCLES_WORTH_SHARING / self._cycles)
+        self._operands = np.array([(runtime.HEADER + i, 0) for i in range(len(kernel.accesses))], np.int64)
+
+    def __call__(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        leader = inputs[self._leader]
+        shape, length = leader.shape, leader.size
+        outputs = [np.empty(shape, dtype) for dtype in self._dtypes]
+        arrays = (*map(np.asarray, inputs), *outputs) if self._has_numbers or not shape else (*inputs, *outputs)
+        if length > self._longest_alone:
+            self._run_shared(arrays, length)
+        elif length:
+            self._run_alone(arrays, length)
+        return outputs
+
+    def _run_shared(self, arrays: tuple[np.ndarray, ...], length: int) -> None:
+        native = runtime.runtime()
+        native.start_workers()
+        chunks = min(runtime.MAX_CHUNKS, int(length * self._cycles / _CYCLES_A_CHUNK))
+        commands = (ctypes.c_int64 * 5)(self._engine.address("kernel"), self._operands.ctypes.data, length, chunks, 0)
+        strides, table = (ctypes.c_int64 * len(arrays))(), (ctypes.c_int64 * (runtime.HEADER + len(arrays)))()
+        table[runtime.COMMANDS], table[runtime.STRIDES] = ctypes.addressof(commands), ctypes.addressof(strides)
+        table[runtime.ARRAY_COUNT] = len(arrays)
+        native.run_once(ctypes.addressof(table), arrays)
+
+
+def source(kernel: Kernel, target: Target) -> str:
+    """The kernel, and an entry that runs it on a tuple of arrays without the runtime, which is slow to build."""
+    module = Module()
+    emitter = Emitter(module, "kernel", kernel, target)
+    begin, end = map(emitter.function.argument, ("begin", "end"))
+
+    def visit(i: Index, lanes: Lanes) -> None:
+        emitter.run(kernel.body, [i], lanes)
+
+    emitter.in_vectors(0, begin, end, target.vector_bits // 32, visit)
+
+    f, word, count = Function(module, "entry", "ptr %tuple, i64 %length"), dtypes.int64, len(kernel.accesses)
+    table = f.assign(f"alloca [{count} x ptr]")
+    for i in range(count):
+        array = f.assign(f"load ptr, ptr {f.offset('%tuple', dtypes.uint8, TUPLE_ITEMS + 8 * i)}")
+        f.store(f.offset(table, word, i), f.load(f.offset(array, dtypes.uint8, ARRAY_DATA), word))
+    mode = f.assign("call i64 @flush_subnormals()")
+    f.call("kernel", [f"ptr {table}", "ptr @operands", "i64 0", "i64 %length", "ptr null"])
+    f.emit(f"call void @set_float_mode(i64 {mode})")
+    operands = ", ".join(f"i64 {i}, i64 0" for i in range(count))
+    float_mode = threads.X86_FLOAT_MODE if target.is_x86 else threads.AARCH64_FLOAT_MODE
+    return f"@operands = internal constant [{2 * count} x i64] [{operands}]\n{float_mode}\n{module}"
