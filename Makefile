@@ -30,6 +30,7 @@ fuzz: $(VENV)/.has-test
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/steps.py --runs 3
+	$(BIN)/python benchmarks/eager.py --runs 3
 
 # See docs/gpu.md for these three.
 test-cuda-host: $(VENV)/.has-cuda-host
