@@ -362,6 +362,7 @@ def test_threads_lose_no_update_draw_or_gradient(backend, in_threads):
     assert set(count.tolist()) == {400}
 
 
+@pytest.mark.filterwarnings("ignore::graphdl.RetraceWarning")
 def test_a_trace_and_no_grad_stay_in_their_thread():
     w, seen = gd.Variable(1.0), []
 
