@@ -30,6 +30,7 @@ model = DSNClassifier(
     200 if options.quick else options.width,
     options.modules,
     n_steps=options.steps,
+    alpha=1e-4,
     scale=False,
     rbm=RBM(epochs=20, batch_size=100, learning_rate=0.02, weight_decay=2e-5, sample_visible=False),
     rbm_rows=len(X_train),

@@ -15,6 +15,7 @@ from ..base import Rows
 from ..base.labels import distinct_labels, plain_labels, require_one_type
 from ..base.validation import as_labels, is_pandas_na, is_time, refuse_repeated
 
+_SMALLEST_PROBABILITY = 1e-15
 _NUMBERS = frozenset({float, int, bool, type(None), np.float64, np.float32, np.int64})
 
 
@@ -168,3 +169,7 @@ class Stream(NamedTuple):
     labels: Labels
     codes: np.ndarray
     weights: np.ndarray
+
+    def log_loss(self, rows: np.ndarray, probabilities: np.ndarray) -> float:
+        of_label = np.maximum(probabilities[np.arange(len(rows)), self.codes[rows]], _SMALLEST_PROBABILITY)
+        return float(np.average(-np.log(of_label), weights=self.weights[rows]))

@@ -23,7 +23,8 @@ from .river_protocol import RiverClassifier
 from .runner import Runner
 from .standardizer import Standardizer
 
-_SMALLEST_PROBABILITY = 1e-15
+_BRIEF_PACES = [1, 0.3, 0.1, 0.03]
+_TRIAL_ROWS = 5000
 
 
 @dataclass(repr=False, eq=False)
@@ -40,7 +41,7 @@ class HedgeClassifier(base.ClassifierMixin, base.Estimator, RiverClassifier):
     init: the first weights, "sparse" or "glorot".
     scale, clip: whether features become running z-scores, and the largest length of a scaled event.
     class_weight: a dict from labels to weights, or "balanced".
-    epochs, shuffle: the passes of `fit`, and whether it shuffles the rows.
+    epochs, shuffle: the passes of `fit`, where "auto" takes fewer on noisy data; and whether it shuffles the rows.
     random_state, device, verbose: the seed, where to compute, and whether `fit` shows progress.
     """
 
@@ -56,7 +57,7 @@ class HedgeClassifier(base.ClassifierMixin, base.Estimator, RiverClassifier):
     scale: bool = True
     clip: float = 4.0
     class_weight: dict[Any, float] | str | None = None
-    epochs: int = 10
+    epochs: int | str = "auto"
     shuffle: bool = True
     random_state: Any = None
     device: str | None = None
@@ -69,6 +70,7 @@ class HedgeClassifier(base.ClassifierMixin, base.Estimator, RiverClassifier):
         "input_head": rules.FLAG,
         "input_boost": rules.one_of(None) | rules.POSITIVE,
         "init": rules.one_of("sparse", "glorot"),
+        "epochs": rules.one_of("auto") | rules.integer(1),
         "clip": rules.POSITIVE,
     }
     _structure = ("hidden_layer_sizes", "loss_scaling", "input_head", "init", "scale", "clip")
@@ -129,23 +131,16 @@ class HedgeClassifier(base.ClassifierMixin, base.Estimator, RiverClassifier):
         return shares.idxmax(axis=1) if shares.shape[1] else shares.assign(label=None)["label"].rename(None)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train a new model for `epochs` passes. The first is at `learning_rate`, which then falls in equal steps."""
+        """Train a new model for `epochs` passes. The first is at `learning_rate`, which then falls."""
         with self._fitting():
             stream = self._read_stream(self._read_table(X, fresh=True), y, sample_weight, None, complete=True)
             if isinstance(self.class_weight, Mapping):  # all classes are at hand, so a misspelt one shows
                 base.class_weights(self.class_weight, self.labels_, stream.codes, stream.weights)
-            rows, settings = np.flatnonzero(stream.weights), self._settle()
+            rows = np.flatnonzero(stream.weights)
             if len(np.unique(stream.codes[rows])) < 2:
                 raise ValueError("a classifier needs at least two classes, but the weights leave at most one class")
-
-            def run_epoch(epoch: int) -> Iterator[tuple[int, float]]:
-                order = base.host_generator(self._generator).permutation(rows) if self.shuffle else rows
-                rate = self.learning_rate * base.pace("linear", epoch, self.epochs)
-                for chunk, shares in self._learn(stream, order, settings._replace(learning_rate=rate)):
-                    of_label = np.maximum(shares[np.arange(len(chunk)), stream.codes[chunk]], _SMALLEST_PROBABILITY)
-                    yield len(chunk), float(np.average(-np.log(of_label), weights=stream.weights[chunk]))
-
-            self._train(run_epoch, epochs=self.epochs, rows=len(rows))
+            paces = self._choose_paces(stream, rows) if self.epochs == "auto" else _falling(int(self.epochs))
+            self._train(lambda i: self._pass(stream, rows, paces[i]), epochs=len(paces), rows=len(rows))
         return self
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
@@ -344,9 +339,36 @@ class HedgeClassifier(base.ClassifierMixin, base.Estimator, RiverClassifier):
             self._trained, order = True, order[len(chunk) :]
             yield chunk, shares[:, : len(self.labels_)]
 
+    def _pass(self, stream: Stream, rows: np.ndarray, pace: float) -> Iterator[tuple[int, float]]:
+        order = base.host_generator(self._generator).permutation(rows) if self.shuffle else rows
+        settings = self._settle()._replace(learning_rate=self.learning_rate * pace)
+        return ((len(chunk), stream.log_loss(chunk, shares)) for chunk, shares in self._learn(stream, order, settings))
+
+    def _choose_paces(self, stream: Stream, rows: np.ndarray) -> list[float]:
+        """Ten passes learn a clean concept well, but noise by heart. A trial on a sample shows which these rows are."""
+        start = base.Snapshot(self._variables().values())
+        sample = base.host_generator(self._generator).permutation(rows)[:_TRIAL_ROWS]
+        held, kept = np.split(sample, [-(-len(sample) // 4)])
+
+        def trial(paces: list[float]) -> float:
+            try:
+                for pace in paces:
+                    list(self._pass(stream, np.sort(kept), pace))
+                return stream.log_loss(held, self._runner.predict_rows(self._features, stream.table, held))
+            finally:
+                start.restore()
+                self._trained = False
+
+        return min(_falling(10), _BRIEF_PACES, key=trial)
+
     def _table_shares(self, X: Any, by_name: bool = False) -> np.ndarray:
         check_is_fitted(self)
-        return self._runner.predict_rows(self._features, self._read_table(X, by_name=by_name))[:, : len(self.labels_)]
+        table = self._read_table(X, by_name=by_name)
+        return self._runner.predict_rows(self._features, table, np.arange(table.rows.shape[0]))[:, : len(self.labels_)]
+
+
+def _falling(epochs: int) -> list[float]:
+    return [base.pace("linear", epoch, epochs) for epoch in range(epochs)]
 
 
 def _room_for(count: int) -> int:

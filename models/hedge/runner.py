@@ -30,9 +30,9 @@ class Runner:
         except ValueError:
             self._refuse(features, event, "this event")
 
-    def predict_rows(self, features: Features, table: Table) -> np.ndarray:
-        rows, size = np.arange(table.rows.shape[0]), self._chunk_size(features, table)
-        chunks = np.split(rows, rows[size::size])
+    def predict_rows(self, features: Features, table: Table, rows: np.ndarray) -> np.ndarray:
+        size = self._chunk_size(features, table)
+        chunks = np.split(rows, range(size, len(rows), size))
         return np.concatenate([self._scan(self.predict, features, table.events(i, features.room), i) for i in chunks])
 
     def learn_rows(

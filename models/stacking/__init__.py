@@ -1,6 +1,7 @@
 """Deep stacking networks. `ndcg` is in `graphdl.models.stacking.metrics`, and `plot_depth` in `.plots`."""
 
-from .estimators import DSNClassifier, DSNRanker, DSNRegressor
+from .estimator import DSNClassifier, DSNRegressor
+from .ranker import DSNRanker
 from .stumps import StumpSelector
 
 __all__ = ["DSNClassifier", "DSNRanker", "DSNRegressor", "StumpSelector"]

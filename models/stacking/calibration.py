@@ -11,9 +11,9 @@ from scipy.optimize import nnls
 
 import graphdl as gd
 
-from .blocks import Chunk, Coding, scored, targets, unscaled
-from .intake import count
-from .shards import Shards, add_up
+from ..base.shards import Shards, add_up
+from .data import Chunk, count
+from .model import Coding, targets, unscaled
 
 KNEES = (0.003, 0.1, 3.0)
 """Stored blends refer to these, so they must never change."""
@@ -71,4 +71,4 @@ def _log_loss(chunk: Chunk, coding: Coding, blend: np.ndarray, doubt: float) -> 
         hessian = centred.T @ ((weights[:, None] * gd.exp(logs)).reshape(-1, 1) * centred)
         return tuple(x.numpy() for x in (weights.sum(), -gd.sum(truth * logs), -truth.reshape(-1) @ centred, hessian))
 
-    return add_up([(0.0,) * 4, *(sums(*block) for block in scored(chunk))])
+    return add_up([(0.0,) * 4, *(sums(*block) for block in chunk.scored())])

@@ -8,9 +8,10 @@ import numpy as np
 import graphdl as gd
 
 from ..base import rules
-from .blocks import Chunk, Coding, scored, targets
-from .intake import check_queries, distinct
-from .shards import Shards
+from ..base.shards import Shards
+from ..base.validation import unmasked
+from .data import Chunk, check_queries, distinct
+from .model import Coding, targets
 
 
 def ndcg(relevance: Any, scores: Any, qid: Any, k: int = 10) -> float:
@@ -18,7 +19,7 @@ def ndcg(relevance: Any, scores: Any, qid: Any, k: int = 10) -> float:
 
     A query with nothing relevant counts as 0. Rows with equal scores share their ranks, so their order has no effect.
     """
-    relevance, scores = np.asarray(relevance, np.float64), np.asarray(scores, np.float64)
+    relevance, scores = (np.asarray(unmasked(x), np.float64) for x in (relevance, scores))
     if not rules.integer(1).accepts(k):
         raise ValueError(f"k must be an integer of at least 1, not {k!r}")
     if relevance.ndim != 1 or relevance.shape != scores.shape or not len(scores):
@@ -67,7 +68,7 @@ def error_sums(chunk: Chunk, coding: Coding) -> np.ndarray:
     That is the weight of the wrongly classified rows, or the squared error in the units of y, averaged over targets.
     """
     sums = gd.zeros(3, gd.float64)
-    for outputs, y, weights in scored(chunk):
+    for outputs, y, weights in chunk.scored():
         misses = outputs - targets(y, coding)
         errors = gd.argmax(outputs, 1) != y if y.ndim == 1 else gd.mean((misses / coding.target_factor) ** 2, 1)
         sums = sums + gd.stack([gd.sum(weights * values) for values in (1, gd.sum(misses**2, 1), errors)])

@@ -8,7 +8,7 @@ import numpy as np
 import graphdl as gd
 
 from ..base import Rows, spaced_rows
-from .blocks import Coding
+from .model import Coding
 
 STRATEGIES = ("previous", "rbm", "random")
 _INPUT_SPREAD, _OUTPUT_SPREAD = 1.5, 0.1

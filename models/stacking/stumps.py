@@ -39,7 +39,11 @@ def boost(presence: gd.SparseMatrix, signs: gd.Tensor, weights: gd.Tensor, smoot
 
 @dataclass(repr=False, eq=False)
 class StumpSelector(SelectorMixin, Estimator):
-    """Keeps the columns that `n_stumps` rounds of boosting pick. A feature is present where its value is not 0."""
+    """Keeps the columns that `n_stumps` rounds of boosting pick. A feature is present where its value is not 0.
+
+    binary: whether `transform` gives 0 and 1, or the values as they were.
+    device, verbose: where to compute, and whether to show progress.
+    """
 
     n_stumps: int = 400
     _: KW_ONLY

@@ -9,7 +9,7 @@ import numpy as np
 
 import graphdl as gd
 
-from .energy import Parameters
+from .model import Parameters
 from .words import sum_drawn_rows, word_edges
 
 _STEPS_A_CALL = 200

@@ -12,7 +12,7 @@ import numpy as np
 import graphdl as gd
 
 from .chains import Annealer, climb, flip_gains
-from .energy import Parameters, numbered_states
+from .model import Parameters, numbered_states
 
 MAX_EXACT_UNITS = 20
 _BLOCK = 1 << 20

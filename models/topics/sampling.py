@@ -10,7 +10,7 @@ from scipy import sparse
 import graphdl as gd
 
 from .chains import Annealer
-from .energy import Parameters, numbered_states
+from .model import Parameters, numbered_states
 from .partition import ExactPartition
 from .words import draw_words, word_edges
 

@@ -4,6 +4,7 @@ import copy
 import datetime
 import os
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
 from inspect import signature
 from unittest import SkipTest
@@ -26,6 +27,12 @@ pytestmark = pytest.mark.gpu
 
 # A row of weight 2 and a repeated row fall into different minibatches, as in scikit-learn's SGD estimators.
 MINIBATCHES = {"DBNClassifier", "DBNRegressor", "HedgeClassifier", "LinearClassifier", "MLPClassifier", "MLPRegressor"}
+# They also fall differently into the held-out rows and the RBM's minibatches. Without those, the checks must pass.
+NOTHING_DRAWN = {
+    name: {"validation_fraction": None, "rbm": False, "n_steps": 1} for name in ("DSNRanker", "DSNRegressor")
+}
+# Its calibration trusts more rows more. test_dsn.py checks its outputs.
+COUNTS_ROWS = {"DSNClassifier"}
 WEIGHT_CHECKS = {"check_sample_weight_equivalence_on_dense_data", "check_sample_weight_equivalence_on_sparse_data"}
 
 # The checks that ask for a good fit always run at the defaults. The others do with CHECK_DEFAULTS=1, which is slow.
@@ -36,6 +43,13 @@ def test_every_estimator_is_exported_and_loadable():
     assert {kind.__name__: kind for kind in KINDS} == models.ESTIMATORS
 
 
+@each()
+def test_help_describes_every_argument_and_errors_name_the_class(kind):
+    assert not [name for name in kind().get_params() if not re.search(rf"\b{name}\b", kind.__doc__)]
+    with pytest.raises(TypeError, match=rf"^{kind.__name__}\."):
+        kind(no_such_argument=1)
+
+
 @each(lambda model: get_tags(model).input_tags.two_d_array)
 @pytest.mark.filterwarnings("ignore")
 def test_scikit_learn_checks(kind):
@@ -44,10 +58,11 @@ def test_scikit_learn_checks(kind):
     assert len(checks) > 30
     for check in checks:
         name = check.func.__name__
-        if name in WEIGHT_CHECKS and kind.__name__ in MINIBATCHES:
+        if name in WEIGHT_CHECKS and kind.__name__ in MINIBATCHES | COUNTS_ROWS:
             continue
+        model = clone(default if name in QUALITY_CHECKS and not check.keywords else quick)
         try:
-            check(clone(default if name in QUALITY_CHECKS and not check.keywords else quick))
+            check(model.set_params(**NOTHING_DRAWN.get(kind.__name__, {})) if name in WEIGHT_CHECKS else model)
         except SkipTest:
             pass
         except Exception as error:
@@ -217,6 +232,17 @@ def test_onnx_runtime_gives_the_same_output(kind, tmp_path):
     for rows in (X[:1], X):
         (output,) = session.run(None, {"input0": rows.astype(np.float32)})
         np.testing.assert_allclose(output, method(rows).astype(np.float32), rtol=1e-3, atol=1e-4, strict=True)
+
+
+@each(lambda model: hasattr(model, "export_onnx") and (is_classifier(model) or is_regressor(model)))
+def test_an_export_survives_a_constant_column_and_unix_times(kind, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    X, y, _ = sample(kind)
+    for column, dtype in (np.full(30, 0.1), np.float32), (1.7e9 + X[:, 0], np.float64):
+        model = small(kind).fit(rows := np.c_[X, column], y)
+        model.export_onnx(tmp_path / "model.onnx")
+        (output,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"input0": rows.astype(dtype)})
+        np.testing.assert_allclose(output, getattr(model, "predict_proba", model.predict)(rows), atol=1e-3)
 
 
 @each(lambda model: hasattr(model, "transform") and takes_tables(model))

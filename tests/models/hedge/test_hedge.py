@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from scipy import sparse
 from sklearn.datasets import load_digits, load_iris, make_moons
+from sklearn.metrics import log_loss
 
 import graphdl as gd
 from graphdl.models import DivergenceError, HedgeClassifier, load
@@ -118,6 +119,15 @@ def test_fit_learns_rows_that_are_sorted_by_class():
     model = small().fit(X, y)
     assert model.score(X, y) > 0.94
     assert model.history_[-1]["loss"] < model.history_[0]["loss"]
+
+
+def test_fit_does_not_learn_noise_by_heart():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1500, 30))
+    y = X[:, 0] + 3 * rng.normal(size=1500) > 0
+    auto, long = (HedgeClassifier(epochs=n, random_state=0).fit(X[:500], y[:500]) for n in ("auto", 10))
+    assert auto.n_samples_seen_ == 4 * 500 and long.n_samples_seen_ == 10 * 500
+    assert log_loss(y[500:], auto.predict_proba(X[500:])) < 0.9 * log_loss(y[500:], long.predict_proba(X[500:]))
 
 
 def test_alpha_moves_to_the_depth_that_the_concept_needs():

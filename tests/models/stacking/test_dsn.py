@@ -15,11 +15,12 @@ from sklearn.model_selection import GridSearchCV, GroupKFold, train_test_split
 
 import graphdl as gd
 from graphdl.models import RBM, DSNClassifier, DSNRanker, DSNRegressor, load
-from graphdl.models.stacking import calibration, intake, network, starts
-from graphdl.models.stacking.blocks import Chunk, Coding
+from graphdl.models.base.shards import Local
+from graphdl.models.stacking import calibration, data, learning, starts
+from graphdl.models.stacking.data import Chunk
 from graphdl.models.stacking.metrics import ndcg
+from graphdl.models.stacking.model import Coding
 from graphdl.models.stacking.plots import plot_depth
-from graphdl.models.stacking.shards import Local
 
 QUICK = {"n_components": 12, "n_modules": 2, "n_steps": 4, "rbm": False, "random_state": 0}
 rng = np.random.default_rng(0)
@@ -33,6 +34,25 @@ def test_defaults_learn_from_unscaled_columns():
     assert DSNClassifier(random_state=0).fit(a, labels).score(b, truth) > 0.93
     a, b, y, truth = train_test_split(*make_friedman1(800, random_state=0), random_state=0)
     assert DSNRegressor(n_modules=4, random_state=0).fit(1e9 + 1e3 * a, 1e6 * y).score(1e9 + 1e3 * b, 1e6 * truth) > 0.9
+
+
+def test_the_default_penalty_follows_the_noise():
+    rows, noise = np.random.default_rng(1).normal(size=(1150, 12)), np.random.default_rng(2).normal(size=1150)
+    clean, noisy = (
+        DSNRegressor(n_modules=2, rbm=False, random_state=0).fit(rows[:150], y[:150])
+        for y in (rows[:, 0], rows[:, 0] + 2 * noise)
+    )
+    assert noisy.history_[0]["alpha"] > 30 * clean.history_[0]["alpha"]
+    assert clean.score(rows[150:], rows[150:, 0]) > 0.95 and noisy.score(rows[150:], (rows[:, 0] + 2 * noise)[150:]) > 0
+
+
+@pytest.mark.parametrize("kind", [DSNClassifier, DSNRegressor, DSNRanker])
+def test_a_weight_counts_as_repeated_rows_in_the_scaling_too(kind):
+    repeats = 1 + 4 * (X[:, 0] > 0.5)
+    weighted, repeated = (kind(**QUICK, validation_fraction=None) for _ in range(2))
+    weighted.fit(X, LABELS, repeats), repeated.fit(X.repeat(repeats, 0), LABELS.repeat(repeats))
+    outputs = "decision_function" if kind is DSNClassifier else "predict"
+    np.testing.assert_allclose(getattr(weighted, outputs)(X), getattr(repeated, outputs)(X), atol=1e-8)
 
 
 def test_an_rbm_that_learns_nothing_does_no_harm():
@@ -75,8 +95,8 @@ def test_the_first_module_starts_as_the_rbm(monkeypatch, scale):
 
 
 def test_later_modules_start_from_the_tuned_weights_or_from_the_rbm(monkeypatch):
-    runs, descend = [], network.descend
-    monkeypatch.setattr(network, "descend", lambda f, start, steps: runs.append(start) or descend(f, start, steps))
+    runs, descend = [], learning.descend
+    monkeypatch.setattr(learning, "descend", lambda f, start, steps: runs.append(start) or descend(f, start, steps))
     for init in "previous", "rbm", "random":
         model = DSNClassifier(6, 2, n_steps=2, init=init, validation_fraction=None, random_state=0).fit(X, LABELS)
         first, second = runs[-2:]
@@ -115,9 +135,9 @@ def test_held_rows_are_a_share_of_each_class_whatever_the_chunks():
     labels, found = np.r_[np.arange(599) % 2, 2], []
     for cuts in (), (3, 3, 410):
         shards = Local(Chunk(X, i, labels[i], np.ones(len(i))) for i in np.split(np.arange(600), cuts))
-        held = np.concatenate(intake.hold_out(shards, 0.2, 0.3).collect(lambda chunk: chunk.rows))
+        held = np.concatenate(data.hold_out(shards, 0.2, 0.3).collect(lambda chunk: chunk.rows))
         assert sorted([*held, *np.concatenate(shards.collect(lambda chunk: chunk.rows))]) == list(range(600))
-        found.append((held, intake.sample(shards, 50, np.random.default_rng(0))))
+        found.append((held, data.sample(shards, 50, np.random.default_rng(0))))
     np.testing.assert_equal(*found)
     np.testing.assert_allclose(np.bincount(labels[held], minlength=3), [60, 60, 0], atol=2)
 
@@ -206,14 +226,14 @@ def test_wide_sparse_rows_stay_sparse():
 
 def test_ctrl_c_keeps_the_finished_modules(monkeypatch):
     expected = DSNClassifier(**QUICK | {"n_modules": 1}).fit(X, LABELS).predict_proba(X)
-    model, descend = DSNClassifier(**QUICK), network.descend
+    model, descend = DSNClassifier(**QUICK), learning.descend
 
     def interrupted(f, start, steps):
         if model.history_:
             raise KeyboardInterrupt
         return descend(f, start, steps)
 
-    monkeypatch.setattr(network, "descend", interrupted)
+    monkeypatch.setattr(learning, "descend", interrupted)
     with pytest.raises(KeyboardInterrupt):
         model.fit(X, LABELS)
     np.testing.assert_array_equal(model.predict_proba(X), expected)
@@ -232,7 +252,7 @@ def test_a_width_that_cannot_fit_is_refused_before_the_rows_are_read():
         ({"rbm": RBM(hidden="gaussian")}, {}, "binary hidden units"),
         ({}, {"y_val": LABELS}, "need X_val"),
         ({}, {"X_val": X}, "as y_val"),
-        ({}, {"X_val": X, "y_val": LABELS + 1}, "label 3, which y lacks"),
+        ({}, {"X_val": X, "y_val": LABELS + 1}, "y_val.*label 3, which is not among the classes"),
         ({}, {"X_val": X[:, :2], "y_val": LABELS}, "has 2 features"),
         ({}, {"X_val": X, "y_val": LABELS[1:]}, "development rows.* has 599"),
         ({}, {"sample_weight": np.zeros(600)}, "zero in every row"),
@@ -257,8 +277,8 @@ def test_ndcg_is_that_of_scikit_learn_also_with_ties_and_shuffled_rows(k):
 
 
 def test_the_ranker_ranks_and_holds_out_whole_queries(monkeypatch):
-    parts, hold_out = [], intake.hold_out
-    monkeypatch.setattr(intake, "hold_out", lambda *arguments: parts.append(hold_out(*arguments)) or parts[0])
+    parts, hold_out = [], data.hold_out
+    monkeypatch.setattr(data, "hold_out", lambda *arguments: parts.append(hold_out(*arguments)) or parts[0])
     model = DSNRanker(20, 2, gamma=0.01, k=5, random_state=0).fit(X[:480], GRADES[:480], qid=QUERIES[:480])
     held = parts[0].chunks[0].rows
     assert set(np.bincount(QUERIES[held])) == {0, 12}

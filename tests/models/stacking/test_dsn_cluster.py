@@ -14,7 +14,8 @@ from scipy import sparse
 from sklearn.base import clone
 
 from graphdl.models import RBM, DSNClassifier, DSNRanker, DSNRegressor
-from graphdl.models.stacking import cluster, network
+from graphdl.models.base import cluster
+from graphdl.models.stacking import learning
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(400, 4)) * [1, 10, 100, 1]
@@ -154,7 +155,7 @@ def test_faults_are_named(client):
 
 
 def test_a_width_too_large_for_a_worker_is_refused(client, monkeypatch):
-    monkeypatch.setattr(network, "local_memory", lambda: 1e15)
+    monkeypatch.setattr(learning, "local_memory", lambda: 1e15)
     with pytest.raises(MemoryError, match=r"smallest worker has 4\.0 GB"):
         DSNClassifier(20_000).fit(da.from_array(X), LABELS)
 
@@ -181,7 +182,7 @@ def test_a_killed_worker_changes_nothing(client, monkeypatch):
                 os._exit(1)
 
     expected = DSNClassifier(**SMALL, early_stopping=False).fit(X, LABELS)
-    model, descend, victim = clone(expected), network.descend, min(client.nthreads())
+    model, descend, victim = clone(expected), learning.descend, min(client.nthreads())
 
     def crashing(f, start, steps):
         if model.history_:  # so that the outputs of the first module are lost too
@@ -189,7 +190,7 @@ def test_a_killed_worker_changes_nothing(client, monkeypatch):
             client.register_plugin(Crash(victim))
         return descend(f, start, steps)
 
-    monkeypatch.setattr(network, "descend", crashing)
+    monkeypatch.setattr(learning, "descend", crashing)
     model.fit(spread(client, np.split(X, [1, 251, 283])), LABELS)
     assert victim not in client.nthreads()
     assert_same_model(model, expected)

@@ -6,11 +6,11 @@ from scipy import sparse
 from scipy.special import expit
 
 from graphdl.models import DSNClassifier, DSNRegressor
-from graphdl.models.stacking import blocks
-from graphdl.models.stacking.blocks import Chunk, Coding
-from graphdl.models.stacking.shards import Local
-from graphdl.models.stacking.solve import solve
-from graphdl.models.stacking.tuning import Objective, descend
+from graphdl.models.base.shards import Local
+from graphdl.models.stacking import passes
+from graphdl.models.stacking.data import Chunk
+from graphdl.models.stacking.learning import Objective, descend
+from graphdl.models.stacking.model import Coding, Moments, best_alpha, solve
 
 ROWS, COLUMNS, CLASSES, WIDTH = 40, 4, 3, 6
 rng = np.random.default_rng(0)
@@ -67,15 +67,16 @@ def test_unequal_and_empty_shards_give_the_same_sums(alpha, gamma, form):
     "form, dtype, tolerance", [(np.asarray, "float32", 1e-4), (sparse.csr_array, "float64", 1e-11)]
 )
 def test_compiled_blocks_and_strips_agree_with_numpy(monkeypatch, form, dtype, tolerance):
-    for name, value in {"_WORTH_COMPILING": 0, "_FEWEST_ROWS": 16, "_MOST_ROWS": 16, "_STRIP": 4}.items():
-        monkeypatch.setattr(blocks, name, value)
+    sizes = {"passes._WORTH_COMPILING": 0, "data._FEWEST_ROWS": 16, "data._MOST_ROWS": 16, "model._STRIP": 4}
+    for name, value in sizes.items():
+        monkeypatch.setattr(f"graphdl.models.stacking.{name}", value)
     f, G = objective(form=form), design(W)
     U = np.linalg.solve(G.T @ G + ROWS * 0.01 * penalty(WIDTH), G.T @ T)
     H = G[:, :-1]
     gradient = 2 / ROWS * np.c_[X, BELOW, np.ones(ROWS)].T @ ((G @ U - T) @ U[:-1].T * H * (1 - H))
     np.testing.assert_allclose(f.at(W.astype(dtype)).solution.upper, U, atol=tolerance)
     np.testing.assert_allclose(f.gradient(W.astype(dtype)), gradient, atol=tolerance / 100)
-    advanced = blocks.advance(f.shards.chunks[0], PLAIN, W.astype(dtype), U.astype(dtype), 0)
+    advanced = passes.advance(f.shards.chunks[0], PLAIN, W.astype(dtype), U.astype(dtype), 0)
     np.testing.assert_allclose(advanced.lower[-1], G @ U, atol=tolerance)
 
 
@@ -104,6 +105,17 @@ def test_a_refit_without_a_row_gives_its_leave_one_out_output():
         refit = objective(0.01 * ROWS / (ROWS - 1), rows=np.delete(range(ROWS), i)).at(W).solution.upper
         shortcut = T[i] + (G[i] @ U - T[i]) / (1 - G[i] @ np.linalg.solve(A, G[i]))
         np.testing.assert_allclose(G[i] @ refit, shortcut, rtol=0, atol=1e-13)
+
+
+def test_the_automatic_penalty_has_the_best_generalised_cross_validation_score():
+    def score(alpha):
+        hat = G @ np.linalg.solve(G.T @ G + ROWS * alpha * penalty(WIDTH), G.T)
+        return ((hat @ y - y) ** 2).mean() / (1 - 1.4 * np.trace(hat) / ROWS) ** 2
+
+    G, choices = design(W), np.geomspace(1e-4, 10, 30)
+    H, y = G[:, :-1], G[:, :1] + 0.3 * np.random.default_rng(1).normal(size=(ROWS, 1))
+    sums = Moments(np.float64(ROWS), H.sum(0), y.sum(0), (y**2).sum(), H.T @ y, (H.T @ H,))
+    assert choices[0] < best_alpha(sums, ROWS, choices) == min(choices, key=score) < choices[-1]
 
 
 def test_a_wide_module_without_a_penalty_interpolates():
@@ -153,7 +165,7 @@ def test_repeated_and_dead_units_give_the_least_squares_fit(dtype, tolerance):
 def test_the_penalty_rises_until_the_matrix_is_definite():
     flaw = 1e-6  # rounding has made an eigenvalue negative
     gram = np.array([[1, 1 + flaw], [1 + flaw, 1]])
-    sums = blocks.Moments(1.0, np.zeros(2), np.zeros(1), 1.0, np.array([[0.5], [0.5 + flaw]]), (gram,))
+    sums = Moments(1.0, np.zeros(2), np.zeros(1), 1.0, np.array([[0.5], [0.5 + flaw]]), (gram,))
     solution = solve(sums, np.zeros(2, np.float32), flaw)
     assert 2 * flaw < solution.alpha < 10 * flaw
     assert abs(solution.upper).max() < 1

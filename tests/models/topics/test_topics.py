@@ -1,5 +1,6 @@
 """The topic models as users meet them."""
 
+import itertools
 import pickle
 import runpy
 from itertools import product
@@ -15,8 +16,9 @@ from sklearn.pipeline import make_pipeline
 import graphdl as gd
 from graphdl.models import DivergenceError, OverReplicatedSoftmax, ReplicatedSoftmax, load
 from graphdl.models.topics import nearest_documents, retrieval_curves
-from graphdl.models.topics.batches import LengthBatches
+from graphdl.models.topics.data import LengthBatches
 from support import ROOT
+from support.estimators import version_1_file
 
 both = pytest.mark.parametrize("kind", [ReplicatedSoftmax, OverReplicatedSoftmax])
 
@@ -220,6 +222,30 @@ def test_from_texts_to_top_words():
     for off in (False, True):
         themes = ["abc".index(word[0]) for word in model.top_words(vocabulary, 5, off=off)[unit]]
         assert ((activity[themes, unit] < 0.5) == off).all()
+
+
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_top_words_belong_to_one_theme_and_coherence_is_their_npmi(in_parts):
+    model = small().fit(X)
+    for part in np.array_split(np.arange(X.shape[0]), 4 * in_parts) if in_parts else ():
+        model.partial_fit(X[part])
+    words, present = model.top_words(n_words=4), X.toarray() > 0
+    assert (np.ptp(words // 20, axis=1) == 0).mean() > 0.6 and len(np.unique(words)) >= words.size / 2
+    np.testing.assert_array_equal(model.top_words(n_words=2), words[:, :2])
+    assert sorted(model.top_words(n_words=99)[0]) == list(range(60))
+
+    def npmi(a, b):
+        both = (a & b).mean()
+        return np.log(both / (a.mean() * b.mean())) / -np.log(both) if both else -1
+
+    pairs = [npmi(present[:, a], present[:, b]) for row in words for a, b in itertools.combinations(row, 2)]
+    assert model.coherence(X, 4) == pytest.approx(np.mean(pairs))
+    assert (model.coherence(np.eye(60)), model.coherence(np.ones((2, 60)))) == (-1, 1)
+
+
+def test_a_version_1_file_ranks_words_by_weight():
+    model = load(version_1_file(ReplicatedSoftmax))
+    np.testing.assert_array_equal(model.top_words(n_words=2), np.argsort(-model.components_)[:, :2])
 
 
 def test_retrieval_by_hand():

@@ -10,8 +10,8 @@ from scipy.special import expit, logsumexp, softmax
 import graphdl as gd
 from graphdl.models import OverReplicatedSoftmax, ReplicatedSoftmax
 from graphdl.models.topics.chains import Annealer, climb
-from graphdl.models.topics.energy import Parameters
-from graphdl.models.topics.learner import Recipe, exchange
+from graphdl.models.topics.learning import Recipe, exchange
+from graphdl.models.topics.model import Parameters
 from graphdl.models.topics.partition import ExactPartition
 from graphdl.models.topics.words import draw_words, sum_drawn_rows, word_edges
 
@@ -285,7 +285,7 @@ def test_a_narrow_mode_that_annealing_misses_is_found_and_counted_whole():
     truth = logsumexp(exponents + stats.binom.logpmf(on, units, 0.5), 1) + (units + idle) * np.log(2)
     model = model_of(W, b, a, ais_steps=400)
     np.testing.assert_allclose(model.log_partition(lengths), truth, atol=1)
-    partition = model._partition()
+    partition = model._likelihood().annealed
     assert (partition.upward(lengths) < truth - 30).all()
     assert (partition.floor(lengths) < truth - 5).all() and (partition.floor(lengths) > truth - 15).all()
 

@@ -1,4 +1,4 @@
-"""One step of training: statistics of the model, minus statistics of the data."""
+"""One step of training: the statistics of the data and of the chains, centring and penalties."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import graphdl as gd
 from graphdl import nn, optim
 
-from .batches import Batch
-from .energy import Parameters, numbered_states
+from .data import Batch
+from .model import Parameters, Statistics, gradients, numbered_states
 from .words import draw_words, word_edges
 
 _INITIAL_SPREAD = 0.01
@@ -29,15 +29,6 @@ class Recipe(NamedTuple):
     mode_penalty: float
     sparsity_target: float
     sparsity_cost: float
-
-
-class Statistics(NamedTuple):
-    """Weighted pairs of a distribution over words and a hidden vector."""
-
-    words: Any  # (rows, words), sparse or dense
-    scale: gd.Tensor  # what makes a row of `words` sum to its weight
-    weight: gd.Tensor
-    hidden: gd.Tensor
 
 
 class Learner(nn.Module):
@@ -87,7 +78,7 @@ class Learner(nn.Module):
 
     def set_gradients(self, batch: Batch, sweeps: Any, updates: Any, recipe: Recipe) -> gd.Tensor:
         """From `sweeps` of Gibbs sampling and `updates` of mean field. It returns the data's hidden probabilities."""
-        model, offset = self.current(), self._offset()
+        model = self.current()
         data = self._data_statistics(model, batch, updates, recipe)
         hidden, penalty = data[0].hidden, recipe.weight_decay * model.weights
         if recipe.algorithm == "exact":
@@ -97,13 +88,11 @@ class Learner(nn.Module):
             penalty = penalty + self._against_lone_words(model, _mean(scores, batch), recipe.mode_penalty)
         # The slope of the cross-entropy between the target and a unit's mean activity, with respect to its input.
         push = recipe.sparsity_cost * (self.hidden_mean - recipe.sparsity_target)
-        terms = [fantasy, *(Statistics(x.words, -x.scale, -x.weight, x.hidden - push) for x in data)]
-        hidden_gradient = sum(x.weight @ (x.hidden - offset) for x in terms)
-        gradient = sum(x.words.T @ (x.scale[:, None] * (x.hidden - offset)) for x in terms)
+        data = [x._replace(hidden=x.hidden - push) for x in data]
+        gradient, self.word_shift.grad, hidden_gradient = gradients(fantasy, data, self._offset())
         if self.center:
             gradient = gradient - self.unigram[:, None] * hidden_gradient
         self.weights.grad, self.hidden_shift.grad = gradient + penalty, hidden_gradient
-        self.word_shift.grad = sum(x.words.T @ x.scale for x in terms)
         return hidden
 
     def _data_statistics(self, model: Parameters, batch: Batch, updates: Any, recipe: Recipe) -> list[Statistics]:
@@ -165,7 +154,7 @@ class Learner(nn.Module):
         return force[:, None] * (gd.astype(model.weights + model.hidden_bias > 0, gd.float32) - self._offset())
 
     def steps_taken(self) -> int:
-        return int(vars(self.optimizer.param_groups[0].state[0])["step"])
+        return self.optimizer.param_groups[0].state[0].step.item()  # type: ignore[attr-defined]
 
     def _offset(self) -> Any:
         return self.hidden_mean if self.center else 0

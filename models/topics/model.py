@@ -70,6 +70,24 @@ class Parameters(NamedTuple):
         return counts @ self.word_bias + gd.logsumexp(observed @ states.T + extra[:, None] * scores, 1)
 
 
+class Statistics(NamedTuple):
+    """Weighted pairs of a distribution over words and a hidden vector."""
+
+    words: Any  # (rows, words), sparse or dense
+    scale: gd.Tensor  # what makes a row of `words` sum to its weight
+    weight: gd.Tensor
+    hidden: gd.Tensor
+
+
+def gradients(model: Statistics, data: list[Statistics], centre: Any) -> Parameters:
+    """Of minus the log-likelihood of a word: v h, v and h under the model, less the same under the data."""
+    terms = [model, *(Statistics(x.words, -x.scale, -x.weight, x.hidden) for x in data)]
+    weights: Any = sum(x.words.T @ (x.scale[:, None] * (x.hidden - centre)) for x in terms)
+    word_bias: Any = sum(x.words.T @ x.scale for x in terms)
+    hidden_bias: Any = sum(x.weight @ (x.hidden - centre) for x in terms)
+    return Parameters(weights, word_bias, hidden_bias)
+
+
 def numbered_states(numbers: gd.Tensor, units: int, dtype: Any) -> gd.Tensor:
     """The hidden states whose bits spell these numbers."""
     return gd.astype((numbers[:, None] & 2 ** gd.arange(units)) > 0, dtype)

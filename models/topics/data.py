@@ -1,4 +1,4 @@
-"""Minibatches in which every position always holds a document of about the same length.
+"""Checked word counts, and minibatches in which every position always holds a document of about the same length.
 
 Each batch takes one document from each band of lengths. So a persistent chain keeps its length, neighbouring chains
 have neighbouring lengths, and all batches hold about as many words, which lets one program with little padding serve.
@@ -8,16 +8,57 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 import graphdl as gd
 
-MAX_BATCH_WORDS = 1 << 24
+from ..base import check_rows, gather, spread
+
+MAX_COUNT, MAX_BATCH_WORDS = 2**31, 1 << 24
 _CHUNK_SLOTS = 1 << 18
 _HEADROOM = 1.1
+
+
+def check_counts(estimator: Any, X: Any, *, reset: bool, logarithm: bool) -> tuple[sparse.csr_array, np.ndarray]:
+    """The float64 counts, with `logarithm` as round(log(1 + count)), and the int64 length of each document."""
+    rows = check_rows(estimator, X, reset=reset)
+    rows = sparse.csr_array(rows if sparse.issparse(rows) else _native(rows))
+    values, name = rows.data.astype(np.float64, copy=False), type(estimator).__name__
+
+    def refuse(wrong: np.ndarray, fault: str, cure: str) -> None:
+        if wrong.any():
+            entry = wrong.argmax()
+            row, column = np.searchsorted(rows.indptr, entry, "right") - 1, rows.indices[entry]
+            raise ValueError(f"{fault} in data passed to {name}: {values[entry]} in row {row}, column {column}. {cure}")
+
+    raw = "It models word counts as CountVectorizer gives them"
+    refuse(values < 0, "Negative values", f"{raw}: do not centre them, and give HashingVectorizer alternate_sign=False")
+    if rows.dtype.kind == "f":
+        cure = f"{raw}, not TF-IDF or normalised rows; to damp frequent words set log_counts=True"
+        refuse(values != np.round(values), "Fractional values", cure)
+    refuse(values > MAX_COUNT, "Huge values", f"A count may be at most {MAX_COUNT:,}")
+    counts = sparse.csr_array(
+        (np.round(np.log1p(values)) if logarithm else values, rows.indices, rows.indptr), rows.shape
+    )
+    return counts, counts.sum(1).astype(np.int64)
+
+
+def _native(rows: np.ndarray) -> np.ndarray:
+    """SciPy's sparse matrices hold neither float16 nor a foreign byte order."""
+    return rows.astype(np.float32 if rows.dtype == np.float16 else rows.dtype.newbyteorder("="), copy=False)
+
+
+def check_lengths(lengths: Any, most: int) -> np.ndarray:
+    values = np.atleast_1d(np.asarray(lengths))
+    if values.shape[1:] == (1,):  # X.sum(1) of what CountVectorizer gives
+        values = values[:, 0]
+    numeric = values.ndim == 1 and values.size and values.dtype.kind in "iuf"
+    if not numeric or not ((values >= 0) & (values <= most) & (values == np.round(values))).all():
+        raise ValueError(f"lengths must be one or more whole numbers from 0 to {most:,}, not {lengths!r}")
+    return values.astype(np.int64)
 
 
 class Batch(NamedTuple):
@@ -78,22 +119,10 @@ class LengthBatches:
     def _stack(self, index: np.ndarray, entries: int, slots: int) -> Batch:
         real = index >= 0
         lengths, extra, weights, draws = (x[index] * real for x in (self.lengths, self.extra, self.weights, self.draws))
-        picked = self.counts[index[real]]
-        rows, used = _spread(self.entries[index] * real, entries)
-        values, columns = np.zeros(used.shape, np.float32), np.zeros(used.shape, np.int64)
-        values[used], columns[used] = picked.data, picked.indices
-        counts = gd.SparseMatrix(values, rows, columns, (self.size, self.counts.shape[1]))
+        counts = gather(self.counts, index, entries).astype(gd.float32)
         share = weights / real.sum(1, keepdims=True)
         floats = (x.astype(np.float32) for x in (lengths, extra, share))
-        return Batch(counts, *floats, _spread(draws, slots)[0], draws.sum(1))  # type: ignore[arg-type, call-arg]
-
-
-def _spread(sizes: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each step, every row's number repeated `sizes` times and padded to `capacity`; and what is not padding."""
-    totals = sizes.sum(1, keepdims=True)
-    numbers = np.tile(np.append(np.arange(sizes.shape[1]), 0), len(sizes))
-    rows = np.repeat(numbers, np.hstack([sizes, capacity - totals]).ravel())
-    return rows.reshape(len(sizes), capacity), np.arange(capacity) < totals
+        return Batch(counts, *floats, spread(draws, slots)[0], draws.sum(1))  # type: ignore[arg-type, call-arg]
 
 
 def _usual_capacity(totals: np.ndarray, coarse: bool) -> int:

@@ -1,26 +1,64 @@
-"""From what users pass to `fit` to checked shards. No result here depends on how the rows are cut into chunks."""
+"""From what users pass to `fit` to checked chunks of rows. No result here depends on how the rows are cut."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from ..base import Rows, Scaler, check_rows, check_weights, encode_labels
-from .blocks import Chunk
-from .shards import Local, Shards, is_dask
+import graphdl as gd
+
+from ..base import Rows, Statistics, bucket, check_rows, check_weights, encode_labels, gather, plan_rows
+from ..base.shards import Local, Shards, is_dask
+from ..base.validation import as_labels
+from .model import Block
 
 _GOLDEN = (5**0.5 - 1) / 2
+_ENOUGH_HELD = 200
+_BLOCK_BYTES = 32 << 20
+_FEWEST_ROWS, _MOST_ROWS = 64, 2048
+
+
+class Chunk(NamedTuple):
+    """Rows that are kept together. The arrays after `rows` have one entry for each of `X[rows]`."""
+
+    X: Rows
+    rows: np.ndarray
+    y: Any = None
+    """Positions of classes, or a table of real targets."""
+    weights: Any = None
+    queries: Any = None
+    lower: tuple[np.ndarray, ...] = ()
+    """The outputs of the modules below."""
+
+    def blocks(self, w: np.ndarray, densify: bool = False) -> Iterator[tuple[Block, int]]:
+        """Each block for a module with these lower weights, and how many of its rows are real."""
+        stays_sparse = sparse.issparse(self.X) and not densify
+        row_bytes = w.itemsize * (w.shape[1] if stays_sparse else max(w.shape))
+        size = min(bucket(_BLOCK_BYTES // row_bytes + 1, 2 * _FEWEST_ROWS) // 2, _MOST_ROWS)
+        for start in range(0, len(self.rows), size):
+            real = np.arange(start, min(start + size, len(self.rows)))
+            (plan,) = plan_rows(real, bucket(len(real), _FEWEST_ROWS))
+            x = gather(self.X, np.where(plan < 0, -1, self.rows[plan]))
+            x = self.X[self.rows[plan]].toarray().astype(x.dtype) if sparse.issparse(self.X) and densify else x
+            known = (None, None) if self.y is None else (self.y[plan], self.weights[plan] * (plan >= 0))
+            yield Block(x, tuple(outputs[plan] for outputs in self.lower), *known), len(real)
+
+    def scored(self) -> Iterator[tuple[gd.Tensor, gd.Tensor, gd.Tensor]]:
+        """The latest outputs as float64, the targets and the weights, a block at a time."""
+        for start in range(0, len(self.rows), _MOST_ROWS):
+            part = slice(start, start + _MOST_ROWS)
+            yield gd.tensor(self.lower[-1][part], gd.float64), gd.tensor(self.y[part]), gd.tensor(self.weights[part])
 
 
 def open_shards(model: Any, data: tuple[Any, ...], reset: bool) -> Shards:
     """The rows, checked, less those of weight 0. With `reset` the model records the columns."""
     X, y, sample_weight, qid = data
     if is_dask(X):
-        from . import cluster
+        from ..base import cluster
 
         check_rows(model, cluster.blank_row(X), reset=reset)
         shards: Shards = cluster.open_rows(
@@ -55,7 +93,7 @@ def _check(model: Any, X: Rows, y: Any, sample_weight: Any, qid: Any) -> Chunk:
 
 
 def check_queries(qid: Any, rows: int) -> np.ndarray:
-    qid = np.asarray(qid, object if isinstance(qid, list | tuple) else None)  # or NaN among text would become "nan"
+    qid = as_labels(qid)
     if qid.shape != (rows,):
         raise ValueError(f"qid must name the query of each of the {rows} rows, but has shape {qid.shape}")
     try:
@@ -71,26 +109,20 @@ def count(chunk: Chunk) -> int:
 
 def distinct(shards: Shards, field: str) -> np.ndarray:
     """The distinct `y` or `queries` of each chunk, joined."""
-    parts = shards.collect(lambda chunk: unique(getattr(chunk, field)))
+    parts = shards.collect(lambda chunk: np.unique(getattr(chunk, field)))
     return np.concatenate(parts, dtype=None if len({part.dtype.kind for part in parts}) == 1 else object)
-
-
-def unique(values: np.ndarray) -> np.ndarray:
-    """The distinct values, also of objects that cannot be sorted."""
-    return np.fromiter(dict.fromkeys(values), object) if values.dtype == object else np.unique(values)
 
 
 def encode(shards: Shards, field: str, known: np.ndarray) -> Shards:
     """The shards with `y` or `queries` as positions in `known`."""
-    return shards.update(partial(_encode, field, known))
+
+    def encoded(chunk: Any) -> Chunk:
+        return chunk._replace(**{field: encode_labels(getattr(chunk, field), known, "drop such rows")})
+
+    return shards.update(encoded)
 
 
-def _encode(field: str, known: np.ndarray, chunk: Chunk) -> Chunk:
-    codes: dict[str, Any] = {field: encode_labels(getattr(chunk, field), known)}
-    return chunk._replace(**codes)
-
-
-def hold_out(shards: Shards, fraction: float, phase: float) -> Shards | None:
+def hold_out(shards: Shards, fraction: float | str, phase: float) -> Shards | None:
     """Take development rows out of `shards`: whole queries if there are any, else the same share of each class.
 
     Queries, or rows class by class, are numbered; k is held out if phase + k * golden ratio has a fractional part below
@@ -99,7 +131,8 @@ def hold_out(shards: Shards, fraction: float, phase: float) -> Shards | None:
     counts = shards.collect(lambda chunk: np.bincount(_strata(chunk)))
     table = np.array([np.pad(row, (0, max(map(len, counts)) - len(row))) for row in counts])
     earlier, firsts = table.cumsum(0) - table, table.sum(0).cumsum() - table.sum(0)
-    split = partial(_split, fraction, phase, firsts, not isinstance(shards, Local))
+    fraction = np.clip(_ENOUGH_HELD / table.sum(), 0.1, 0.2) if fraction == "auto" else fraction
+    split = partial(_split, float(fraction), phase, firsts, not isinstance(shards, Local))
     development = shards.copy().update(partial(split, True), list(earlier))
     shards.update(partial(split, False), list(earlier))
     return development if development.total(count) else None
@@ -140,30 +173,9 @@ def sample(shards: Shards, size: int, generator: np.random.Generator) -> Rows:
     return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
 
-def column_scale(shards: Shards, scale: bool) -> tuple[np.ndarray, np.ndarray, float]:
-    """The mean and factor of each column, as `Scaler` has them, and the root mean square length of scaled rows."""
-    mean, variance, density = _statistics(shards, lambda chunk: (chunk.X, chunk.rows))
-    factor = np.sqrt(np.divide(density, variance, out=np.zeros_like(mean), where=variance > 0))
-    factor = factor if scale else np.ones_like(mean)
-    return mean, factor, float(np.linalg.norm(np.sqrt(variance) * factor))
+def column_statistics(shards: Shards) -> Statistics:
+    return reduce(Statistics.merge, shards.collect(lambda chunk: Statistics.of(chunk.X, chunk.rows, chunk.weights)))
 
 
-def target_scale(shards: Shards) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and 1 / standard deviation of each target, or 1 for a constant one."""
-    mean, variance, _ = _statistics(shards, lambda chunk: (chunk.y, None))
-    return mean, np.where(variance > 0, variance, 1) ** -0.5
-
-
-def _statistics(shards: Shards, table: Callable[[Chunk], tuple[Rows, Any]]) -> tuple[np.ndarray, ...]:
-    def describe(chunk: Chunk) -> tuple[Any, ...] | None:
-        if not count(chunk):
-            return None
-        values, rows = table(chunk)
-        scaler = Scaler(values.shape[1])
-        scaler.update(values, rows)
-        return count(chunk), scaler.mean.numpy(), scaler.variance.numpy(), scaler.density.numpy()
-
-    counts, means, variances, densities = map(np.array, zip(*filter(None, shards.collect(describe))))
-    shares, offsets = counts / counts.sum(), means - means[0]  # exactly 0 for a constant column
-    centre = shares @ offsets
-    return means[0] + centre, shares @ (variances + (offsets - centre) ** 2), shares @ densities
+def target_statistics(shards: Shards) -> Statistics:
+    return reduce(Statistics.merge, shards.collect(lambda chunk: Statistics.of(chunk.y, None, chunk.weights)))

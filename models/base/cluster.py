@@ -18,6 +18,7 @@ from dask.distributed import futures_of, get_client, wait
 import graphdl as gd
 
 from .shards import Shards, add_up, is_dask
+from .validation import as_labels
 
 _FAN_IN = 4
 _NO_WARNING_FOR_WEIGHTS = {"distributed.admin.large-graph-warning-threshold": "1 PB"}
@@ -239,7 +240,7 @@ def _slice(column: Any, start: int, stop: int) -> Any:
 def _join(parts: Any) -> Any:
     if isinstance(parts, _Sealed):
         return parts.value
-    return np.concatenate([np.asarray(_slice(*part)) for part in parts])
+    return np.concatenate([as_labels(_slice(*part)) for part in parts])
 
 
 def _in_chunk(function: Callable[..., Any], start: int, *arguments: Any) -> Any:
