@@ -1,14 +1,12 @@
 """Image data sets."""
 
 import gzip
-import math
 import struct
-import zlib
 from pathlib import Path
 
 import numpy as np
 
-from .files import Split, fetch
+from .files import Split, expecting, fetch
 
 MNIST_URL = "https://ossci-datasets.s3.amazonaws.com/mnist/"
 MNIST_FILES = {
@@ -37,12 +35,9 @@ def _mnist_split(prefix: str) -> Split:
 
 
 def _read_idx(path: Path, axes: int) -> np.ndarray:
-    try:
+    with expecting(path, f"a gzipped idx file of bytes with {axes} axes"):
         content = gzip.decompress(path.read_bytes())
         magic, *shape = struct.unpack_from(f">{axes + 1}I", content)
-    except (gzip.BadGzipFile, EOFError, zlib.error, struct.error) as error:
-        raise ValueError(f"{path} is damaged or not a gzipped idx file ({error}); replace it") from None
-    values = np.frombuffer(content, np.uint8, offset=4 * (axes + 1))
-    if magic != 0x800 + axes or values.size != math.prod(shape):
-        raise ValueError(f"{path} is not an idx file of bytes with {axes} axes; replace it")
-    return values.reshape(shape)
+        if magic != 0x800 + axes:
+            raise ValueError(f"it begins with {magic:#x}")
+        return np.frombuffer(content, np.uint8, offset=4 * (axes + 1)).reshape(shape)

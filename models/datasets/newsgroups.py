@@ -1,15 +1,13 @@
 """20 Newsgroups, collected by Ken Lang and split by date by Jason Rennie. A post's label is the name of its group."""
 
-import gzip
 import tarfile
-import zlib
 from pathlib import Path
 
 import numpy as np
 from scipy import sparse
 from sklearn.feature_extraction.text import CountVectorizer
 
-from .files import fetch, local_file
+from .files import expecting, fetch, local_file, read_text
 
 Posts = tuple[list[str], np.ndarray]
 Counts = tuple[sparse.csr_array, np.ndarray]
@@ -35,15 +33,12 @@ def load_newsgroups(*, headers: bool = False) -> tuple[Posts, Posts]:
     """
     path = fetch(*POSTS)
     splits: dict[str, list[tuple[str, str, str]]] = {"20news-bydate-train": [], "20news-bydate-test": []}
-    try:
-        with tarfile.open(path, "r:gz") as archive:
-            for member in archive:
-                parts = Path(member.name).parts
-                if member.isfile() and len(parts) == 3 and parts[0] in splits and (file := archive.extractfile(member)):
-                    text = file.read().decode("latin-1")
-                    splits[parts[0]].append((parts[1], parts[2], text if headers else text.partition("\n\n")[2]))
-    except (tarfile.TarError, EOFError, zlib.error) as error:
-        raise ValueError(f"{path} is damaged or not a gzipped tar file ({error}); replace it") from None
+    with expecting(path, "a gzipped tar file"), tarfile.open(path, "r:gz") as archive:
+        for member in archive:
+            parts = Path(member.name).parts
+            if member.isfile() and len(parts) == 3 and parts[0] in splits and (file := archive.extractfile(member)):
+                text = file.read().decode("latin-1")
+                splits[parts[0]].append((parts[1], parts[2], text if headers else text.partition("\n\n")[2]))
     if not all(splits.values()):
         raise ValueError(f"{path} lacks posts under {' or '.join(splits)}; replace it")
     train, test = (sorted(posts) for posts in splits.values())
@@ -60,10 +55,10 @@ def load_newsgroups_counts() -> tuple[Counts, Counts, np.ndarray]:
     Own copies of their count files are read if there are any. Otherwise the words are counted in the posts, by a
     rule that reproduces every row of their test file. Posts with none of the words are left out.
     """
-    vocabulary = np.array(fetch(*VOCABULARY).read_text("utf-8").split()[::2])
+    vocabulary = np.array(read_text(fetch(*VOCABULARY)).split()[::2])
     train_file, test_file, label_file = map(local_file, COUNT_FILES)
     if train_file and test_file and label_file:
-        groups = np.array(label_file.read_text("utf-8").split())
+        groups = np.array(read_text(label_file).split())
         train, test = (_read_counts(path, len(vocabulary), groups) for path in (train_file, test_file))
     else:
         train, test = (_count(posts, vocabulary) for posts in load_newsgroups())
@@ -72,15 +67,13 @@ def load_newsgroups_counts() -> tuple[Counts, Counts, np.ndarray]:
 
 def _read_counts(path: Path, words: int, groups: np.ndarray) -> Counts:
     """Lines of `label word:count ...`, numbered from 1. The words are not sorted, which svmlight readers demand."""
-    try:
-        lines = gzip.decompress(path.read_bytes()).decode("ascii").replace(":", " ").splitlines()
+    with expecting(path, "a gzipped file of word counts"):
+        lines = filter(str.strip, read_text(path).replace(":", " ").splitlines())
         rows = [np.array(line.split(), np.int64) for line in lines]
         labels = np.array([row[0] for row in rows])
         columns, values = np.concatenate([row[1:].reshape(-1, 2) for row in rows]).T
         owners = np.repeat(np.arange(len(rows)), [len(row) // 2 for row in rows])
         counts = sparse.csr_array((values, (owners, columns - 1)), (len(rows), words))
-    except (ValueError, IndexError, gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ValueError(f"{path} is damaged or not a gzipped file of word counts ({error}); replace it") from None
     if not 1 <= labels.min() <= labels.max() <= len(groups):
         raise ValueError(f"{path} has labels outside 1 to {len(groups)}, the lines of labels.txt; replace it")
     return counts, groups[labels - 1]

@@ -1,11 +1,12 @@
 """Learning to rank, and spoken digits. Neither set has a direct download, so both come from the user's own copy."""
 
+import io
 from pathlib import Path
 
 import numpy as np
 from sklearn.datasets import load_svmlight_file
 
-from .files import FOLDER_VARIABLE, local_file
+from .files import FOLDER_VARIABLE, expecting, local_file, read_table, read_text
 
 MQ2008_SOURCE = (
     "MQ2008 from https://www.microsoft.com/en-us/research/project/letor-learning-rank-information-retrieval/letor-4-0/"
@@ -29,12 +30,11 @@ def load_mq2008(fold: int = 1) -> tuple[Grouped, Grouped, Grouped]:
     parts = []
     for shift in range(5):
         path = _own_copy(f"mq2008/S{(int(fold) - 1 + shift) % 5 + 1}.txt", MQ2008_SOURCE)
-        try:
-            X, y, qid = load_svmlight_file(path, n_features=46, dtype=np.float32, zero_based=False, query_id=True)
-        except (ValueError, OSError, EOFError) as error:
-            raise ValueError(f"{path} is not a part of MQ2008 ({error}); replace it") from None
-        if not len(qid) == len(y) > 0:
-            raise ValueError(f"{path} is not a part of MQ2008, whose rows each have a qid; replace it")
+        with expecting(path, "a part of MQ2008"):
+            lines = io.BytesIO(read_text(path).encode())
+            X, y, qid = load_svmlight_file(lines, n_features=46, dtype=np.float32, zero_based=False, query_id=True)
+            if not len(qid) == len(y) > 0:
+                raise ValueError("each row must have a qid")
         parts.append((X.toarray(), y.astype(np.int64), qid))
     X, y, qid = map(np.concatenate, zip(*parts[:3]))
     return (X, y, qid), parts[3], parts[4]
@@ -51,14 +51,13 @@ def load_spoken_digits() -> tuple[Grouped, Grouped]:
 
 
 def _frames(path: Path) -> Grouped:
-    try:
-        table = np.loadtxt(path, np.float32, delimiter=",", skiprows=1, usecols=[0, *range(3, 17)], ndmin=2)
-    except (ValueError, OSError, EOFError) as error:
-        raise ValueError(f"{path} is not a table of digit,speaker,take,frame,c0..c12 ({error}); replace it") from None
-    frames = table[:, 1]
+    columns = "digit", "speaker", "take", "frame", *(f"c{i}" for i in range(13))
+    with expecting(path, "a table of frames"):
+        table = read_table(path, columns, {"speaker": len, "take": len})  # these two are not used
+    frames = table[:, 3]
     if not len(table) or frames[0] or ((np.diff(frames) != 1) & (frames[1:] != 0)).any():
         raise ValueError(f"{path} must list the frames of each recording in order, from 0; sort or replace it")
-    return table[:, 2:].copy(), table[:, 0].astype(np.int64), np.cumsum(frames == 0) - 1
+    return table[:, 4:].astype(np.float32), table[:, 0].astype(np.int64), np.cumsum(frames == 0) - 1
 
 
 def _own_copy(name: str, source: str) -> Path:

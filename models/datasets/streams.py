@@ -11,7 +11,7 @@ from sklearn.datasets import fetch_openml
 import graphdl as gd
 from graphdl import nn
 
-from .files import Split, fetch, local_file
+from .files import Split, expecting, fetch, local_file, read_table
 
 ELEC2_FEATURES = ("date", "day", "period", "nswprice", "nswdemand", "vicprice", "vicdemand", "transfer")
 ELEC2_OPENML_ID = 151
@@ -28,7 +28,7 @@ def load_elec2() -> Split:
     """
     name = "elec2/electricity.csv.gz"
     if path := local_file(name):
-        return _read_stream(path, "Elec2", _ELEC2_ROWS, ["DOWN", "UP"])
+        return _read_stream(path, "Elec2", _ELEC2_ROWS, [*ELEC2_FEATURES, "class"], ["DOWN", "UP"])
     try:
         X, y = fetch_openml(data_id=ELEC2_OPENML_ID, return_X_y=True, as_frame=False, parser="liac-arff")
     except OSError as error:
@@ -46,16 +46,13 @@ def load_weather() -> Split:
     X has eight unscaled float64 measurements. y is 1 for rain, else 0.
     """
     path = local_file("weather/weather.csv.gz") or fetch("weather/weather.csv", WEATHER_URL, WEATHER_CHECKSUM)
-    return _read_stream(path, "Weather", _WEATHER_ROWS, ["0", "1"])
+    return _read_stream(path, "Weather", _WEATHER_ROWS, [*(f"feat_{i}" for i in range(1, 9)), "target"], ["0", "1"])
 
 
-def _read_stream(path: Path, title: str, rows: int, labels: list[str]) -> Split:
-    try:
-        table = np.loadtxt(path, delimiter=",", skiprows=1, converters={8: labels.index}, ndmin=2)
-    except ValueError as error:
-        raise ValueError(f"{path} is not the {title} table ({error}); replace it") from None
-    if table.shape != (rows, 9):
-        raise ValueError(f"{path} should have a header and {rows} rows of 9 values, not {table.shape}; replace it")
+def _read_stream(path: Path, title: str, rows: int, columns: list[str], labels: list[str]) -> Split:
+    with expecting(path, f"the {title} table"):
+        if len(table := read_table(path, columns, {columns[-1]: labels.index})) != rows:
+            raise ValueError(f"it should have a header and {rows} rows, not {len(table)}")
     return table[:, :8].copy(), table[:, 8].astype(np.int64)
 
 

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from .files import Split, fetch
+from .files import Split, expecting, fetch, read_table
 
 ABALONE_URL = "https://archive.ics.uci.edu/ml/machine-learning-databases/abalone/abalone.data"
 ABALONE_CHECKSUM = "sha256:de37cdcdcaaa50c309d514f248f7c2302a5f1f88c168905eba23fe2fbc78449f"
+_ABALONE_COLUMNS = "sex", "length", "diameter", "height", "whole", "shucked", "viscera", "shell", "rings"
 _ABALONE_ROWS, _ABALONE_TRAINING_ROWS = 4177, 3133
 
 
@@ -16,12 +17,10 @@ def load_abalone() -> tuple[Split, Split]:
     shucked, viscera and shell weight. y is the number of rings, as float32.
     """
     path = fetch("abalone/abalone.csv", ABALONE_URL, ABALONE_CHECKSUM)
-    try:
-        table = np.loadtxt(path, np.float32, delimiter=",", converters={0: ["M", "F", "I"].index}, ndmin=2)
-    except ValueError as error:
-        raise ValueError(f"{path} is not the Abalone table without a header ({error}); replace it") from None
-    if table.shape != (_ABALONE_ROWS, 9):
-        raise ValueError(f"{path} should have {_ABALONE_ROWS} rows of 9 values, not shape {table.shape}; replace it")
+    with expecting(path, "the Abalone table without a header"):
+        table = read_table(path, _ABALONE_COLUMNS, {"sex": ["M", "F", "I"].index}, header=False).astype(np.float32)
+        if len(table) != _ABALONE_ROWS:
+            raise ValueError(f"it should have {_ABALONE_ROWS} rows, not {len(table)}")
     X, y = np.hstack([table[:, :1] == np.arange(3), table[:, 1:8]]), table[:, 8].copy()
     cut = _ABALONE_TRAINING_ROWS
     return (X[:cut], y[:cut]), (X[cut:], y[cut:])

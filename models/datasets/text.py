@@ -1,9 +1,6 @@
 """Text data sets: intents, parts of speech and sentiment trees."""
 
-import gzip
 import io
-import zipfile
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..sequences.trees import Tree
-from .files import fetch, local_file
+from .files import expecting, fetch, local_file, read_text
 
 ATIS_URL = "https://raw.githubusercontent.com/yvchen/JointSLU/master/data/"
 ATIS_FILES = {
@@ -73,14 +70,10 @@ def load_sst() -> tuple[Trees, Trees, Trees]:
 
 
 def _read(path: Path, parse: Callable[[io.StringIO], Any], member: str = "") -> Any:
-    try:
-        content = zipfile.Path(path, member).read_bytes() if path.suffix == ".zip" else path.read_bytes()
-        text = (gzip.decompress(content) if path.suffix == ".gz" else content).decode()
-        if not text.strip():
+    with expecting(path, "in the format of its data set"):
+        if not (text := read_text(path, member)).strip():
             raise ValueError("it is empty")
-        return parse(io.StringIO(text, newline=None))
-    except (ValueError, EOFError, FileNotFoundError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"{path} is damaged or in another format ({error}); replace it") from None
+        return parse(io.StringIO(text))
 
 
 def _intents(lines: io.StringIO) -> Texts:

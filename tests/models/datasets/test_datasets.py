@@ -11,6 +11,7 @@ import pooch
 import pytest
 
 from graphdl.models.datasets import images, load_abalone, load_mnist, tables
+from graphdl.models.datasets.files import read_table
 
 
 def idx(array):
@@ -122,3 +123,15 @@ def test_abalone(tmp_path):
         file.write_text("\n".join(damaged))
         with pytest.raises(ValueError, match=r"abalone\.csv.*replace it"):
             load_abalone()
+
+
+def test_a_table_as_spreadsheets_save_it(tmp_path):
+    def read(text):
+        (tmp_path / "table.csv").write_bytes(text.encode())
+        return read_table(tmp_path / "table.csv", ["size", "kind"], {"kind": ["p", "q"].index}).tolist()
+
+    for text in "size,kind\n1.5,q\n2,p", '\ufeff,"Kind", size\r\n0,"q", 1.5\r\n,,\r\n1,p ,2\r\n\r\n', "a,b\n1.5,q\n2,p":
+        assert read(text) == [[1.5, 1], [2, 0]]
+    for row in "nan,p", ",p", "1,5,p", "2", "2,r":
+        with pytest.raises(ValueError, match="line 3 should hold size,kind"):
+            read(f"size,kind\n1.5,q\n{row}")

@@ -25,7 +25,7 @@ def test_mq2008_folds_rotate_the_parts(write):
     assert (train[2][::2].tolist(), development[2][0], qid[0]) == ([3, 4, 5], 1, 2)
     assert (X.shape, X[0, [0, 45]].tolist(), y.tolist()) == ((2, 46), [0.5, 0.25], [2, 0])
     write("mq2008/S2.txt", "<html>")
-    with pytest.raises(ValueError, match=r"S2\.txt is not a part of MQ2008"):
+    with pytest.raises(ValueError, match=r"S2\.txt is damaged, or is not a part of MQ2008"):
         load_mq2008()
 
 

@@ -49,9 +49,10 @@ def assert_all_load():
     assert [(X[0].words(), y.tolist()) for X, y in sst] == [(["8\u00a01/2", "shines"], [3, 0])] * 3
 
 
-def test_own_gzipped_files(tmp_path):
+@pytest.mark.parametrize(("mark", "newline"), [("", "\n"), ("\ufeff", "\r\n")])
+def test_own_gzipped_files(tmp_path, mark, newline):
     for name, content in (FILES | {f"sst/{name}": SST for name in SST_NAMES}).items():
-        write(tmp_path / "own" / f"{name}.gz", gzip.compress(content.encode()))
+        write(tmp_path / "own" / f"{name}.gz", gzip.compress((mark + content.replace("\n", newline)).encode()))
     assert_all_load()
 
 
