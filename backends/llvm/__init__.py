@@ -7,6 +7,7 @@ import numpy as np
 from graphdl.backend import Backend, Graph, Node, Profile, Program
 
 from ..lowering import Launch, all_steps, lower
+from .adaptive import AdaptiveProgram
 from .flat import FlatFunction
 from .jit import generate
 from .profiler import Profiler
@@ -19,7 +20,8 @@ class LLVMBackend(Backend):
         self.target = target or host_target()
 
     def compile(self, graph: Graph) -> Program:
-        return NativeProgram(graph, self.target)
+        native = NativeProgram(graph, self.target)
+        return AdaptiveProgram(native) if native.general_kernels else native
 
     def elementwise(self, graph: Graph) -> Callable[..., Sequence[np.ndarray]]:
         return FlatFunction(graph, self.target).__call__
@@ -30,7 +32,7 @@ class LLVMBackend(Backend):
 
     def code(self, graph: Graph) -> str:
         launches = [step for step in all_steps(lower(graph).steps) if isinstance(step, Launch)]
-        return str(generate(dict.fromkeys(step.kernel for step in launches), self.target)[0])
+        return str(generate(dict.fromkeys(step.kernel for step in launches), self.target))
 
     def profile(self, graph: Graph, inputs: list[np.ndarray], seconds: float) -> Profile:
-        return Profiler(graph, self.target).measure(inputs, seconds)
+        return Profiler(graph, self.target, exact=True).measure(inputs, seconds)

@@ -1,8 +1,9 @@
 """Emitter: what the code of every kind of kernel shares.
 
 A kernel is `void(table, operands, begin, end, scratch)` and does the units of work in [begin, end). Operand i starts at
-`table[operands[2i]] + operands[2i + 1]`, so the same code serves any buffers. Kernels allocate nothing: `scratch` is
-memory that the running thread has to itself until the kernel returns.
+`table[operands[2i]] + operands[2i + 1]`, so the same code serves any buffers. The words after those are the sizes that
+general code needs. Kernels allocate nothing: `scratch` is memory that the running thread has to itself until the
+kernel returns.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from .elementwise import ELEMENTWISE, add, astype, uniform
 from .functions import any_lane
 from .ir import Function, Index, Module, Register
 from .runtime import BAD_VALUE, FAILED
+from .sizes import constant_value, derived, is_fixed
 from .target import Target
 
 _PARAMETERS = "ptr %table, ptr %operands, i64 %begin, i64 %end, ptr noalias %scratch"
@@ -54,20 +56,22 @@ def cycles_of(code: Sequence[Instruction]) -> float:
 
 
 def lanes_for(size: int, most: int) -> int:
-    return min(most, 1 << (size - 1).bit_length())
+    """General code takes whole vectors. Lanes that stay empty change no result."""
+    return min(most, 1 << (size - 1).bit_length()) if is_fixed(size) else most
 
 
 class Emitter:
     def __init__(self, module: Module, name: str, kernel: Kernel, target: Target) -> None:
         self.kernel, self.target = kernel, target
         self.function = f = Function(module, name, _PARAMETERS)
+        f.first_size = 2 * len(kernel.accesses)
         self._elementwise = ELEMENTWISE | (avx512.OVERRIDES if target.vector_bits == 512 else {})
         self.pointers = []
         for i in range(len(kernel.accesses)):
             slot, offset = (f.load(f.offset("%operands", dtypes.int64, 2 * i + j), dtypes.int64) for j in range(2))
             start = f.assign(f"load ptr, ptr {f.offset('%table', dtypes.int64, slot)}")
             self.pointers.append(f.assign(f"getelementptr i8, ptr {start}, {offset}"))
-        self._invariants = {code: self._hoist(code) for code in (kernel.prologue, kernel.body)}
+        self._invariants = {id(code): self._hoist(code) for code in (kernel.prologue, kernel.body)}
 
     def _hoist(self, code: tuple[Instruction, ...]) -> dict[int, Register]:
         """Compute, ahead of the loops, what is the same at every position."""
@@ -84,8 +88,10 @@ class Emitter:
         def decode(unit: Index) -> None:
             position: list[Index] = []
             for axis in reversed(range(len(sizes))):
-                if sizes[axis] == 1 or math.prod(sizes[:axis]) == 1:
-                    position.append(0 if sizes[axis] == 1 else unit)
+                if is_fixed(sizes[axis], 1):
+                    position.append(0)
+                elif is_fixed(math.prod(sizes[:axis]), 1):
+                    position.append(unit)
                 else:
                     unsigned = self.function.index(unit).view("u8")
                     position.append((unsigned % sizes[axis]).view(dtypes.int64))
@@ -93,7 +99,7 @@ class Emitter:
             visit(*reversed(position))
 
         f = self.function
-        if math.prod(sizes) == 1:
+        if is_fixed(math.prod(sizes), 1):
             decode(0)
         else:
             f.loop(f.argument("begin"), f.argument("end"), 1, decode)
@@ -106,13 +112,19 @@ class Emitter:
             visit([], SCALAR)
             return 1
         size, axis = shape[-1], len(shape) - 1
-        whole, blocks = size - size % lanes, max(size // block, 1)
+        whole, blocks = size - size % lanes, derived(max, size // block, 1)
+        if axis and block > lanes and blocks == 1:
+            blocks = 1  # which spares each short row a division
 
         def unit(*position: Index) -> None:
             *outer, part = position
             # The last block takes what is left over.
-            is_last = None if blocks == 1 else f.index(part).eq(blocks - 1)
+            is_last = None if is_fixed(blocks, 1) else f.index(part).eq(blocks - 1)
             start = part * block
+            if not is_fixed(size):
+                stop = size if is_last is None else is_last.select(size, start + block)
+                self.in_vectors(axis, start, stop, lanes, lambda i, lanes: visit([*outer, i], lanes))
+                return
             stop = whole if is_last is None else is_last.select(whole, start + block)
             f.loop(start, stop, lanes, lambda i: visit([*outer, i], Lanes(axis, lanes, lanes)))
             if whole < size:
@@ -156,9 +168,9 @@ class Emitter:
             for i, stride in zip(position, self.kernel.accesses[access].strides)
             if stride
         ]
-        known = sum(term for term in terms if isinstance(term, int))
+        known = sum(term for term in terms if not isinstance(term, Register))
         registers = [term for term in terms if isinstance(term, Register)]
-        return sum(registers[1:] + [known] * bool(known), registers[0]) if registers else known
+        return sum(registers[1:] + [known] * (not is_fixed(known, 0)), registers[0]) if registers else known
 
     def address(self, access: int, position: Sequence[Index]) -> str:
         return self.function.offset(
@@ -182,7 +194,7 @@ class Emitter:
     def load(self, access: int, position: Sequence[Index], lanes: Lanes, shift: Register | None = None) -> Register:
         pointer, count, at = self._locate(access, position, lanes, shift)
         dtype, strides = self.kernel.accesses[access]
-        if at is not None and shift is None and 1 < (stride := strides[lanes.axis]) <= 4:
+        if at is not None and shift is None and is_fixed(stride := strides[lanes.axis]) and 1 < stride <= 4:
             # Quicker than a gather: load all that lies between the lanes too, and pick them out.
             span = lanes.active * stride - (stride - 1)
             block = self.function.load(pointer, dtype, lanes_for(count * stride, 4 * count), span)
@@ -199,7 +211,7 @@ class Emitter:
         self, code: tuple[Instruction, ...], position: Sequence[Index], lanes: Lanes, root: Register | None = None
     ) -> Register:
         """Emit `code` for one vector of positions, and give its last value."""
-        values = dict(self._invariants[code])
+        values = dict(self._invariants[id(code)])
         for i, instruction in enumerate(code):
             if root is not None and instruction.op == "root":
                 values[i] = root
@@ -212,7 +224,9 @@ class Emitter:
     ) -> Register:
         f, (op, dtype, _, attr) = self.function, instruction
         if op == "constant":
-            return f.constant(np.array(attr, f"u{dtype.itemsize}").view(dtype).item(), dtype)
+            if is_fixed(attr):
+                return f.constant(constant_value(attr, dtype), dtype)
+            return astype(f.index(attr), np.dtype(f"u{dtype.itemsize}")).view(dtype)
         if op == "load":
             return self.load(attr, position, lanes)
         if op == "index":
@@ -237,7 +251,7 @@ class Emitter:
         f, wrap, given = self.function, wrap and given.dtype.kind == "i", astype(given, dtypes.int64)
         x = (given < 0).select(given + size, given) if wrap else given
         bad = x.view("u8") >= size
-        if bad.lanes > 1 and not (isinstance(lanes.active, int) and lanes.active == bad.lanes):
+        if bad.lanes > 1 and not is_fixed(lanes.active, bad.lanes):
             bad &= f.steps(bad.lanes, 1) < lanes.active
         with f.when(any_lane(bad)):
             first = given.lane(0)

@@ -6,9 +6,13 @@ import llvmlite.binding as llvm
 
 from .target import Target
 
+_BYTES = 500_000  # what LLVM keeps for any module
+_BYTES_A_CHARACTER = 10
+
 
 class Engine:
     def __init__(self, source: str, target: Target) -> None:
+        self.nbytes = _BYTES + _BYTES_A_CHARACTER * len(source)  # an estimate
         # A context of its own, since the global one never frees anything. The IR needs no optimisation pipeline.
         context = llvm.create_context()
         module = llvm.parse_assembly(source, context)

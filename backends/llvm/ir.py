@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from graphdl.backend import dtypes
+
+from .sizes import Size, derived, is_fixed
 
 _CACHE_LINE = 64
 _MOST_ON_STACK = 16 * 1024
@@ -183,10 +184,13 @@ class Module:
         self._routines: dict[Any, str] = {}
 
     def routine(self, description: Any) -> str:
-        """The name of the function that `description.define` writes, which it does once."""
+        """The name of the function that `description.define` writes, once. Its fields that are None are parameters."""
         if description not in self._routines:
             self._routines[description] = f"routine{len(self._routines)}"
-            description.define(self, self._routines[description])
+            late = [key for key, x in description._asdict().items() if x is None]
+            parameters = ", ".join([description.parameters(), *(f"i64 %{key}" for key in late)])
+            f = Function(self, self._routines[description], parameters, "noinline")
+            description._replace(**{key: f.argument(key) for key in late}).define(f)
         return self._routines[description]
 
     def __str__(self) -> str:
@@ -195,6 +199,7 @@ class Module:
 
 
 Index = Register | int
+"""Wherever a kernel has an int, general code may have a `Size`."""
 
 
 class Function:
@@ -207,6 +212,8 @@ class Function:
         self._entry: list[str] = []
         self._lines: list[str] = []
         self._count = 0
+        self.sizes: list[Size] = []  # those that it reads, from word `first_size` of `%operands` on
+        self.first_size = 0
         self._block = "entry"
 
     def __str__(self) -> str:
@@ -228,7 +235,9 @@ class Function:
         return Register(self, self.assign(expression), dtype, lanes)
 
     def constant(self, number: Any, dtype: np.dtype = dtypes.int64) -> Register:
-        if dtype.kind == "f":
+        if isinstance(number, Size):
+            text = self._read(number)
+        elif dtype.kind == "f":
             text = "0x" + struct.pack(">d", float(dtype.type(number))).hex()
         else:
             bits = 8 * dtype.itemsize
@@ -239,11 +248,21 @@ class Function:
             )
         return Register(self, text, dtype)
 
+    def _read(self, size: Size) -> str:
+        name = f"%size{size.position}"
+        if not any(known.position == size.position for known in self.sizes):
+            self._entry.append(f"{name}.at = getelementptr i64, ptr %operands, i64 {self.first_size + len(self.sizes)}")
+            self._entry.append(f"{name} = load i64, ptr {name}.at")
+            self.sizes.append(size)
+        return name
+
     def index(self, x: Index) -> Register:
         return x if isinstance(x, Register) else self.constant(x)
 
     def least(self, a: Index, b: Index) -> Index:
-        return min(a, b) if isinstance(a, int) and isinstance(b, int) else self.index(a).intrinsic("smin", b)
+        if isinstance(a, Register) or isinstance(b, Register):
+            return self.index(a).intrinsic("smin", b)
+        return derived(min, a, b)
 
     def argument(self, name: str) -> Register:
         return Register(self, "%" + name, dtypes.int64)
@@ -256,6 +275,12 @@ class Function:
         text = f"call {result} @{name}({', '.join(map(str, arguments))})"
         return self.emit(text) if dtype is None else self.value(text, dtype, lanes)
 
+    def call_routine(self, description: Any, arguments: Sequence[Any]) -> None:
+        """The fields of `description` that only run time knows become further arguments."""
+        late: dict[str, Any] = {key: x for key, x in description._asdict().items() if isinstance(x, Size | Register)}
+        name = self.module.routine(description._replace(**dict.fromkeys(late)))
+        self.call(name, [*arguments, *map(self.index, late.values())])
+
     def scratch(self, dtype: np.dtype, count: int) -> str:
         """Memory for the length of the call, on a cache line.
 
@@ -263,11 +288,11 @@ class Function:
         """
         name = "%" + self._name()
         size = count * dtype.itemsize
-        if size <= _MOST_ON_STACK:
+        if isinstance(size, int) and size <= _MOST_ON_STACK:
             self._entry.append(f"{name} = alloca [{size} x i8], align {_CACHE_LINE}")
             return name
-        self._entry.append(f"{name} = getelementptr i8, ptr %scratch, i64 {self.scratch_size}")
-        self.scratch_size += math.ceil(size / _CACHE_LINE) * _CACHE_LINE
+        self._entry.append(f"{name} = getelementptr i8, ptr %scratch, {self.index(self.scratch_size)}")
+        self.scratch_size += -(-size // _CACHE_LINE) * _CACHE_LINE
         return name
 
     def offset(self, pointer: str, dtype: np.dtype, elements: Index) -> str:
@@ -285,8 +310,10 @@ class Function:
             return str(positions < self.index(active).convert("trunc", dtypes.int32))
         return f"<{lanes} x i1> <{', '.join(f'i1 {int(i < active)}' for i in range(lanes))}>"
 
-    def steps(self, lanes: int, stride: int) -> Register:
+    def steps(self, lanes: int, stride: Index) -> Register:
         """The vector 0, stride, 2 * stride, ..."""
+        if not isinstance(stride, int):
+            return self.steps(lanes, 1) * stride
         return Register(self, f"<{', '.join(f'i64 {i * stride}' for i in range(lanes))}>", dtypes.int64, lanes)
 
     def load(
@@ -295,7 +322,7 @@ class Function:
         """The first `active` lanes from consecutive elements, or from the offsets `at`. The other lanes are zero."""
         stored, active = _stored(dtype), lanes if active is None or lanes == 1 else active
         kind = type_of(stored, lanes)
-        if at is None and active == lanes:
+        if at is None and is_fixed(active, lanes):
             result = self.value(f"load {kind}, ptr {pointer}, align {stored.itemsize}", stored, lanes)
         else:
             name, address = self._masked(("load", "gather"), pointer, stored, lanes, at)
@@ -334,13 +361,6 @@ class Function:
         yield
         self.emit(f"br label %{after}")
         self._begin(after)
-
-    def in_vectors(self, size: int, lanes: int, visit: Callable[[Index, int], None]) -> None:
-        """`visit(start, active)` for each whole vector of `size` elements, and then for what is left."""
-        whole = size - size % lanes
-        self.loop(0, whole, lanes, lambda i: visit(i, lanes))
-        if whole < size:
-            visit(whole, size - whole)
 
     def loop(
         self,

@@ -12,6 +12,7 @@ from ..numpy.kernels import LONG_SUM
 from .elementwise import add, astype, maximum, minimum
 from .emitter import SCALAR, Emitter, Lanes, Work, cycles_of, lanes_for
 from .ir import Index, Register
+from .sizes import is_fixed
 
 _BLOCK = 1024
 _STRIPE = 64
@@ -38,7 +39,7 @@ def _scatters_long_rows(kernel: Kernel) -> bool:
         return False
     target = kernel.accesses[kernel.body[-1].attr[0]]
     # Threads that shared a cache line would be slower than one alone.
-    return target.strides == (0, 1) and kernel.shape[1] >= 2 * _STRIPE and kernel.shape[1] % _STRIPE == 0
+    return target.strides == (0, 1) and bool((kernel.shape[1] >= 2 * _STRIPE) & (kernel.shape[1] % _STRIPE == 0))
 
 
 def _emit_scatter_by_columns(emitter: Emitter, lanes: int) -> Work:
@@ -67,7 +68,7 @@ def emit_reduction(emitter: Emitter) -> Work:
         visit = reduction.along_rows
     else:
         # Several vectors at once hide the latency of adding, and use more of each page.
-        wide = size >= 4 * width and len(kernel.prologue) + len(kernel.body) <= 8
+        wide = len(kernel.prologue) + len(kernel.body) <= 8 and size >= 4 * width
         strided = (
             kernel.root == "cumulative_sum" and size > 1 and kernel.accesses[0].strides[len(kernel.shape) - 1] != 1
         )
@@ -104,8 +105,8 @@ class _Reduction:
     def _start(self, lanes: int, terms_a_lane: int) -> Register:
         dtype = self.dtype
         if self.combine is add:
-            long = terms_a_lane > LONG_SUM or self.kernel.root == "cumulative_sum"
-            return self.function.constant(0, dtypes.float64 if dtype == dtypes.float32 and long else dtype).splat(lanes)
+            long = dtype == dtypes.float32 and (self.kernel.root == "cumulative_sum" or terms_a_lane > LONG_SUM)
+            return self.function.constant(0, dtypes.float64 if long else dtype).splat(lanes)
         limits = (
             (-np.inf, np.inf)
             if dtype.kind == "f"
@@ -161,18 +162,16 @@ class _Reduction:
     def _row(self, position: list[Index]) -> Register:
         f, (*outer, size) = self.function, self.kernel.reduced
         width = self.emitter.target.vector_bits // 32
-        count = lanes_for(size, 4 * width if size >= 32 * width and len(self.kernel.prologue) <= 8 else width)
-        axis, whole = len(position) + len(outer), size - size % count
+        count = lanes_for(size, 4 * width if len(self.kernel.prologue) <= 8 and size >= 32 * width else width)
 
         def visit(position: list[Index], total: Register) -> Register:
-            full = Lanes(axis, count, count)
-            (total,) = f.loop(
-                0, whole, count, lambda i, total: [self._accumulate([*position, i], full, total)], [total]
-            )
-            if whole == size:
-                return total
-            more = self._accumulate([*position, whole], Lanes(axis, count, size - whole), total)
-            return (f.steps(count, 1) < size - whole).select(more, total)
+            def one_vector(i: Index, lanes: Lanes, total: Register) -> list[Register]:
+                more = self._accumulate([*position, i], lanes, total)
+                return [
+                    more if is_fixed(lanes.active, count) else (f.steps(count, 1) < lanes.active).select(more, total)
+                ]
+
+            return self.emitter.in_vectors(len(position), 0, size, count, one_vector, [total])[0]
 
         total = self._over(outer, position, self._start(count, math.prod(outer) * -(-size // count)), visit)
         while total.lanes > 2:

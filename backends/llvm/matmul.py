@@ -13,6 +13,7 @@ from typing import NamedTuple
 from . import zeros
 from .emitter import Emitter, Lanes, Work, cycles_of, lanes_for
 from .ir import Index, Register
+from .sizes import derived, is_fixed
 from .tiles import Packing, Tile
 
 _DEPTH_BYTES = 4096  # the most of a row of A that one pass takes; longer sums go in blocks
@@ -23,6 +24,26 @@ _FAR_BYTES = 512  # processors do not foresee strides this long, so we prefetch
 
 def emit_matmul(emitter: Emitter) -> Work:
     return _Product(emitter).emit()
+
+
+def _vectors(rows: int, needed: int, registers: int) -> int:
+    """The width of a tile."""
+    return min(max(registers // 8, 8 // rows), needed)
+
+
+def _ways(sums: int, depth: int) -> int:
+    """With few sums each addition would wait for the last, so neighbouring steps get sums of their own."""
+    return max(8 // sums, 1) if depth >= 32 else 1
+
+
+def _blocks(rows: int, most_rows: int, other_units: int, cycles: float) -> int:
+    """Enough units to share out, but not so many that packing is repeated often."""
+    blocks = -(-rows // most_rows)
+    return max(blocks, min(rows // 32, -(-4 // other_units))) if cycles > 4e4 else blocks
+
+
+def _packs(rows: int, tile_rows: int, panels: int, b_is_far: bool) -> bool:
+    return panels > 1 and rows >= (2 * tile_rows + 1 if b_is_far else _ROWS_WORTH_PACKING)
 
 
 class _Sums(NamedTuple):
@@ -42,31 +63,39 @@ class _Product:
         registers, itemsize = emitter.target.registers, self.dtype.itemsize
 
         self.lanes = lanes_for(self.columns, emitter.target.vector_bits // (8 * itemsize))
-        vectors = min(max(registers // 8, 8 // self.rows), -(-self.columns // self.lanes))
+        needed = -(-self.columns // self.lanes)
+        vectors = derived(_vectors, self.rows, needed, registers)
+        self.one_pass = bool(self.depth * itemsize <= _DEPTH_BYTES)
+        passes = -(-self.depth * itemsize // _DEPTH_BYTES)
+        self.pass_depth = self.depth if self.one_pass else -(-self.depth // (16 * passes)) * 16
+        self.ways = int(derived(_ways, self.rows * vectors, self.pass_depth))
+        # The shape of a tile does not touch the order of a sum, so general code may take that for many rows.
+        rows = self.rows if is_fixed(self.rows) else 8
+        vectors = int(derived(_vectors, rows, needed, registers))
         self.panel = vectors * self.lanes
-        self.tile_rows = min(self.rows, 8, (registers - vectors - 1) // vectors or 1)
-        self.passes = -(-self.depth * itemsize // _DEPTH_BYTES)
-        self.pass_depth = self.depth if self.passes == 1 else -(-self.depth // (16 * self.passes)) * 16
-        b_is_far = abs(self.b_step) * itemsize >= max(_FAR_BYTES, _BLOCK_BYTES // (2 * self.depth))
-        reused = self.rows >= (_ROWS_WORTH_PACKING if not b_is_far else 2 * self.tile_rows + 1)
-        self.packs = self.b_column != 1 or (reused and self.columns > self.panel)
-        self.prefetches = b_is_far and not self.packs
-
+        self.tile_rows = min(rows, 8 // self.ways, (registers - vectors - 1) // vectors) or 1
         self.panels = -(-self.columns // self.panel)
-        padded = math.prod(self.batch) * self.rows * max(self.columns, 64 // itemsize)
+
+        b_is_far = abs(self.b_step) * itemsize >= derived(max, _FAR_BYTES, _BLOCK_BYTES // (2 * self.depth))
+        must_pack = self.b_column != 1 or not is_fixed(self.columns)
+        self.packs = bool(must_pack or derived(_packs, self.rows, self.tile_rows, self.panels, b_is_far))
+        self.prefetches = not self.packs and bool(b_is_far)
+
+        batch = math.prod(self.batch)
+        padded = batch * self.rows * derived(max, self.columns, 64 // itemsize)
         self.cycles = padded * (self.depth * itemsize / 128 + cycles_of(kernel.body))
-        most_rows = min(_BLOCK_BYTES // (self.pass_depth * itemsize), 1024 if self.passes == 1 else 256)
-        blocks = -(-self.rows // most_rows)
-        if self.cycles > 4e4:  # enough units to share out, but not so many that packing is repeated often
-            blocks = max(blocks, min(self.rows // 32, -(-4 // (self.panels * math.prod(self.batch)))))
+        most_rows = derived(min, _BLOCK_BYTES // (self.pass_depth * itemsize), 1024 if self.one_pass else 256)
+        blocks = derived(_blocks, self.rows, most_rows, self.panels * batch, self.cycles)
         self.block_rows = -(-self.rows // (blocks * self.tile_rows)) * self.tile_rows
 
         f = self.function
-        self.sums = f.scratch(self.dtype, (self.tile_rows if self.passes == 1 else self.block_rows) * self.panel)
-        self.packed = f.scratch(self.dtype, self.pass_depth * self.panel) if self.packs else ""
+        self.sums = f.scratch(self.dtype, (self.tile_rows if self.one_pass else self.block_rows) * self.panel)
+        self.packed = (
+            f.scratch(self.dtype, derived(max, self.pass_depth, self.lanes) * self.panel) if self.packs else ""
+        )
         self.band = zeros.VECTORS * self.lanes
-        large = self.rows >= 32 and self.columns >= self.band and self.depth >= zeros.STEPS and self.cycles > 4e4
-        self.skips_zeros = large and self.a_step == 1
+        large = (self.rows >= 32) & (self.columns >= self.band) & (self.depth >= zeros.STEPS) & (self.cycles > 4e4)
+        self.skips_zeros = bool(large & (self.a_step == 1))
 
     def emit(self) -> Work:
         def unit(*position: Index) -> None:
@@ -91,7 +120,7 @@ class _Product:
             with f.when(sparse):
                 routine = zeros.SparseRows(dtype, self.lanes, self.depth, self.a_row, self.b_column, self.b_step)
                 b, packed = self.emitter.address(1, [*batch, 0, left, 0]), f.scratch(dtype, zeros.STEPS * self.band)
-                f.call(f.module.routine(routine), [*(f"ptr {x}" for x in (a, b, packed, sums)), rows])
+                f.call_routine(routine, [*(f"ptr {x}" for x in (a, b, packed, sums)), rows])
             f.loop(
                 column,
                 sparse.select(left + self.band, column + 1),
@@ -103,7 +132,10 @@ class _Product:
         self, batch: list[Index], start: Index, stop: Index, column: Index, made: _Sums | None = None
     ) -> None:
         f, last_width = self.function, self.columns - (self.panels - 1) * self.panel
-        if last_width == self.panel or self.panels == 1:
+        if not is_fixed(self.columns) and not is_fixed(self.rows, 1):
+            self._panel(batch, start, stop, column, f.least(self.columns - column, self.panel), made)
+            return
+        if self.panels == 1 or last_width == self.panel:
             self._panel(batch, start, stop, column, last_width, made)
             return
         is_last = f.index(column).eq(self.columns - last_width)
@@ -113,34 +145,51 @@ class _Product:
             self._panel(batch, start, stop, self.columns - last_width, last_width, made)
 
     def _panel(
-        self, batch: list[Index], start: Index, stop: Index, column: Index, width: int, made: _Sums | None
+        self, batch: list[Index], start: Index, stop: Index, column: Index, width: Index, made: _Sums | None
     ) -> None:
         f, dtype = self.function, self.dtype
+        vectors = self.panel // self.lanes if isinstance(width, Register) else int(-(-width // self.lanes))
+        ways = int(derived(_ways, vectors, self.pass_depth)) if is_fixed(self.rows, 1) else self.ways
 
         def multiply(routine: Packing | Tile, arguments: list[str | Register]) -> None:
             with f.when(~made.found) if made else nullcontext():
-                f.call(f.module.routine(routine), arguments)
+                f.call_routine(routine, arguments)
 
-        def one_pass(k: Index, depth: int) -> None:
+        def one_pass(k: Index, depth: int, is_last: bool) -> None:
             b, b_step, loaded = self.emitter.address(1, [*batch, 0, column, k]), self.b_step, width
             if self.packs:
                 packing = Packing(dtype, self.lanes, width, depth, self.b_column, self.b_step, self.panel)
                 multiply(packing, [f"ptr {b}", f"ptr {self.packed}"])
-                b, b_step, loaded = self.packed, self.panel, -(-width // self.lanes) * self.lanes
-            layout = self.a_row, self.a_step, b_step, self.panel, self.passes > 1, self.prefetches
+                b, b_step, loaded = self.packed, self.panel, vectors * self.lanes
+            assert isinstance(loaded, int)
+            layout = (
+                ways,
+                loaded,
+                depth,
+                self.a_row,
+                self.a_step,
+                b_step,
+                self.panel,
+                not self.one_pass,
+                self.prefetches,
+            )
+
+            heights = {self.tile_rows, self.rows % self.tile_rows} - {0} if is_fixed(self.rows) else set()
 
             def one_tile(row: Index) -> None:
-                count = f.least(stop - row, self.tile_rows) if self.rows % self.tile_rows else self.tile_rows
-                sums = f.offset(self.sums, dtype, 0 if self.passes == 1 else (row - start) * self.panel)
+                count = f.least(stop - row, self.tile_rows) if heights != {self.tile_rows} else self.tile_rows
+                sums = f.offset(self.sums, dtype, 0 if self.one_pass else (row - start) * self.panel)
                 arguments: list[str | Register] = [
                     f"ptr {self.emitter.address(0, [*batch, row, 0, k])}",
                     f"ptr {b}",
                     f"ptr {sums}",
                     f.index(k),
                 ]
-                for rows in {self.tile_rows, self.rows % self.tile_rows} - {0}:
+                for rows in heights:
                     with f.when(f.index(count).eq(rows)):
-                        multiply(Tile(dtype, self.lanes, rows, loaded, depth, *layout), arguments)
+                        multiply(Tile(dtype, self.lanes, rows, rows, *layout), arguments)
+                if not heights:
+                    multiply(Tile(dtype, self.lanes, self.tile_rows, count, *layout), arguments)
 
                 def finish(i: Index) -> None:
                     place = f.offset(sums, dtype, i * self.panel)
@@ -149,20 +198,20 @@ class _Product:
                         place = f.assign(f"select {made.found}, ptr {other}, ptr {place}")
                     self._finish_row([*batch, row + i], column, width, place)
 
-                if isinstance(k, int) and k + depth == self.depth:
+                if is_last:
                     f.loop(0, count, 1, finish)
 
             f.loop(start, stop, self.tile_rows, one_tile)
 
-        last = (self.depth - 1) // self.pass_depth * self.pass_depth
-        f.loop(0, last, self.pass_depth, lambda k: one_pass(k, self.pass_depth))
-        one_pass(last, self.depth - last)
+        last = 0 if self.one_pass else (self.depth - 1) // self.pass_depth * self.pass_depth
+        f.loop(0, last, self.pass_depth, lambda k: one_pass(k, self.pass_depth, False))
+        one_pass(last, self.depth - last, True)
 
-    def _finish_row(self, position: list[Index], column: Index, width: int, sums: str) -> None:
-        f, body, lanes = self.function, self.emitter.kernel.body, self.lanes
+    def _finish_row(self, position: list[Index], column: Index, width: Index, sums: str) -> None:
+        f, body = self.function, self.emitter.kernel.body
 
-        def visit(j: Index, active: int) -> None:
-            product = f.load(f.offset(sums, self.dtype, j), self.dtype, lanes)
-            self.emitter.run(body, [*position, column + j], Lanes(len(position), lanes, active), product)
+        def visit(j: Index, lanes: Lanes) -> None:
+            product = f.load(f.offset(sums, self.dtype, j), self.dtype, lanes.width)
+            self.emitter.run(body, [*position, column + j], lanes, product)
 
-        f.in_vectors(width, lanes, visit)
+        self.emitter.in_vectors(len(position), 0, width, self.lanes, visit)

@@ -14,7 +14,7 @@ from graphdl.backend import Graph, Program, aligned_empty, clock, report_progres
 
 from ..lowering import Buffer, HostCall, Launch, Loop, Step, View, all_steps, lower
 from ..numpy.program import evaluate
-from .jit import machine_code
+from .jit import could_be_faster, machine_code
 from .runtime import (
     ARRAY_COUNT,
     BAD_VALUE,
@@ -31,6 +31,7 @@ from .runtime import (
     WORKSPACE,
     raise_fetched,
     runtime,
+    thread_count,
 )
 from .target import Target
 
@@ -68,13 +69,16 @@ class Workspace:
 
 
 class NativeProgram(Program):
-    def __init__(self, graph: Graph, target: Target) -> None:
+    def __init__(self, graph: Graph, target: Target, exact: bool = False) -> None:
         super().__init__(graph)
+        self.target = target
         self.plan = plan = lower(graph)
         self._runtime = runtime()
-        self._code = machine_code((step.kernel for step in all_steps(plan.steps) if isinstance(step, Launch)), target)
+        kernels = [step.kernel for step in all_steps(plan.steps) if isinstance(step, Launch)]
+        self._calls = machine_code(kernels, target, exact)
+        self.general_kernels = sum(could_be_faster(kernel, call.code) for kernel, call in self._calls.items())
         # A thread runs one kernel at a time, so all the kernels can use the same scratch.
-        self.scratch_size = max((code.scratch_size for code in self._code.values()), default=0)
+        self.scratch_size = max((call.scratch_size for call in self._calls.values()), default=0)
         self.slots: dict[Buffer, int] = {}
         for buffer in (*plan.inputs, *plan.outputs, *plan.variables.values()):
             self._slot(buffer)
@@ -87,6 +91,13 @@ class NativeProgram(Program):
         self.commands = self._commands(plan.steps)
         self._output_types = [value.type for value in graph.outputs]
         self._idle: list[Workspace] = []
+
+    @property
+    def nbytes(self) -> int:
+        # General code is shared between sizes, so no program is charged for it.
+        own_code = sum(call.code.nbytes for call in self._calls.values() if None not in call.code.pattern)
+        scratch = self.scratch_size * (thread_count() if self._threaded else 1)
+        return super().nbytes + self.plan.arena_size + scratch + own_code
 
     @property
     def most_threads(self) -> int:
@@ -114,12 +125,12 @@ class NativeProgram(Program):
 
     def _command(self, step: Step) -> tuple[int, list[int], int, int]:
         if isinstance(step, Launch):
-            code = self._code[step.kernel]
-            units, cycles = code.work
+            call = self._calls[step.kernel]
+            units, cycles = call.work
             chunks = min(units, MAX_CHUNKS, int(cycles // _CYCLES_A_CHUNK)) if cycles > _CYCLES_WORTH_SHARING else 1
             self._threaded |= chunks > 1
             operands = [word for operand in step.operands for word in (self._place(*operand) if operand else (0, 0))]
-            return code.address, operands, units, chunks
+            return call.code.address, operands + call.sizes, units, chunks
         if isinstance(step, Loop):
             operands = [*self._place(step.length.buffer, step.length.offset), step.reverse, self._commands(step.body)]
             operands += [self._cycles(step.body), id(self._callback), _NO_HOST_CALL]
@@ -138,7 +149,7 @@ class NativeProgram(Program):
 
     def _cycles(self, body: list[Step]) -> int:
         """About how long one step of a loop takes. Inner loops count for themselves."""
-        work = sum(self._code[step.kernel].work[1] for step in body if isinstance(step, Launch))
+        work = sum(self._calls[step.kernel].work[1] for step in body if isinstance(step, Launch))
         return int(work) + _CYCLES_A_COMMAND * (1 + len(body))
 
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .ir import Function, Index, Module, Register
+from .ir import Function, Index, Register
+from .sizes import is_fixed
 from .transpose import Square
 
 _STEPS_AHEAD = 16
@@ -16,6 +17,8 @@ class Tile(NamedTuple):
     dtype: np.dtype
     lanes: int
     rows: int
+    real_rows: Index  # the rows after these repeat the last one
+    ways: int  # how many neighbouring steps get sums of their own
     width: int
     depth: int
     a_row: int  # strides, in elements
@@ -25,34 +28,35 @@ class Tile(NamedTuple):
     continues: bool  # whether to add to the sums if the last argument is not zero
     prefetches: bool
 
-    def define(self, module: Module, name: str) -> None:
-        f, dtype, lanes = (
-            Function(module, name, "ptr %a, ptr %b, ptr %sums, i64 %done", "noinline"),
-            self.dtype,
-            self.lanes,
-        )
+    def parameters(self) -> str:
+        return "ptr %a, ptr %b, ptr %sums, i64 %done"
+
+    def define(self, f: Function) -> None:
+        dtype, lanes, ways = self.dtype, self.lanes, self.ways
         columns = range(0, self.width, lanes)
+        rows = [f.offset("%a", dtype, f.least(self.real_rows - 1, i) * self.a_row) for i in range(self.rows)]
 
         def step(k: Index, *sums: Register) -> list[Register]:
-            a, b = f.offset("%a", dtype, k * self.a_step), f.offset("%b", dtype, k * self.b_step)
+            along, b = k * self.a_step, f.offset("%b", dtype, k * self.b_step)
             right = [f.load(f.offset(b, dtype, j), dtype, lanes, min(lanes, self.width - j)) for j in columns]
             for j in range(0, self.width if self.prefetches else 0, 64 // dtype.itemsize):
                 f.prefetch(f.offset(b, dtype, self.b_step * _STEPS_AHEAD + j))
             totals, results = iter(sums), []
-            for i in range(self.rows):
-                left = f.load(f.offset(a, dtype, i * self.a_row), dtype).splat(lanes)
+            for row in rows:
+                left = f.load(f.offset(row, dtype, along), dtype).splat(lanes)
                 results += [left.intrinsic("fmuladd", vector, next(totals)) for vector in right]
             return results
 
         def steps(k: Index, *sums: Register) -> list[Register]:
             return [total for i in range(ways) for total in step(k + i, *sums[i * count : (i + 1) * count])]
 
-        # With few sums each addition would wait for the last, so neighbouring steps get sums of their own.
-        count = self.rows * len(columns)
-        ways = max(min(8 // count, self.depth // 8), 1)
-        whole = self.depth - self.depth % ways
-        parts = f.loop(0, whole, ways, steps, [f.constant(0, dtype).splat(lanes)] * (count * ways))
-        sums = f.loop(whole, self.depth, 1, step, [sum(parts[i + count :: count], parts[i]) for i in range(count)])
+        count, whole = self.rows * len(columns), self.depth - self.depth % ways
+        sums = f.loop(
+            0, whole, ways, steps, [f.constant(0, dtype).splat(lanes)] * (count * ways), may_be_empty=ways > 1
+        )
+        if ways > 1:
+            sums = [sum(sums[i + count :: count], sums[i]) for i in range(count)]
+            sums = f.loop(whole, self.depth, 1, step, sums, may_be_empty=True)
         for total, offset in zip(sums, (i * self.sums_row + j for i in range(self.rows) for j in columns)):
             place = f.offset("%sums", dtype, offset)
             if self.continues:
@@ -61,30 +65,33 @@ class Tile(NamedTuple):
 
 
 class Packing(NamedTuple):
-    """Copy b[:depth, :width] to consecutive rows, padded with zeros to whole vectors."""
+    """Copy b[:depth, :width] to consecutive rows, padded to whole vectors."""
 
     dtype: np.dtype
     lanes: int
-    width: int
+    width: Index
     depth: int
     b_column: int  # strides, in elements
     b_step: int
     packed_row: int
 
-    def define(self, module: Module, name: str) -> None:
-        f, dtype, lanes = Function(module, name, "ptr %b, ptr %packed", "noinline"), self.dtype, self.lanes
+    def parameters(self) -> str:
+        return "ptr %b, ptr %packed"
+
+    def define(self, f: Function) -> None:
+        dtype, lanes = self.dtype, self.lanes
 
         def copy_row(k: Index) -> None:
-            for j in range(0, self.width, lanes):
+            for j in range(0, self.width if isinstance(self.width, int) else self.packed_row, lanes):
                 source = f.offset("%b", dtype, k * self.b_step + j * self.b_column)
                 at = None if self.b_column == 1 else f.steps(lanes, self.b_column)
-                vector = f.load(source, dtype, lanes, min(lanes, self.width - j), at)
+                vector = f.load(source, dtype, lanes, f.least(self.width - j, lanes), at)
                 f.store(f.offset("%packed", dtype, k * self.packed_row + j), vector)
                 if self.b_column == 1:
                     f.prefetch(f.offset(source, dtype, _STEPS_AHEAD * self.b_step))
 
-        def transpose_columns(j: Index, columns: int) -> None:
-            square = Square(dtype, lanes, columns, min(lanes, self.depth))
+        def transpose_columns(j: Index, columns: Index) -> None:
+            square = Square(dtype, lanes, columns, f.least(self.depth, lanes))
 
             def transpose(k: Index) -> None:
                 k = f.least(k, self.depth - square.width)  # the last square overlaps the one before it
@@ -94,7 +101,11 @@ class Packing(NamedTuple):
 
             f.loop(0, self.depth, lanes, transpose)
 
-        if self.b_step == 1 and self.b_column != 1:
-            f.in_vectors(self.width, lanes, transpose_columns)
-        else:
+        if self.b_step != 1 or self.b_column == 1:
             f.loop(0, self.depth, 1, copy_row)
+        elif is_fixed(self.width):
+            whole = self.width - self.width % lanes
+            f.loop(0, whole, lanes, lambda j: transpose_columns(j, lanes))
+            f.loop(whole, self.width, lanes, lambda j: transpose_columns(j, self.width - j))
+        else:
+            f.loop(0, self.width, lanes, lambda j: transpose_columns(j, f.least(self.width - j, lanes)))

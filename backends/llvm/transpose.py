@@ -7,39 +7,42 @@ import numpy as np
 
 from ..lowering import Kernel
 from .emitter import Emitter, Work
-from .ir import Function, Index, Module
+from .ir import Function, Index
+from .sizes import derived
 from .target import Target
 
 _BLOCK = 128  # the side of a unit of work, so that it uses several lines of each page that it touches
 
 
 class Square(NamedTuple):
-    """target[:width, :lanes] = source[:height, :width].T, padded with zeros.
+    """target[:width, :lanes] = source[:height, :width].T, with any values beyond `height`.
 
-    Its shuffles are slow to compile, so strides are arguments and one routine serves a whole module.
+    Its shuffles are slow to compile, so strides are arguments and one routine serves a whole module. If `width` is
+    known only at run time, `lanes` rows of the target are written.
     """
 
     dtype: np.dtype
     lanes: int
-    height: int
-    width: int
+    height: Index
+    width: Index
 
-    def call(self, f: Function, source: str, source_row: int, target: str, target_row: int) -> None:
-        f.call(f.module.routine(self), [f"ptr {source}", f.index(source_row), f"ptr {target}", f.index(target_row)])
+    def call(self, f: Function, source: str, source_row: Index, target: str, target_row: int) -> None:
+        f.call_routine(self, [f"ptr {source}", f.index(source_row), f"ptr {target}", f.index(target_row)])
 
-    def define(self, module: Module, name: str) -> None:
-        f = Function(module, name, "ptr %source, i64 %source_row, ptr %target, i64 %target_row", "noinline")
+    def parameters(self) -> str:
+        return "ptr %source, i64 %source_row, ptr %target, i64 %target_row"
+
+    def define(self, f: Function) -> None:
         dtype, lanes, half = self.dtype, self.lanes, self.lanes // 2
         source_row, target_row = f.argument("source_row"), f.argument("target_row")
-        rows = [
-            f.load(f.offset("%source", dtype, source_row * i), dtype, lanes, self.width) for i in range(self.height)
-        ]
-        rows += [f.constant(0, dtype).splat(lanes)] * (lanes - self.height)
+        picked = [f.least(self.height - 1, i) for i in range(self.height if isinstance(self.height, int) else lanes)]
+        rows = [f.load(f.offset("%source", dtype, source_row * i), dtype, lanes, self.width) for i in picked]
+        rows += [f.constant(0, dtype).splat(lanes)] * (lanes - len(rows))
         # Interleaving the two halves of a square, log2(lanes) times, transposes it.
         low = [i // 2 + lanes * (i % 2) for i in range(lanes)]
         for _ in range(lanes.bit_length() - 1):
             rows = [rows[i].shuffle(rows[i + half], [j + by for j in low]) for i in range(half) for by in (0, half)]
-        for i, row in enumerate(rows[: self.width]):
+        for i, row in enumerate(rows[: self.width] if isinstance(self.width, int) else rows):
             f.store(f.offset("%target", dtype, target_row * i), row)
 
 
@@ -48,7 +51,7 @@ def is_transpose(kernel: Kernel, target: Target) -> bool:
         return False
     source, destination = kernel.accesses
     crossed = source.strides[-2] == destination.strides[-1] == 1 and abs(source.strides[-1]) > 1
-    fits = source.dtype.itemsize >= 4 and min(kernel.shape[-2:]) >= target.vector_bits // 32
+    fits = source.dtype.itemsize >= 4 and derived(min, *kernel.shape[-2:]) >= target.vector_bits // 32
     return crossed and fits and not kernel.body[1].attr[1]
 
 

@@ -11,7 +11,8 @@ import numpy as np
 from graphdl.backend import dtypes
 
 from .functions import any_lane
-from .ir import Function, Index, Module, Register
+from .ir import Function, Index, Register
+from .sizes import derived
 from .tiles import Packing
 
 VECTORS = 8  # enough sums to hide the latency of an addition
@@ -38,7 +39,9 @@ def is_mostly_zero(f: Function, a: str, dtype: np.dtype, rows: Register, depth: 
             [count],
         )
 
-    return f.loop(0, _SAMPLED_ROWS, 1, count_row, [f.constant(0)])[0] < int(_MOST_DENSITY * _SAMPLED_ROWS * whole)
+    return f.loop(0, _SAMPLED_ROWS, 1, count_row, [f.constant(0)])[0] < derived(
+        int, _MOST_DENSITY * _SAMPLED_ROWS * whole
+    )
 
 
 class SparseRows(NamedTuple):
@@ -51,11 +54,13 @@ class SparseRows(NamedTuple):
     b_column: int
     b_step: int
 
-    def define(self, module: Module, name: str) -> None:
-        f = Function(module, name, "ptr %a, ptr %b, ptr %packed, ptr %sums, i64 %rows", "noinline")
+    def parameters(self) -> str:
+        return "ptr %a, ptr %b, ptr %packed, ptr %sums, i64 %rows"
+
+    def define(self, f: Function) -> None:
         dtype, lanes, rows = self.dtype, self.lanes, f.argument("rows")
         width, zero = VECTORS * lanes, f.constant(0, dtype).splat(lanes)
-        packing = module.routine(Packing(dtype, lanes, width, STEPS, self.b_column, self.b_step, width))
+        packing = Packing(dtype, lanes, width, STEPS, self.b_column, self.b_step, width)
 
         def places(start: str, row: Index) -> list[str]:
             first = f.offset(start, dtype, row * width)
@@ -69,7 +74,7 @@ class SparseRows(NamedTuple):
             # The last steps overlap those before, whose bits are left out, and so need no tail.
             k = f.least(first, self.depth - STEPS)
             fresh = f.constant(-1) << (first - k)
-            f.call(packing, [f"ptr {f.offset('%b', dtype, k * self.b_step)}", "ptr %packed"])
+            f.call_routine(packing, [f"ptr {f.offset('%b', dtype, k * self.b_step)}", "ptr %packed"])
             # A zero times NaN or infinity is NaN, so against those no step may be passed over.
             tests = f.loop(0, STEPS, 1, lambda j, *sums: add_row(zero, j, sums), [zero] * VECTORS)
             needed = any_lane(sum(tests[1:], tests[0]).ne(0)).convert("sext", dtypes.int64)

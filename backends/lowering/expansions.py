@@ -2,7 +2,20 @@
 
 import numpy as np
 
-from graphdl.backend import Node, Rule, Value, broadcast, cast, constant, dtypes, make, matches, scalar_of
+from graphdl.backend import (
+    Graph,
+    Node,
+    Rule,
+    Value,
+    broadcast,
+    cast,
+    constant,
+    dtypes,
+    make,
+    matches,
+    rewrite,
+    scalar_of,
+)
 
 _LONG_PRODUCT, _PRODUCT_BLOCK = 2**16, 2**13
 
@@ -83,3 +96,10 @@ def small_powers(node: Node) -> Value | None:
 
 
 EXPANSIONS: list[Rule] = [position_of_extreme, sparse_product, long_scatter, long_product, small_powers]
+
+
+def expanded(graph: Graph) -> Graph:
+    """Most graphs need no expansion, and looking is much quicker than rewriting."""
+    rules = {op: [rule for rule in EXPANSIONS if rule.fits(op)] for op in {node.op for node in graph.nodes}}
+    applies = any(rule.replace(node) is not None for node in graph.nodes for rule in rules[node.op])
+    return rewrite(graph, EXPANSIONS) if applies else graph

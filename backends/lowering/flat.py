@@ -1,14 +1,14 @@
 """A graph of element-wise ops as a single kernel, however many outputs it has."""
 
-from graphdl.backend import CONSTANT, Graph, Value, rewrite
+from graphdl.backend import CONSTANT, Graph, Value
 
-from .expansions import EXPANSIONS
+from .expansions import expanded
 from .kernel import Access, Instruction, Kernel
 
 
 def flat_kernel(graph: Graph) -> Kernel:
     """The accesses are the inputs, each 1-d or 0-d, and then the outputs, which are 1-d."""
-    graph = rewrite(graph, EXPANSIONS)
+    graph = expanded(graph)
     accesses = tuple(Access(x.dtype, (1 if x.shape else 0,)) for x in (*graph.inputs, *graph.outputs))
     body = [Instruction("load", x.dtype, (), i) for i, x in enumerate(graph.inputs)]
     positions = {x: i for i, x in enumerate(graph.inputs)}

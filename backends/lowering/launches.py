@@ -23,7 +23,7 @@ class _Accesses:
 
     def add(self, view: View, axes: Axes, *, write: bool = False, part: object = None) -> int:
         strides = view.squeezed().strides
-        walk = view._replace(shape=(), strides=tuple(0 if axis is None else strides[axis] for axis in axes))
+        walk = View(view.buffer, (), tuple([0 if axis is None else strides[axis] for axis in axes]), view.offset)
         way = part and (part, walk.offset, walk.strides)
         if write:
             self.stores.append((view.buffer, way))

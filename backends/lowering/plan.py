@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from graphdl.backend import Graph, Storage, rewrite
+from graphdl.backend import Graph, Storage
 
-from .expansions import EXPANSIONS
+from .expansions import expanded
 from .fusion import fuse
 from .kernel import Loop, Step
 from .schedule import schedule
@@ -31,7 +31,7 @@ class Plan:
 
 def lower(graph: Graph, for_caches: bool = True) -> Plan:
     """`for_caches` allows the padding, copies and merged passes that pay on a CPU."""
-    graph = rewrite(graph, EXPANSIONS)
+    graph = expanded(graph)
     inputs, outputs = ([Buffer(*x.type, temporary=False) for x in values] for values in (graph.inputs, graph.outputs))
     variables = {w: Buffer(w.shape, w.dtype, temporary=False) for w in graph.variables}
     for buffer in variables.values() if for_caches else ():

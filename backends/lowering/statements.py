@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from graphdl.backend import CONSTANT, VARIABLE, Graph, Node, Shape, Storage, Value, dtypes, rewrite
+from graphdl.backend import CONSTANT, VARIABLE, Graph, Node, Shape, Storage, Value, dtypes
 
-from .expansions import EXPANSIONS
+from .expansions import expanded
 from .kernel import HostCall, Loop, Step
 from .views import Buffer, View, padded_row_length
 
@@ -204,9 +204,7 @@ class Translation:
         items = [View(buffer, x.shape[1:], x.strides[1:]) for buffer, x in moving[: len(xs)]]
         outputs = [buffer for buffer, _ in moving[len(xs) :]]
         results = Graph(body.inputs, body.outputs[count:] + body.outputs[:count], checks=body.checks)
-        steps = self._lower_body(
-            rewrite(results, EXPANSIONS), carries + items + fixed, outputs, [x.buffer for x in carries]
-        )
+        steps = self._lower_body(expanded(results), carries + items + fixed, outputs, [x.buffer for x in carries])
         self.statements.append(
             Loop(
                 steps,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -42,6 +43,7 @@ def padded_row_length(shape: Shape, dtype: np.dtype) -> int | None:
     return length if shape[1] < length <= 1.35 * shape[1] and length > 16 else None
 
 
+@functools.lru_cache(maxsize=1024)
 def contiguous_strides(shape: Shape) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -59,8 +61,9 @@ class View(NamedTuple):
         return math.prod(self.shape)
 
     def squeezed(self) -> View:
-        axes = [axis for axis, size in enumerate(self.shape) if size != 1]
-        return self.permuted(axes)
+        if 1 not in self.shape:
+            return self
+        return self.permuted([axis for axis, size in enumerate(self.shape) if size != 1])
 
     def is_whole(self) -> bool:
         """Whether it visits all of its buffer, in order."""
@@ -74,11 +77,13 @@ class View(NamedTuple):
         )
 
     def permuted(self, axes: list[int] | tuple[int, ...]) -> View:
-        return self._replace(shape=tuple(self.shape[i] for i in axes), strides=tuple(self.strides[i] for i in axes))
+        return View(
+            self.buffer, tuple([self.shape[i] for i in axes]), tuple([self.strides[i] for i in axes]), self.offset
+        )
 
     def broadcast(self, shape: Shape) -> View:
         strides = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides)]
-        return self._replace(shape=shape, strides=(0,) * (len(shape) - len(strides)) + tuple(strides))
+        return View(self.buffer, shape, (0,) * (len(shape) - len(strides)) + tuple(strides), self.offset)
 
     def with_axis(self, position: int, size: int) -> View:
         """Repeated `size` times along a new axis."""

@@ -1,9 +1,11 @@
 """Which line of the user's program is running."""
 
+import functools
 import sys
 import threading
+from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from .blocks import Changed
 
@@ -26,6 +28,28 @@ phase = _Phase()
 
 def backward_pass() -> Changed:
     return Changed(phase, {"backward": True})
+
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def unwatched(function: _Function) -> _Function:
+    """Spare a function that never calls the user's code the hook that watches a trace, which slows it fourfold."""
+    if sys.version_info >= (3, 12):  # there, each change of the hook has all running code instrumented again
+        return function
+
+    @functools.wraps(function)
+    def without_hook(*args: Any, **kwargs: Any) -> Any:
+        hook = sys.getprofile()
+        if phase.refusals is None or not callable(hook):
+            return function(*args, **kwargs)
+        try:
+            sys.setprofile(None)
+            return function(*args, **kwargs)
+        finally:
+            sys.setprofile(hook)
+
+    return cast(_Function, without_hook)
 
 
 def user_frame() -> tuple[FrameType, int]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..base import dtypes
+from ..base.source import unwatched
 from ..devices.arrays import dlpack_device, moved
 from ..devices.discovery import accelerators, cpu_kernels, eager_backend
 from ..node import ASTYPE, Op
@@ -39,7 +40,7 @@ def apply(op: Op, *operands: Operand, **attrs: Any) -> Any:
 
     if flags & _NOT_PLAIN_DATA:
         if flags & SYMBOLIC:
-            return _one_or_all(record(op, inputs, attrs, add_node(op, inputs, attrs).outputs))
+            return _add_to_graph(op, inputs, attrs)
         if op.signature:
             return apply(op, *map(_number_if_weak, inputs), **attrs)
 
@@ -67,7 +68,9 @@ def _number_if_weak(x: Any) -> Any:
     return moved(x._value, "cpu").item() if type(x) is Tensor and x._flags & WEAK else x
 
 
-def _one_or_all(results: list[Tensor]) -> Any:
+@unwatched
+def _add_to_graph(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    results = record(op, inputs, attrs, add_node(op, inputs, attrs).outputs)
     return results[0] if len(results) == 1 else results
 
 

@@ -14,12 +14,29 @@ from ..ir.graph import Graph
 from ..node import Node
 from .profile import Profile
 
+_BYTES_A_NODE = 1200  # with what a backend derives from it
+
+
+def held_bytes(graph: Graph) -> int:
+    """About how much memory a graph takes with its constants and the bodies of its loops."""
+    total, graphs = 0, [graph]
+    while graphs:
+        for node in graphs.pop().nodes:
+            total += _BYTES_A_NODE + sum(x.nbytes for x in node.attrs.values() if isinstance(x, np.ndarray))
+            graphs += [x for x in node.attrs.values() if isinstance(x, Graph)]
+    return total
+
 
 class Program(ABC):
     """A graph made ready to run."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+
+    @property
+    def nbytes(self) -> int:
+        """About how much memory it holds between calls, Variables aside. A backend adds its buffers and code."""
+        return held_bytes(self.graph)
 
     @abstractmethod
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
 from collections import Counter
 from typing import Any
 
 from ..base.errors import warn
+from ..devices.interface import held_bytes
 from ..guards.guard import Guard
 from ..guards.watch import Doubt
 from ..state import clock
 from .arguments import Key, differences
 from .variant import Variant
 
-CACHE_SIZE = 64
-"""The most programs that one compiled function keeps."""
+CACHE_BYTES = 256 * 2**20
+"""About the most memory that the programs of one compiled function hold, unless a handful need more."""
 
+CACHE_SIZE = 512
+"""The most programs that it keeps, since what their keys and guards hold on to cannot be weighed."""
+
+_ALWAYS_KEPT = 8
+_MOST_FOR_ONE_KEY = 64  # a call may have to try the guards of each
 _RETRACES_BEFORE_WARNING = 8
 _SHAPES_BEFORE_WARNING = 32
 _CHANGES_BEFORE_GIVING_UP = 3  # a function may change what it reads once or twice, as when it fills a cache
@@ -30,6 +37,10 @@ class Cache:
     def __init__(self, name: str) -> None:
         self._name = name
         self._variants: dict[Key, list[Variant]] = {}
+        self._sizes: dict[Variant, int] = {}
+        self._total_size = 0
+        self._by_age: list[tuple[int, int, Key, Variant]] = []  # a heap by a past `last_use`, which `find` leaves stale
+        self._has_overflowed = False
         self._doubts: dict[Key, Doubt] = {}  # the kinds of call that run define-by-run
         self._changes: Counter[Key] = Counter()
         self._retraces: Counter[str] = Counter()
@@ -44,7 +55,7 @@ class Cache:
             guard = variant.guards.failed()
             if guard is None:
                 if failure:  # try it first from now on
-                    self.keep(key, variant)
+                    self._put_first(key, variant)
                 variant.last_use = next(_uses)
                 return variant
             failure = failure or guard
@@ -56,15 +67,43 @@ class Cache:
         return self._doubts.get(key)
 
     def keep(self, key: Key, variant: Variant) -> None:
-        variant.last_use = next(_uses)
-        # The dict is replaced, never changed, so that other threads can read it without a lock.
         with clock.lock:
-            keys = {kept: key for key, variants in self._variants.items() for kept in variants} | {variant: key}
-            newest_first = sorted(keys, key=lambda kept: -kept.last_use)
-            variants: dict[Key, list[Variant]] = {}
-            for kept in newest_first[:CACHE_SIZE]:
-                variants.setdefault(keys[kept], []).append(kept)
-            self._variants = variants
+            variant.last_use = next(_uses)
+            self._sizes[variant] = 0
+            heapq.heappush(self._by_age, (variant.last_use, next(_uses), key, variant))
+            self._put_first(key, variant)
+            if len(siblings := self._variants[key]) > _MOST_FOR_ONE_KEY:
+                self._drop(key, siblings[-1])
+                self._by_age = sorted(entry for entry in self._by_age if entry[-1] in self._sizes)
+            self.weigh(variant)
+
+    def weigh(self, variant: Variant) -> None:
+        """Take note of the memory that a variant holds now, and make room by dropping those unused for longest."""
+        size = variant.program.nbytes if variant.is_built else held_bytes(variant.graph)
+        with clock.lock:
+            if variant in self._sizes:
+                self._total_size += size - self._sizes[variant]
+                self._sizes[variant] = size
+            while len(self._sizes) > (_ALWAYS_KEPT if self._total_size > CACHE_BYTES else CACHE_SIZE):
+                last_use, serial, key, oldest = heapq.heappop(self._by_age)
+                if last_use == oldest.last_use:
+                    self._drop(key, oldest)
+                else:
+                    heapq.heappush(self._by_age, (oldest.last_use, serial, key, oldest))
+
+    def _put_first(self, key: Key, variant: Variant) -> None:
+        # A key's list is replaced, never changed, so that other threads can read it without a lock.
+        with clock.lock:
+            if variant in self._sizes:
+                self._variants[key] = [variant, *(x for x in self._variants.get(key, ()) if x is not variant)]
+
+    def _drop(self, key: Key, variant: Variant) -> None:
+        self._has_overflowed = True
+        self._total_size -= self._sizes.pop(variant)
+        if others := [x for x in self._variants[key] if x is not variant]:
+            self._variants[key] = others
+        else:
+            del self._variants[key]
 
     def add(self, key: Key, variant: Variant) -> None:
         """Take note of a new trace. It is kept only if it stands for later calls too."""
@@ -95,7 +134,7 @@ class Cache:
         difference = next(differences(last_key[3:], key[3:]), None) if last_key else None
         if self._last_failure:
             reason, limit = f"`{self._last_failure.path}` keeps changing", _RETRACES_BEFORE_WARNING
-        elif difference:
+        elif difference and (difference[1] or self._has_overflowed):  # new shapes are cheap while they all stay
             position, is_plain = difference
             reason = f"the {'value' if is_plain else 'shape or dtype'} of argument {position} keeps changing"
             limit = _RETRACES_BEFORE_WARNING if is_plain else _SHAPES_BEFORE_WARNING
@@ -109,5 +148,5 @@ class Cache:
 
 def _trim(by_key: dict[Key, Any]) -> None:
     """Keys hold the objects that were passed in, so old ones must go."""
-    for key in list(by_key)[: -4 * CACHE_SIZE]:
+    for key in list(by_key)[:-CACHE_SIZE]:
         by_key.pop(key, None)

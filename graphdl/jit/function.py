@@ -167,6 +167,7 @@ class Compiled:
     def _build(self, variant: Variant) -> None:
         if not variant.is_built:
             variant.build()
+            self._cache.weigh(variant)
             self.compilations += 1
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:

@@ -4,6 +4,7 @@ import gc
 import os
 import subprocess
 import sys
+import warnings
 import weakref
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 import graphdl as gd
 from graphdl import nn, optim
 from graphdl.backends.llvm.engine import Engine
+from graphdl.backends.llvm.program import NativeProgram
 from graphdl.jit import cache
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphdl.RetraceWarning")
@@ -99,6 +101,22 @@ def test_the_cache_keeps_what_is_in_use(monkeypatch):
         f(np.ones(1))
         f(np.ones(n))
     assert f.compilations == 19
+
+
+def test_hundreds_of_small_programs_stay_and_bring_no_warning():
+    f = gd.compile(lambda x: x + 1, backend="numpy")
+    with warnings.catch_warnings(action="error"):
+        for n in [*range(300), *range(300)]:
+            f(np.ones(n))
+    assert f.compilations == 300
+
+
+def test_programs_with_large_buffers_make_room_sooner(monkeypatch):
+    monkeypatch.setattr(cache, "CACHE_BYTES", 20 * 2**20)
+    f, before = gd.compile(lambda x: (x.T @ (x @ x.T)).sum()), alive(NativeProgram)
+    for n in range(500, 525):  # x @ x.T takes 2 MB
+        f(np.ones((n, 2)))
+    assert 8 <= alive(NativeProgram) - before <= 10
 
 
 def test_a_dropped_function_lets_go_of_its_model_and_its_arguments(backend):

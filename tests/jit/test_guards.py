@@ -337,7 +337,7 @@ def warning_from(call, times=12):
     return str(warning.message)
 
 
-def test_repeated_retracing_warns_once_and_names_the_cause():
+def test_repeated_retracing_warns_once_and_names_the_cause(monkeypatch):
     cfg = types.SimpleNamespace(inner=types.SimpleNamespace(k=0))
     by_guard = gd.compile(lambda x: x * cfg.inner.k, backend="numpy")
     assert "`cfg.inner.k`" in warning_from(lambda i: (setattr(cfg.inner, "k", i), by_guard(X)))
@@ -346,4 +346,5 @@ def test_repeated_retracing_warns_once_and_names_the_cause():
     by_item = gd.compile(lambda x, n: x, backend="numpy")
     assert "value of argument 1" in warning_from(lambda i: by_item(X, [X, gd.Variable(1.0)]))
     by_shape = gd.compile(lambda x: x, backend="numpy")
+    monkeypatch.setattr("graphdl.jit.cache.CACHE_SIZE", 4)  # new shapes cost little until they no longer all stay
     assert "shape or dtype of argument 0" in warning_from(lambda i: by_shape(np.ones(i)), 40)

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import faulthandler
 import hashlib
+import itertools
 import math
 import mmap
 import sys
@@ -16,8 +17,9 @@ import numpy as np
 
 import graphdl as gd
 from graphdl.backend import get_backend
+from graphdl.backends.llvm.flat import FlatFunction
 from graphdl.backends.llvm.program import NativeProgram, Workspace
-from graphdl.backends.llvm.runtime import runtime, thread_count
+from graphdl.backends.llvm.runtime import SCRATCH, runtime, thread_count
 from graphdl.backends.llvm.target import host_target
 from support.agreement import check, outcome
 from support.random_programs import Program, data
@@ -36,8 +38,8 @@ def fenced(size, side):
 
 
 class FencedProgram(NativeProgram):
-    def __init__(self, graph, target, side):
-        super().__init__(graph, target)
+    def __init__(self, graph, target, side, exact=True):
+        super().__init__(graph, target, exact)
         self.side = side
 
     def _array(self, shape, dtype):
@@ -46,6 +48,7 @@ class FencedProgram(NativeProgram):
     def run(self, inputs):
         workspace = Workspace(self)
         self._bind(workspace)
+        workspace.table[SCRATCH] = (scratch := fenced(workspace.scratch.nbytes, self.side)).ctypes.data
         moved = {}
         # Slots that are still null are set during the call, to the arrays below or to rows of other buffers.
         for buffer, slot in self.slots.items():
@@ -63,6 +66,7 @@ class FencedProgram(NativeProgram):
         for buffer in map(self.plan.variables.get, self.graph.updates):
             if buffer.nbytes:
                 ctypes.memmove(moved[buffer][0], moved[buffer][1].ctypes.data, buffer.nbytes)
+        del scratch
         return arrays[len(inputs) :]
 
 
@@ -138,11 +142,60 @@ def run_fenced(bits, count):
         for side in ("first", "last"):
             with compiling_with(lambda graph, side=side: FencedProgram(graph, host_target(bits), side)):
                 check(program, ["llvm"])
+    run_flat(bits)
     with compiling_with(lambda graph: FencedProgram(graph, host_target(bits), "last")):
         for f in (lambda x, i: x[i], lambda x, i: x.at[i].add(1), lambda x, i: x[:0][i]):
             with contextlib.suppress(IndexError):
                 gd.compile(f, backend="llvm")(np.ones((3, 5)), np.array([0, 3]))
                 raise AssertionError("the index was accepted")
+
+
+def attention(q, k):
+    weights = gd.softmax(q @ k.mT, -1)
+    return [weights @ k, weights.mT @ q, q[:, :1] @ k.mT, weights[:, :1] @ weights, gd.mean(gd.sqrt(weights))]
+
+
+def families():
+    """Functions, each with shapes to call it on in turn. They cross the sizes at which kernels take other ways."""
+    sizes = [(7, 17, 33), (9, 19, 35), (2, 40, 3), (3, 5, 50), (50, 70, 41), (49, 1031, 67), (13, 2100, 9)]
+    yield products, [[(m, k), (k, n), (k, m), (n, k)] for m, k, n in sizes]
+    sizes = [(37, 131, 350), (45, 150, 270), (70, 97, 131)]
+    yield products_with_zeros, [[(m, k), (k, n), (k, m), (n, k)] for m, k, n in sizes]
+    yield walks, [[shape] for shape in [(19, 37), (21, 40), (5, 3), (35, 7), (4, 2100)]]
+    yield scatters, [[shape] for shape in [(45, 50), (47, 41), (45, 192), (50, 256)]]
+    yield attention, [[(2, length, 16)] * 2 for length in (11, 12, 3, 37)]
+
+
+def run_general(bits, itemsize):
+    """Code that takes its sizes at run time stays in bounds, and gives the very bits of code for one shape."""
+    target, built = host_target(bits), []
+
+    def fenced_outcome(sample, side, exact):
+        def build(graph):
+            built.append(FencedProgram(graph, target, side, exact))
+            return built[-1]
+
+        with compiling_with(build):
+            return [x.tobytes() for x in outcome(sample, lambda f: gd.compile(f, backend="llvm"))]
+
+    for function, shapes in families():
+        samples = [Sample(function, *each, dtype=f"f{itemsize}", style="smooth") for each in shapes]
+        general = [[fenced_outcome(sample, side, False) for side in ("first", "last")] for sample in samples]
+        assert all(program.general_kernels for program in built[2:]), function
+        for sample, (first, last) in zip(samples[1:], general[1:]):
+            print(repr(sample), flush=True)
+            assert first == last == fenced_outcome(sample, "last", True)
+        built.clear()
+
+
+def run_flat(bits):
+    graph = gd.compile(lambda x, n: (gd.exp(x), n > x)).graph(np.ones(7, "float32"), np.ones(7, "int64"))
+    flat = FlatFunction(graph, host_target(bits))
+    for length, side in itertools.product(range(1, 35), ("first", "last")):
+        x, n, *results = (fenced(length * np.dtype(t).itemsize, side).view(t) for t in ("f4", "i8", "f4", "?"))
+        x[:], n[:] = 0, 1
+        flat._run_alone((x, n, *results), length)
+        assert np.all(np.array(results) == 1)
 
 
 def overrun():

@@ -33,6 +33,14 @@ def test_kernels_are_right_and_stay_within_their_buffers(bits):
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr
 
 
+@pytest.mark.parametrize(("bits", "itemsize"), [(512, 4), (256, 4), (128, 8)])
+def test_code_for_many_sizes_stays_within_its_buffers_and_changes_no_bit(bits, itemsize):
+    if host_target(bits).vector_bits != bits:
+        pytest.skip(f"this processor has no {bits}-bit vectors")
+    done = in_subprocess("run_general", bits, itemsize)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr
+
+
 def test_the_guard_pages_catch_an_overrun_of_one_byte():
     done = in_subprocess("overrun")
     assert done.returncode < 0, done.stderr
@@ -56,7 +64,7 @@ def test_kernels_and_runtime_compile_for_aarch64():
     calls = [program.instantiate()[:2] for program in programs] + [(every_function, [np.ones(9, t) for t in "fdi"])]
     plans = [lower(gd.compile(step).graph(*arguments)) for step, arguments in calls]
     kernels = {step.kernel: None for plan in plans for step in all_steps(plan.steps) if isinstance(step, Launch)}
-    for source in (str(jit.generate(kernels, target)[0]), runtime.source(target)):
+    for source in (str(jit.generate(kernels, target)), runtime.source(target)):
         module = llvm.parse_assembly(source)
         module.triple = target.triple
         module.verify()
