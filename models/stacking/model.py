@@ -17,7 +17,7 @@ from ..base import DivergenceError
 
 _STRIP = 256
 _SAFE_MARGIN = 100
-_CAUTION = 1.4  # plain generalised cross-validation now and then picks far too small a penalty (Kim and Gu, 2004)
+_CAUTION = 1.4  # plain generalised cross-validation now and then picks far too small a penalty
 
 
 class Coding(NamedTuple):
