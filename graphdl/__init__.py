@@ -20,12 +20,12 @@ from .checkpoint import restore, save
 from .core import Tensor, Variable, default_device, device, from_dlpack, no_grad
 from .core.leaves import tensor
 from .debug.watching import no_compile, stop_at_non_finite
+from .eager.functions import *  # noqa: F403
 from .export import ExportError, export_onnx
 from .guards.watch import pure
 from .jit.cache import RetraceWarning
 from .jit.function import Compiled, compile
 from .jit.static import Graph, placeholder
-from .ops import *  # noqa: F403
 from .ops.sparse import SparseMatrix
 from .transforms.loop import scan
 

@@ -52,6 +52,7 @@ _PINV = primitive(
     "pinv",
     lambda a, rcond: [Type(a.shape[::-1], a.dtype), Type((min(a.shape),), a.dtype)],
     joint_rule=_pinv_rule,
+    has_plain_rules=False,
     may_fail=True,
 )
 

@@ -47,6 +47,10 @@ class Op:
     may_fail: bool = False
     # Whether its kernel's errors make sense to a user as they are, without the op's name.
     own_message: bool = False
+    # Whether its rules give whole tensors that depend on nothing but their arguments, so that they can be transcribed.
+    has_plain_rules: bool = False
+    # For an op that stands for several on the tape: (*inputs, **attrs) -> its result, by way of those.
+    expand: Callable[..., Any] | None = None
 
     @property
     def is_differentiable(self) -> bool:
@@ -62,7 +66,7 @@ class Op:
 
 def primitive(name: str, infer: Callable[..., Any], *rules: Callable[..., Any] | None, **fields: Any) -> Op:
     """Declare an op that backends must implement."""
-    OPS[name] = Op(name, infer, rules, **fields)
+    OPS[name] = Op(name, infer, rules, **{"has_plain_rules": True, **fields})
     return OPS[name]
 
 

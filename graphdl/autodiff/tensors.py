@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from ..base.errors import GradientError, located
 from ..core import (
     Operand,
@@ -20,9 +22,11 @@ from ..core import (
     slot,
     using,
 )
-from ..ops.cotangents import add_cotangents, dense
+from ..devices.discovery import accelerators
+from ..ops.cotangents import Cotangent, add_cotangents, dense
 from ..ops.creation import ones_like, zeros_like
-from .walk import Tape
+from .eager_walk import as_cotangent, pull_back_arrays
+from .walk import Seeds, Tape, needs_no_tensors
 
 
 def gradients(cost: Tensor, sources: Sequence[Tensor], gradient: Operand | None = None) -> list[Tensor]:
@@ -54,17 +58,25 @@ def backward(output: Tensor, gradient: Operand | None = None, *, inputs: Iterabl
     """Add the gradient of this scalar, or of its product with `gradient`, to `.grad` of all leaves or `inputs`."""
     _check_has_gradient(output)
     output = _with_history(output)
-    tape = Tape([output], modes.trace.floor if modes.trace else 0)
-    if not all(isinstance(key, Tensor) for key in tape.leaves):
-        raise outside_gradient()
-    targets = set(tape.leaves) if inputs is None else _as_leaves(inputs)
     with no_grad():
-        found = tape.pull_back([(output, as_seed(output, gradient, "backward"))], targets)
+        seeds = [(output, as_seed(output, gradient, "backward"))]
+        if inputs is None and needs_no_tensors(seeds):  # no tape need be collected first
+            found = {x: as_cotangent(g, x) for x, g in pull_back_arrays(seeds, None, set()).items()}
+        else:
+            found = _leaf_cotangents(seeds, inputs)
         totals = [(x, add_cotangents(get_grad(x), g.detach())) for x, g in found.items()]
-    for entry in tape.records:
-        entry.is_walked = True
     for x, total in totals:
         set_grad(x, total if is_from_variable(x) else dense(total))  # an optimiser can use a gradient in pieces
+
+
+def _leaf_cotangents(seeds: Seeds, inputs: Iterable[Tensor] | None) -> dict[Tensor, Cotangent]:
+    tape = Tape([output for output, _ in seeds], modes.trace.floor if modes.trace else 0)
+    if not all(isinstance(key, Tensor) for key in tape.leaves):
+        raise outside_gradient()
+    found = tape.pull_back(seeds, set(tape.leaves) if inputs is None else _as_leaves(inputs))
+    for entry in tape.records:
+        entry.is_walked = True
+    return found
 
 
 def as_seed(output: Tensor, gradient: Operand | None, caller: str) -> Tensor:
@@ -74,7 +86,7 @@ def as_seed(output: Tensor, gradient: Operand | None, caller: str) -> Tensor:
     if gradient is None:
         if output.size != 1:
             raise located(ValueError, f"{caller}: the result must be a scalar, not of shape {output.shape}; sum it")
-        return ones_like(output)
+        return ones_like(output) if accelerators else Tensor(np.ones(output.shape, output.dtype))
     seed = asarray(gradient, output.dtype)
     if seed.shape != output.shape:
         raise located(ValueError, f"{caller}: the gradient has shape {seed.shape} but the result {output.shape}")

@@ -8,9 +8,27 @@ from typing import Any
 
 from ..base.errors import GradientError, located
 from ..base.source import backward_pass
-from ..core import REFUSAL, Record, Slot, Tensor, asarray, carries_gradient, modes, result_of, result_slots, slot
+from ..core import (
+    REFUSAL,
+    Record,
+    Slot,
+    Tensor,
+    carries_gradient,
+    gradient_slots,
+    is_symbolic,
+    modes,
+    placeholders_exist,
+    result_slots,
+    slot,
+)
+from ..devices.arrays import device_of
+from ..devices.discovery import accelerators
 from ..ops.cotangents import Cotangent, add_cotangents, dense
-from ..ops.reductions import sum_to_shape
+from .eager_walk import as_cotangent, pull_back_arrays
+from .rules import apply_rules, fitted
+
+Seeds = Sequence[tuple[Tensor, Tensor]]
+"""Results, each with its cotangent."""
 
 
 class Tape:
@@ -35,17 +53,20 @@ class Tape:
                 stack.extend(origin.inputs)
         self.records = sorted(seen, key=operator.attrgetter("serial"))
 
-    def pull_back(self, seeds: Iterable[tuple[Tensor, Tensor]], targets: set[Slot]) -> dict[Slot, Cotangent]:
-        """The cotangents of those `targets` that any reaches. `seeds` pairs outputs with their cotangents."""
+    def pull_back(self, seeds: Seeds, targets: set[Slot]) -> dict[Slot, Cotangent]:
+        """The cotangents of those `targets` that any reaches."""
         for entry in self.records:
             if entry.op is REFUSAL:
                 raise located(GradientError, entry.attrs["reason"])
         needed = self._leading_to(targets)
+        if needs_no_tensors(seeds):
+            found = pull_back_arrays(seeds, needed, targets)
+            return {key: as_cotangent(g, seeds[0][0]) for key, g in found.items() if key in targets}
+
         totals: dict[Slot, Cotangent] = {}
 
-        def add(x: Tensor, g: Cotangent) -> None:
-            key = slot(x)
-            totals[key] = add_cotangents(totals.get(key), _fitted(g, x))
+        def add(key: Slot, g: Cotangent) -> None:
+            totals[key] = add_cotangents(totals.get(key), g)
 
         def take(key: Slot) -> Tensor | None:
             return dense(totals.get(key) if key in targets else totals.pop(key, None))
@@ -53,44 +74,39 @@ class Tape:
         with backward_pass():
             for output, seed in seeds:
                 if output.requires_grad:
-                    add(output, seed)
+                    add(slot(output), fitted(seed, output))
             for entry in reversed(self.records):
-                wanted = [carries_gradient(x) and slot(x) in needed for x in entry.inputs]
+                slots = gradient_slots(entry)
+                wanted = [key in needed for key in slots]
                 if not any(wanted):
                     continue
                 gs = [take(key) for key in result_slots(entry)]
-                for x, want, g in zip(entry.inputs, wanted, _apply_rules(entry, gs, wanted)):
-                    if want and g is not None:
+                if all(g is None for g in gs):
+                    continue
+                for key, g in zip(slots, apply_rules(entry, gs, wanted)):
+                    if g is not None:
                         if modes.check_cotangent:
                             modes.check_cotangent(entry, g)
-                        add(x, g)
+                        add(key, g)
         return {key: total for key, total in totals.items() if key in targets}
 
     def _leading_to(self, targets: set[Slot]) -> set[Slot]:
         """The slots whose cotangents some target needs."""
         needed = set(targets)
         for entry in self.records:
-            if any(carries_gradient(x) and slot(x) in needed for x in entry.inputs):
+            if not needed.isdisjoint(gradient_slots(entry)):
                 needed.update(result_slots(entry))
         return needed
 
 
-def _apply_rules(entry: Record, gs: list[Tensor | None], wanted: list[bool]) -> Sequence[Cotangent | None]:
-    """A cotangent or None for each input of `entry`, from the cotangents of its results."""
-    if all(g is None for g in gs):
-        return ()
-    op, inputs, attrs = entry.op, entry.inputs, entry.attrs
-    if op.joint_rule:
-        outs = [result_of(entry, position) for position in range(len(gs))]
-        return op.joint_rule(gs, outs, inputs, wanted, **attrs)
-    out = result_of(entry)
-    return [rule(gs[0], out, *inputs, **attrs) if rule and want else None for rule, want in zip(op.rules, wanted)]
-
-
-def _fitted(g: Cotangent, x: Tensor) -> Cotangent:
-    """Rules leave it to the walk to undo NumPy's broadcasting and promotion."""
-    if type(g) is not Tensor:
-        return g
-    if g.shape != x.shape:
-        g = sum_to_shape(g, x.shape)
-    return g if g.dtype == x.dtype else asarray(g, x.dtype)
+def needs_no_tensors(seeds: Seeds) -> bool:
+    """Whether the walk from `seeds` can run on bare arrays: nothing records, traces or watches it, on the CPU."""
+    if modes.recording or modes.trace or not modes.compiles or placeholders_exist():
+        return False
+    if any(is_symbolic(output) or is_symbolic(seed) for output, seed in seeds):
+        return False
+    if not accelerators:
+        return True
+    tape = Tape(output for output, _ in seeds)
+    arrays = [x._value for x in tape.leaves.values()] + [x for entry in tape.records for x in entry.results]
+    return modes.device == "cpu" and all(device_of(x) == "cpu" for x in arrays)

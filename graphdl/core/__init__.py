@@ -10,11 +10,14 @@ from .lifting import placeholders_exist, track_placeholder, value_of
 from .numbers import Number, as_number, as_operator, as_unary_operator, is_number, stands_for_a_number, traced_float
 from .pieces import Pieces, Window
 from .placement import default_device, device
+from .plans import Plan, has_plain_data, planned, shortcut_result
 from .recording import (
     Slot,
+    beside,
     carries_gradient,
     fresh_source,
     frozen,
+    gradient_slots,
     program_result,
     record,
     result_of,
@@ -35,6 +38,7 @@ __all__ = [
     "Number",
     "Operand",
     "Pieces",
+    "Plan",
     "Record",
     "Slot",
     "Tensor",
@@ -47,6 +51,7 @@ __all__ = [
     "as_unary_operator",
     "asarray",
     "awaits_gradient",
+    "beside",
     "carries_gradient",
     "conform",
     "default_device",
@@ -56,6 +61,8 @@ __all__ = [
     "from_dlpack",
     "frozen",
     "get_grad",
+    "gradient_slots",
+    "has_plain_data",
     "is_from_variable",
     "is_leaf",
     "is_number",
@@ -66,11 +73,13 @@ __all__ = [
     "parameter",
     "placed",
     "placeholders_exist",
+    "planned",
     "program_result",
     "record",
     "result_of",
     "result_slots",
     "set_grad",
+    "shortcut_result",
     "slot",
     "stands_for_a_number",
     "symbolic",

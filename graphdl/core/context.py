@@ -39,6 +39,7 @@ class _Modes(threading.local):
         self.recording = True  # whether ops go on the tape
         # While a function given to `vjp` or `grad` runs, the Variables that it has assigned a gradient's value to.
         self.differentiating: list[Any] | None = None
+        self.transcribing = False  # whether kernels are being written down, so that no data may be read
         self.trace: Tracing | None = None
         self.device = "cpu"  # where new tensors go
         self.compiles = os.environ.get("GRAPHDL_NO_COMPILE", "") in ("", "0")

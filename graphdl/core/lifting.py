@@ -15,7 +15,7 @@ from ..node import VARIABLE, Node, Op, Shape, Value, broadcast, cast, constant, 
 from .context import modes
 from .flags import PLACED, STATEFUL, SYMBOLIC, WEAK
 from .tape import ALIAS, NUMBERS, Record
-from .tensor import Tensor
+from .tensor import Tensor, symbolic
 
 _HISTORY_LIMIT = 32
 _live_placeholders: set[int] = set()
@@ -61,6 +61,8 @@ def lift(x: Tensor) -> Value:
         for entry in sorted(pending, key=lambda entry: entry.serial):
             if entry.op.name == ALIAS:
                 entry.lifted = [_lifted(entry.inputs[-1])]
+            elif entry.op.expand:
+                entry.lifted = [lift(entry.op.expand(*(symbolic(_lifted(x)) for x in entry.inputs), **entry.attrs))]
             elif entry.op.infer:
                 entry.lifted = add_node(entry.op, entry.inputs, entry.attrs, _lifted).outputs
     return _lifted(x)

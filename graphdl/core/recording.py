@@ -75,7 +75,27 @@ def slot(x: Tensor) -> Slot:
     return (origin, x._position) if x._position else origin
 
 
+def gradient_slots(entry: Record) -> list[Slot]:
+    """The slot of each input that carries a gradient, and None for the others."""
+    slots: list[Slot] = []
+    for x in entry.inputs:
+        if type(x) is not Tensor or not x._flags & GRAD:
+            slots.append(None)
+        elif x._origin is None:
+            slots.append(x)
+        else:
+            slots.append((x._origin, x._position) if x._position else x._origin)
+    return slots
+
+
+def beside(x: Tensor, array: Any) -> Tensor:
+    """`array`, which was computed from the data of `x`, as a tensor with no gradient."""
+    return Tensor(array, x._flags & INHERITED)
+
+
 def result_slots(entry: Record) -> list[Slot]:
+    if len(entry.results) < 2:
+        return [entry]
     return [entry, *[(entry, position) for position in range(1, len(entry.results))]]
 
 

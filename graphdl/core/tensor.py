@@ -88,6 +88,8 @@ class Tensor:
     def _data(self, use: str, cure: str = COMPUTE_OR_RETURN) -> np.ndarray:
         if self._flags & SYMBOLIC:
             raise unreadable(self, use, cure)
+        if modes.transcribing:
+            raise TraceError(f"{use} would freeze this data in a transcript")
         return moved(self._value, "cpu") if accelerators else self._value
 
     def _only(self, use: str, cure: str = COMPUTE_OR_RETURN) -> np.ndarray:

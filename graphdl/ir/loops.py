@@ -18,7 +18,7 @@ def _scan_types(steps: Type, *operands: Type, body: Graph, carries: int, capacit
     return [*operands[:carries], *(Type((capacity, *y.shape), y.dtype) for y in body.outputs[carries:])]
 
 
-primitive("scan", _scan_types)
+primitive("scan", _scan_types, has_plain_rules=False)
 
 
 def _rebuilt(node: Node, kept_inputs: Sequence[int], outputs: Sequence[Value]) -> Node:

@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from .. import linalg, ops
+from .. import linalg
 from ..base import tree
 from ..core import Tensor
+from ..eager import functions
 
 _BY_NUMPY_NAME: dict[str, Callable[..., Any]] = {
-    **{name: getattr(module, name) for module in (ops, linalg) for name in module.__all__},
-    "absolute": ops.abs,
-    "amax": ops.max,
-    "amin": ops.min,
-    "concatenate": ops.concat,
-    "expit": ops.sigmoid,
-    "invert": ops.bitwise_invert,
-    "power": ops.pow,
-    "transpose": ops.permute_dims,
+    **{name: getattr(module, name) for module in (functions, linalg) for name in module.__all__},
+    "absolute": functions.abs,
+    "amax": functions.max,
+    "amin": functions.min,
+    "concatenate": functions.concat,
+    "expit": functions.sigmoid,
+    "invert": functions.bitwise_invert,
+    "power": functions.pow,
+    "transpose": functions.permute_dims,
 }
 
 

@@ -6,14 +6,15 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .. import ops
 from ..autodiff.tensors import backward
 from ..base.errors import GradientError, located
 from ..core import Operand, Tensor, as_operator, as_unary_operator, asarray, conform, get_grad, is_leaf, set_grad
 from ..core.placement import dlpack_device_of, to, to_dlpack
 from ..debug import drawing
+from ..eager import functions
+from ..eager.views import getitem
 from ..ops.cotangents import dense
-from ..ops.indexing import getitem, update_at
+from ..ops.indexing import update_at
 
 
 def _both_ways(name: str, function: Callable[..., Tensor], counts: bool = True) -> dict[str, Any]:
@@ -30,7 +31,7 @@ def _equality(function: Callable[..., Tensor]) -> Callable[[Tensor, Any], Any]:
 
 def _reshape(x: Tensor, *shape: Any) -> Tensor:
     """`gd.reshape`, with the sizes in a tuple or one by one."""
-    return ops.reshape(x, shape[0] if len(shape) == 1 else shape)
+    return functions.reshape(x, shape[0] if len(shape) == 1 else shape)
 
 
 def _rows(x: Tensor) -> Iterator[Tensor]:
@@ -81,40 +82,56 @@ class _At:
         return update_at(self._tensor, self._index, values, add=True)
 
 
-_SAME_NAME: list[Callable[..., Tensor]] = [ops.astype, ops.squeeze, ops.clip, ops.argmax, ops.argmin, ops.any, ops.all]
-_SAME_NAME += [ops.sum, ops.mean, ops.max, ops.min, ops.var, ops.std, ops.prod]
+_SAME_NAME: list[Callable[..., Tensor]] = [
+    functions.astype,
+    functions.squeeze,
+    functions.clip,
+    functions.argmax,
+    functions.argmin,
+    functions.any,
+    functions.all,
+]
+_SAME_NAME += [
+    functions.sum,
+    functions.mean,
+    functions.max,
+    functions.min,
+    functions.var,
+    functions.std,
+    functions.prod,
+]
 
 MEMBERS: dict[str, Any] = {
-    **_both_ways("add", ops.add),
-    **_both_ways("sub", ops.subtract),
-    **_both_ways("mul", ops.multiply),
-    **_both_ways("truediv", ops.divide),
-    **_both_ways("floordiv", ops.floor_divide),
-    **_both_ways("mod", ops.remainder),
-    **_both_ways("pow", ops.pow),
-    **_both_ways("and", ops.bitwise_and, counts=False),
-    **_both_ways("or", ops.bitwise_or, counts=False),
-    **_both_ways("xor", ops.bitwise_xor, counts=False),
-    "__matmul__": ops.matmul,
-    "__rmatmul__": lambda x, other: ops.matmul(other, x),
-    "__eq__": _equality(ops.equal),
-    "__ne__": _equality(ops.not_equal),
-    "__lt__": as_operator(ops.less, counts=False),
-    "__le__": as_operator(ops.less_equal, counts=False),
-    "__gt__": as_operator(ops.greater, counts=False),
-    "__ge__": as_operator(ops.greater_equal, counts=False),
-    "__neg__": as_unary_operator(ops.negative),
-    "__pos__": as_unary_operator(lambda x: ops.multiply(x, 1)),
-    "__abs__": as_unary_operator(ops.abs),
-    "__invert__": ops.bitwise_invert,
+    **_both_ways("add", functions.add),
+    **_both_ways("sub", functions.subtract),
+    **_both_ways("mul", functions.multiply),
+    **_both_ways("truediv", functions.divide),
+    **_both_ways("floordiv", functions.floor_divide),
+    **_both_ways("mod", functions.remainder),
+    **_both_ways("pow", functions.pow),
+    **_both_ways("and", functions.bitwise_and, counts=False),
+    **_both_ways("or", functions.bitwise_or, counts=False),
+    **_both_ways("xor", functions.bitwise_xor, counts=False),
+    "__matmul__": functions.matmul,
+    "__rmatmul__": lambda x, other: functions.matmul(other, x),
+    "__eq__": _equality(functions.equal),
+    "__ne__": _equality(functions.not_equal),
+    "__lt__": as_operator(functions.less, counts=False),
+    "__le__": as_operator(functions.less_equal, counts=False),
+    "__gt__": as_operator(functions.greater, counts=False),
+    "__ge__": as_operator(functions.greater_equal, counts=False),
+    "__neg__": as_unary_operator(functions.negative),
+    "__pos__": as_unary_operator(lambda x: functions.multiply(x, 1)),
+    "__abs__": as_unary_operator(functions.abs),
+    "__invert__": functions.bitwise_invert,
     "__getitem__": getitem,
     "__iter__": _rows,
     "__dlpack__": to_dlpack,
     "__dlpack_device__": dlpack_device_of,
     **{function.__name__: function for function in _SAME_NAME},
     "reshape": _reshape,
-    "T": property(ops.permute_dims),
-    "mT": property(ops.matrix_transpose),
+    "T": property(functions.permute_dims),
+    "mT": property(functions.matrix_transpose),
     "at": property(_At),
     "to": to,
     "grad": property(_get_grad, _set_grad),

@@ -1,6 +1,6 @@
 """Layers and losses, with PyTorch's names. Examples are rows, so a layer is x @ weight + bias."""
 
-from ..ops.elementwise import sigmoid, tanh
+from ..eager.functions import sigmoid, tanh
 from . import init
 from .activations import (
     ELU,

@@ -5,20 +5,24 @@ from typing import Any
 
 from ..base.errors import located
 from ..core import Operand, Tensor, Variable, asarray
-from ..ops import elementwise
+from ..eager.functions import sigmoid, tanh
+from ..eager.functions import softplus as plain_softplus
+from ..eager.fusing import elementwise
 from ..ops.checks import check
 from ..ops.creation import full
-from ..ops.elementwise import erf, expm1, floating, sigmoid, tanh, where
+from ..ops.elementwise import erf, expm1, floating, where
 from .arguments import number
 from .module import Module
 
 
+@elementwise
 def relu(x: Operand) -> Tensor:
     """max(x, 0), with slope 0 at 0."""
     x = asarray(x)
     return where(x <= 0, 0, x)
 
 
+@elementwise
 def leaky_relu(x: Operand, negative_slope: Operand = 0.01) -> Tensor:
     """x where it is positive, else negative_slope * x."""
     x = floating(x)
@@ -33,12 +37,14 @@ def prelu(x: Operand, weight: Operand) -> Tensor:
     return leaky_relu(x, weight.reshape(()) if weight.size == 1 else weight)
 
 
+@elementwise
 def elu(x: Operand, alpha: Operand = 1.0) -> Tensor:
     """x where it is positive, else alpha * (exp(x) - 1)."""
     x = floating(x)
     return where(x > 0, x, alpha * expm1(x))
 
 
+@elementwise
 def hardtanh(x: Operand, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
     """x limited to [min_val, max_val], with slope 0 at both ends."""
     if isinstance(crossed := min_val > max_val, Tensor):
@@ -49,6 +55,7 @@ def hardtanh(x: Operand, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
     return where(x <= min_val, number(min_val), where(x >= max_val, number(max_val), x))
 
 
+@elementwise
 def gelu(x: Operand, approximate: str = "none") -> Tensor:
     """x times the standard normal distribution function of x, or with approximate="tanh" a cheaper likeness."""
     x = floating(x)
@@ -59,10 +66,11 @@ def gelu(x: Operand, approximate: str = "none") -> Tensor:
     return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
 
 
+@elementwise
 def softplus(x: Operand, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """log(1 + exp(beta * x)) / beta, and x itself where beta * x is above `threshold`."""
     x = floating(x)
-    return where(beta * x > threshold, x, elementwise.softplus(beta * x) / beta)
+    return where(beta * x > threshold, x, plain_softplus(beta * x) / beta)
 
 
 class Sigmoid(Module):

@@ -7,6 +7,7 @@ from ..base import dtypes
 from ..base.errors import located
 from ..core import Operand, Tensor, Variable, asarray
 from ..devices.discovery import accelerators
+from ..eager.fusing import fused
 from ..ops.elementwise import floating, where
 from ..ops.products import matmul
 from ..ops.shapes import reshape
@@ -34,15 +35,20 @@ class Linear(Module):
         self.bias = Variable(uniform((out_features,), -bound, bound, dtype=dtype, device=device)) if bias else None
 
     def forward(self, x: Operand) -> Tensor:
-        x = x.astype(self.weight.dtype) if is_sparse(x) else asarray(x, self.weight.dtype)
-        if x.shape[-1:] != self.weight.shape[:1]:
-            raise located(
-                ValueError,
-                f"{type(self).__name__}: an input of shape {x.shape} does not fit a weight of shape "
-                f"{self.weight.shape}; its last axis must hold the {self.in_features} features",
-            )
-        y = matmul(x, self.weight)
-        return y if self.bias is None else y + self.bias
+        return _linear(x, self.weight, self.bias, type(self).__name__)
+
+
+@fused
+def _linear(x: Operand, weight: Tensor, bias: Tensor | None, layer: str) -> Tensor:
+    x = x.astype(weight.dtype) if is_sparse(x) else asarray(x, weight.dtype)
+    if x.shape[-1:] != weight.shape[:1]:
+        raise located(
+            ValueError,
+            f"{layer}: an input of shape {x.shape} does not fit a weight of shape {weight.shape}; "
+            f"its last axis must hold the {len(weight)} features",
+        )
+    y = matmul(x, weight)
+    return y if bias is None else y + bias
 
 
 def maxout(x: Operand, pieces: int) -> Tensor:

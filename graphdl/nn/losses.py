@@ -10,6 +10,7 @@ from typing import Any
 from ..base import dtypes
 from ..base.errors import located
 from ..core import Operand, Tensor, asarray
+from ..eager.fusing import composite
 from ..node import broadcasts_to
 from ..ops.checks import check, check_range
 from ..ops.creation import arange, zeros
@@ -18,6 +19,7 @@ from .arguments import fraction
 from .module import as_tuple
 
 
+@composite
 def cross_entropy(
     input: Operand,
     target: Operand,
@@ -80,6 +82,7 @@ def _expected_surprise(shifted: Tensor, log_total: Tensor, shares: Operand) -> T
     return (shares * where((surprise == math.inf) & (shares == 0), 0, surprise)).sum(-1)
 
 
+@composite
 def binary_cross_entropy_with_logits(
     input: Operand,
     target: Operand,
@@ -99,6 +102,7 @@ def binary_cross_entropy_with_logits(
     return _reduced(losses if weight is None else chain(_scales(weight, logits, "weight"), losses), reduction)
 
 
+@composite
 def hinge_loss(input: Operand, target: Operand, *, margin: float = 1.0, reduction: str = "mean") -> Tensor:
     """max(0, margin - lead), where the lead says by how much the right answer wins. A lead of `margin` has a slope.
 
@@ -127,12 +131,14 @@ def perceptron_loss(input: Operand, target: Operand, *, reduction: str = "mean")
     return hinge_loss(input, target, margin=0.0, reduction=reduction)
 
 
+@composite
 def mse_loss(input: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
     """(input - target) ** 2."""
     x, y = _paired(input, target, "mse_loss")
     return _reduced((x - y) ** 2, reduction)
 
 
+@composite
 def l1_loss(input: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
     """|input - target|."""
     x, y = _paired(input, target, "l1_loss")

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..base import dtypes
 from ..base.errors import TraceError, located, out_of_range
-from ..core import Operand, Tensor, Window, apply, asarray, is_symbolic
+from ..core import Operand, Pieces, Tensor, Window, apply, asarray, is_symbolic
 from ..node import Shape, Type, primitive
 from .checks import check_range, stored_as
 from .creation import arange, ones
@@ -122,6 +122,12 @@ def getitem(x: Operand, index: Any) -> Tensor:
     picked = gather(_as_rows(moveaxis(x, axes, tuple(range(len(axes)))), len(axes)), rows)
     first = axes[0] if parsed.together else 0
     return moveaxis(picked, tuple(range(rows.ndim)), tuple(range(first, first + rows.ndim))) if first else picked
+
+
+def view_cotangent(g: Tensor, x: Tensor, index: Any) -> Pieces:
+    """What `x` gets from the cotangent of `x[index]`, for an index of integers and slices."""
+    window = _parse(x.shape, index).window
+    return Pieces(x, [(window, reshape(g, tuple(map(len, window))))])
 
 
 def _fitted(values: Tensor, shape: Shape) -> Tensor:

@@ -25,6 +25,7 @@ _SLICE = primitive(
     "slice",
     lambda x, window: Type(tuple(map(len, window)), x.dtype),
     lambda g, out, x, window: Pieces(x, [(window, g)]),
+    has_plain_rules=False,
 )
 _ASSEMBLE = primitive(
     "assemble",
@@ -37,6 +38,7 @@ _GATHER = primitive(
     "gather",
     lambda x, rows: Type(rows.shape + x.shape[1:], x.dtype),
     lambda g, out, x, rows: Pieces(x, [(reshape(rows, rows.size), reshape(g, (rows.size, *x.shape[1:])))]),
+    has_plain_rules=False,
 )
 _SCATTER = primitive(
     "scatter",

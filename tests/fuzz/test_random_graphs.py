@@ -35,7 +35,7 @@ def test_the_rounding_bounds_leave_little_of_any_op_unchecked():
 
 
 def test_only_an_infinity_passes_at_a_pole():
-    with Bounds().tracking() as bounds:
+    with Bounds().tracking() as bounds, gd.no_compile():
         expected = (gd.ones(2) / gd.zeros(2))[::-1]._value
     assert_within(np.array([np.inf, -np.inf], expected.dtype), expected, bounds.radius(expected), "1 / 0")
     for wrong in (7.0, np.nan):
@@ -45,6 +45,6 @@ def test_only_an_infinity_passes_at_a_pole():
 
 def test_the_bound_of_a_sum_covers_terms_that_cancelled_exactly():
     a, b, c = (gd.tensor([x]) for x in (1.0, -1.0, 0.01))
-    with Bounds().tracking() as bounds:
+    with Bounds().tracking() as bounds, gd.no_compile():
         expected = (a + b + c)._value
     assert_within((a + c + b).numpy(), expected, bounds.radius(expected), "another order")

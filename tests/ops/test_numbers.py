@@ -132,6 +132,7 @@ IDENTITIES_THAT_FAIL = [
 
 
 def test_rewrites_keep_nan_infinity_and_signed_zeros(run):
+    @gd.pure
     def evaluate(module, x):
         return [eval(text, {**vars(module), "x": x, "inf": INF}) for text in IDENTITIES_THAT_FAIL]
 

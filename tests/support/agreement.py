@@ -28,8 +28,7 @@ def tracked_outcome(program):
 def check(program, backends=("numpy", "llvm")):
     expected, bounds = tracked_outcome(program)
     ways = {backend: functools.partial(gd.compile, backend=backend) for backend in backends}
-    if "gd.compile" in repr(program):
-        ways["only the inner calls compiled"] = lambda step: step
+    ways["define-by-run"] = lambda step: step
     for way, wrap in ways.items():
         for i, (actual, value) in enumerate(zip(outcome(program, wrap), expected, strict=True)):
             assert_within(np.asarray(actual), np.asarray(value), bounds.radius(value), f"{way}, result {i}")

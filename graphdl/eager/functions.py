@@ -1,0 +1,79 @@
+"""The array functions as users get them: those of `ops`, fused wherever that is faster."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from .. import ops
+from ..core import Operand, Tensor
+from ..ops import *  # noqa: F403
+from .fusing import composite, elementwise, fused
+
+if not TYPE_CHECKING:  # a type checker would take this for an empty list
+    __all__ = ops.__all__
+
+_MOST_PARTS = 8  # a longer list seldom comes twice with the same shapes
+
+# NumPy is slow at these, or needs several passes.
+ceil = elementwise(ops.ceil)
+clip = elementwise(ops.clip)
+cos = elementwise(ops.cos)
+erf = elementwise(ops.erf)
+exp = elementwise(ops.exp)
+expm1 = elementwise(ops.expm1)
+log = elementwise(ops.log)
+log1p = elementwise(ops.log1p)
+log_sigmoid = elementwise(ops.log_sigmoid)
+logaddexp = elementwise(ops.logaddexp)
+sigmoid = elementwise(ops.sigmoid)
+sin = elementwise(ops.sin)
+softplus = elementwise(ops.softplus)
+tanh = elementwise(ops.tanh)
+
+log_softmax = composite(ops.log_softmax)
+logsumexp = composite(ops.logsumexp)
+max = composite(ops.max)
+min = composite(ops.min)
+softmax = composite(ops.softmax)
+std = composite(ops.std)
+var = composite(ops.var)
+
+# These spend their time on checking shapes.
+einsum = fused(ops.einsum)
+expand_dims = fused(ops.expand_dims)
+matmul = fused(ops.matmul)
+matrix_transpose = fused(ops.matrix_transpose)
+mean = fused(ops.mean)
+moveaxis = fused(ops.moveaxis)
+permute_dims = fused(ops.permute_dims)
+reshape = fused(ops.reshape)
+squeeze = fused(ops.squeeze)
+sum = fused(ops.sum)
+take_along_axis = fused(ops.take_along_axis)
+
+
+@fused
+def _concat(axis: int | None, *arrays: Operand) -> Tensor:
+    return ops.concat(arrays, axis)
+
+
+@fused
+def _stack(axis: int, *arrays: Operand) -> Tensor:
+    return ops.stack(arrays, axis)
+
+
+def concat(arrays: Sequence[Operand], /, axis: int | None = 0) -> Tensor:  # type: ignore[no-redef]
+    """Tensors joined along an existing axis; flattened first if `axis` is None."""
+    return (
+        _concat(axis, *arrays)
+        if type(arrays) in (list, tuple) and len(arrays) <= _MOST_PARTS
+        else ops.concat(arrays, axis)
+    )
+
+
+def stack(arrays: Sequence[Operand], /, axis: int = 0) -> Tensor:  # type: ignore[no-redef]
+    """Tensors of one shape joined along a new axis."""
+    return (
+        _stack(axis, *arrays)
+        if type(arrays) in (list, tuple) and len(arrays) <= _MOST_PARTS
+        else ops.stack(arrays, axis)
+    )

@@ -1,0 +1,127 @@
+"""Machine code for fused functions of large tensors, where NumPy would make many passes over memory."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..base import dtypes
+from ..core import Tensor, Trace, parameter, traced_float, value_of
+from ..devices.discovery import DEVICES, get_backend, optimized
+from ..ir.graph import Graph
+from ..node import INPUT, Type, Value, ancestors, leaf
+from .calls import Call
+
+Runner = Callable[..., tuple[Any, Any]]
+"""From arrays to the result and its pullback."""
+
+Strategy = Callable[[Call, Sequence[Tensor], tuple[bool, ...]], Runner | None]
+"""Offers native code for a call with these inputs, of which some want a cotangent."""
+
+# Below these sizes the gain would not repay the time to compile.
+_FLAT_ELEMENTS = 4096
+_SHAPED_ELEMENTS = 16384
+
+_ANY_LENGTH = 10_007
+_WORTH_KEEPING = ("matmul", "sum", "max", "min")  # the backward pass works all else out again
+_FLOAT = object()  # stands for a float setting, which the code reads at run time
+
+Program = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
+
+
+class _Code(NamedTuple):
+    forward: Program  # from the inputs, to the result and then what the backward pass keeps
+    backward: Program | None  # from the inputs, those and the result's cotangent
+    reached: list[bool]  # which inputs get a cotangent
+    reads: list[int]  # the positions of what the backward pass reads of the inputs and the forward results
+
+
+def flat_kernels(call: Call, inputs: Sequence[Tensor], wanted: tuple[bool, ...]) -> Runner | None:
+    """One kernel each way for every shape, where all inputs have the same shape or are plain scalars."""
+    largest = max(inputs, key=lambda x: x.size)
+    line_up = all(x.shape == largest.shape or not (x.ndim or want) for x, want in zip(inputs, wanted))
+    if largest.size < _FLAT_ELEMENTS or not line_up:
+        return shaped_programs(call, inputs, wanted)
+    return _runner(call, tuple(Type((_ANY_LENGTH,) if x.ndim else (), x.dtype) for x in inputs), wanted, is_flat=True)
+
+
+def shaped_programs(call: Call, inputs: Sequence[Tensor], wanted: tuple[bool, ...]) -> Runner | None:
+    """A program each way for each shape. Their machine code is shared between sizes."""
+    if max(x.size for x in inputs) < _SHAPED_ELEMENTS:
+        return None
+    return _runner(call, tuple(Type(x.shape, x.dtype) for x in inputs), wanted, is_flat=False)
+
+
+def _runner(call: Call, types: tuple[Type, ...], wanted: tuple[bool, ...], is_flat: bool) -> Runner:
+    floats = [np.array(x) for x in call.arguments if type(x) is float]
+    general = call._replace(arguments=tuple(_FLOAT if type(x) is float else x for x in call.arguments))
+    find_code = functools.partial(_code, general, repr(general.arguments), types, wanted, is_flat)
+    find_code()  # so that a function which cannot be traced says so now
+
+    def run(*arrays: Any) -> tuple[Any, Any]:
+        forward, backward, reached, reads = find_code()
+        inputs = [*[np.asarray(x, order="C") for x in arrays], *floats]
+        results = forward(inputs)
+        if backward is None:
+            return results[0], None
+        known = [*inputs, *results]
+        kept = [known[i] for i in reads]
+
+        def pullback(g: Any) -> list[Any]:
+            found = iter(backward([*kept, np.asarray(g, order="C")]))
+            return [next(found) if has_one else None for has_one in reached]
+
+        return results[0], pullback
+
+    return run
+
+
+@functools.lru_cache(maxsize=256)
+def _code(call: Call, spelling: str, types: tuple[Type, ...], wanted: tuple[bool, ...], is_flat: bool) -> _Code:
+    trace, seeds = Trace(compiling=True), []
+
+    def make_seed(result: Tensor) -> Tensor:
+        seeds.append(parameter(result))
+        return seeds[0]
+
+    with trace.active():
+        tensors = [parameter(kind) for kind in types]
+        floats = [traced_float(parameter(Type((), dtypes.float64))) for x in call.arguments if x is _FLOAT]
+        remaining = iter(floats)
+        with_floats = call._replace(arguments=tuple(next(remaining) if x is _FLOAT else x for x in call.arguments))
+        result, found = with_floats.differentiate(tensors, wanted, make_seed)
+        inputs, output = [x._value for x in tensors + floats], value_of(result)
+        cotangents = [value_of(g) for g in found or () if g is not None]
+
+    def compiled(graph: Graph) -> Program:
+        backend = get_backend(DEVICES["cpu"].compiled)
+        if not is_flat:
+            return backend.compile(optimized(graph)).run
+        kernel = backend.elementwise(optimized(graph))
+        return lambda arrays: kernel(*arrays)
+
+    if found is None or not cotangents:
+        return _Code(compiled(Graph(inputs, [output], checks=trace.checks)), None, [], [])
+    seed = seeds[0]._value
+    worth_keeping = [Value(node) for node in ancestors([output]) if node.op.name in _WORTH_KEEPING]
+    stand_ins = {value: leaf(INPUT, *value.type) for value in [output, *worth_keeping] if value.node.op is not INPUT}
+    cotangents = _reading(cotangents, stand_ins)
+    used = set(ancestors(cotangents))
+    results = [output, *(value for value in worth_keeping if value != output and stand_ins[value].node in used)]
+    known = [*inputs, *(stand_ins.get(value) for value in results)]
+    reads = [i for i, value in enumerate(known) if value and value.node in used]
+    backward = Graph([*(known[i] for i in reads), seed], cotangents)  # type: ignore[list-item]
+    forward = Graph(inputs, results, checks=trace.checks)
+    return _Code(compiled(forward), compiled(backward), [g is not None for g in found], reads)
+
+
+def _reading(values: list[Value], stand_ins: dict[Value, Value]) -> list[Value]:
+    """Copies of `values` that read the stand-ins, and do not compute what those stand for."""
+    new = dict(stand_ins)
+    for node in ancestors(values):
+        if Value(node) not in new and any(value in new for value in node.inputs):
+            new.update(zip(node.outputs, node.with_inputs([new.get(value, value) for value in node.inputs]).outputs))
+    return [new.get(value, value) for value in values]
