@@ -26,6 +26,9 @@ class LLVMBackend(Backend):
     def elementwise(self, graph: Graph) -> Callable[..., Sequence[np.ndarray]]:
         return FlatFunction(graph, self.target).__call__
 
+    def elementwise_into(self, graph: Graph) -> Callable[[tuple[np.ndarray, ...], int], tuple]:
+        return FlatFunction(graph, self.target).call_for
+
     def kernels_of(self, graph: Graph) -> tuple[Graph, list[list[Node]]]:
         plan = lower(graph)
         return plan.graph, [step.nodes for step in plan.steps if isinstance(step, Launch)]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -46,12 +48,15 @@ class FlatFunction:
         outputs = [np.empty(shape, dtype) for dtype in self._dtypes]
         arrays = (*map(np.asarray, inputs), *outputs) if self._has_numbers or not shape else (*inputs, *outputs)
         if length > self._longest_alone:
-            self._run_shared(arrays, length)
+            operator.call(*self.call_for(arrays, length))
         elif length:
             self._run_alone(arrays, length)
         return outputs
 
-    def _run_shared(self, arrays: tuple[np.ndarray, ...], length: int) -> None:
+    def call_for(self, arrays: tuple[np.ndarray, ...], length: int) -> tuple[Any, ...]:
+        """A native function and its arguments, which compute the last `arrays` from the first."""
+        if length <= self._longest_alone:
+            return self._run_alone, arrays, length
         native = runtime.runtime()
         native.start_workers()
         chunks = min(runtime.MAX_CHUNKS, int(length * self._cycles / _CYCLES_A_CHUNK))
@@ -59,7 +64,7 @@ class FlatFunction:
         strides, table = (ctypes.c_int64 * len(arrays))(), (ctypes.c_int64 * (runtime.HEADER + len(arrays)))()
         table[runtime.COMMANDS], table[runtime.STRIDES] = ctypes.addressof(commands), ctypes.addressof(strides)
         table[runtime.ARRAY_COUNT] = len(arrays)
-        native.run_once(ctypes.addressof(table), arrays)
+        return native.run_once, table, (*arrays, commands, strides)  # the last two are there only to stay alive
 
 
 def source(kernel: Kernel, target: Target) -> str:

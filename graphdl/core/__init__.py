@@ -24,11 +24,11 @@ from .recording import (
     result_slots,
     slot,
 )
-from .rollback import AllOrNothing
+from .rollback import AllOrNothing, at_once
 from .tape import ALIAS, REFUSAL, Record
 from .tensor import Operand, Tensor, awaits_gradient, is_from_variable, is_placed, is_symbolic, placed, symbolic
-from .trace import Trace, parameter
-from .variable import Variable, differentiating
+from .trace import Trace, parameter, rows_to_pass
+from .variable import Variable, Write, differentiating
 
 __all__ = [
     "ALIAS",
@@ -45,11 +45,13 @@ __all__ = [
     "Trace",
     "Variable",
     "Window",
+    "Write",
     "apply",
     "as_number",
     "as_operator",
     "as_unary_operator",
     "asarray",
+    "at_once",
     "awaits_gradient",
     "beside",
     "carries_gradient",
@@ -78,6 +80,7 @@ __all__ = [
     "record",
     "result_of",
     "result_slots",
+    "rows_to_pass",
     "set_grad",
     "shortcut_result",
     "slot",

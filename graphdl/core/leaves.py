@@ -12,6 +12,7 @@ from .context import modes
 from .dispatch import apply, asarray
 from .flags import GRAD, PLACED, SYMBOLIC
 from .lifting import value_of
+from .pieces import Pieces
 from .placement import copy_from_library, refuse_sharing, to
 from .tensor import Operand, Tensor, awaits_gradient, is_from_variable, is_symbolic, symbolic
 
@@ -81,7 +82,7 @@ def set_grad(x: Tensor, gradient: Any) -> None:
     if modes.trace:
         modes.trace.set_grad(x, gradient)
         return
-    changed = (gradient is None) != (x._grad is None)
+    changed = type(gradient) is not type(x._grad) or type(gradient) is Pieces  # programs count the rows
     x._grad = gradient
     if changed:
         clock.tick()

@@ -28,10 +28,18 @@ class Pieces:
         self.parts = parts
         self.size = sum(values.size for _, values in parts)
 
+    @property
+    def is_in_rows(self) -> bool:
+        return all(isinstance(place, Tensor) for place, _ in self.parts)
+
     def map(self, function: Callable[[Tensor], Tensor]) -> Pieces:
         """The same parts, with `function` applied to every tensor in them."""
         places = [function(place) if isinstance(place, Tensor) else place for place, _ in self.parts]
         return Pieces(self, [(place, function(values)) for place, (_, values) in zip(places, self.parts)])
+
+    def copy(self) -> Pieces:
+        """The same parts in a list of its own, since adding to a cotangent extends its list."""
+        return Pieces(self, list(self.parts))
 
     def detach(self) -> Pieces:
         return self.map(Tensor.detach)

@@ -1,13 +1,29 @@
 """Eager changes to several things at once, which an error or Ctrl-C takes back together."""
 
+import operator
+from collections import deque
 from collections.abc import Iterable
+from itertools import starmap
 from typing import Any, Self
 
 from ..base.interrupts import uninterrupted
+from ..devices.discovery import accelerators
 from ..state import Watched, clock, namespace_of
 from .context import modes
+from .pieces import Pieces
 from .tensor import Tensor
-from .variable import Variable
+from .variable import Variable, Write
+
+
+def at_once(writes: list[Write]) -> None:
+    """Make all these changes, with `clock.lock` held. No Python runs between them, so Ctrl-C cannot come between."""
+    if not modes.trace:
+        writes.append((setattr, clock, "epoch", clock.epoch + 1))
+    if accelerators:
+        with uninterrupted():  # their arrays may well run Python
+            deque(starmap(operator.call, writes), 0)
+    else:
+        deque(starmap(operator.call, writes), 0)
 
 
 class AllOrNothing:
@@ -25,7 +41,7 @@ class AllOrNothing:
         if modes.trace:
             gradients = attributes = ()
         self._values: list[tuple[Variable, Any, bool]] = []
-        self._gradients = [(x, x._grad) for x in gradients]
+        self._gradients = [(x, x._grad.copy() if type(x._grad) is Pieces else x._grad) for x in gradients]
         self._attributes = [(namespace_of(x), namespace_of(x).copy()) for x in attributes]
         self.include(variables)
 
@@ -33,6 +49,10 @@ class AllOrNothing:
         """Also put these back. Call it before they change."""
         if not modes.trace:
             self._values += [(w, _kept(w), w.trainable) for w in variables]
+
+    def settling(self) -> list[Write]:
+        """The writes after which nothing is put back any more."""
+        return [(kept.clear,) for kept in (self._values, self._gradients, self._attributes)]
 
     def __enter__(self) -> Self:
         return self

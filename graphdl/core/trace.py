@@ -7,22 +7,38 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+from ..base import dtypes
 from ..base.errors import TraceError, located
 from ..base.source import user_line
 from ..devices.claims import claim
-from ..node import INPUT, VARIABLE, Node, Value, leaf, serials
+from ..node import INPUT, VARIABLE, Node, Type, Value, leaf, serials
 from .context import modes, using
 from .flags import GRAD, STATEFUL, SYMBOLIC
+from .pieces import Pieces
 from .tensor import Tensor, symbolic
 from .variable import Variable
 
 MAX_NODES = 50_000
 """The most ops that one trace may hold."""
 
+_FEWEST_ROWS = 64
+
 
 def parameter(like: Any, requires_grad: bool = False) -> Tensor:
     """A new input of a traced function, with the shape and dtype of `like`."""
     return symbolic(leaf(INPUT, like.shape, like.dtype), requires_grad)
+
+
+def rows_to_pass(x: Tensor) -> int | None:
+    """How many rows of the gradient that waits on `x` a program takes in, unless it takes the gradient whole.
+
+    The number is rounded up, so that batches of many sizes share a few programs.
+    """
+    if type(x._grad) is not Pieces or type(x) is not Variable or not x.sparse or not x._grad.is_in_rows:
+        return None
+    mentions = sum(len(values) for _, values in x._grad.parts)
+    rows = max(_FEWEST_ROWS, 1 << (mentions - 1).bit_length())
+    return rows if rows < len(x) else None
 
 
 class Trace:
@@ -38,7 +54,7 @@ class Trace:
         self.checks: list[Value] = []
         self.initial: dict[Variable, Tensor] = {}  # each Variable as the call finds it
         self.assigned: dict[Variable, Value] = {}  # and as the call has left it so far
-        self.initial_grads: dict[Tensor, Tensor | None] = {}  # the same for `.grad`
+        self.initial_grads: dict[Tensor, Tensor | Pieces | None] = {}  # the same for `.grad`
         self.grads: dict[Tensor, Any] = {}
         self.unrepeatable: tuple[str, str] | None = None  # why the graph is good for one call only, and the line
 
@@ -82,7 +98,12 @@ class Trace:
     def get_grad(self, x: Tensor) -> Any:
         if x not in self.grads:
             pending = self.parent.get_grad(x) if self.parent else x._grad
-            self.grads[x] = self.initial_grads[x] = None if pending is None else parameter(x)
+            if not self.parent and (rows := rows_to_pass(x)):
+                part = parameter(Type((rows,), dtypes.int64)), parameter(Type((rows, *x.shape[1:]), x.dtype))
+                self.initial_grads[x], self.grads[x] = Pieces(x, [part]), Pieces(x, [part])
+                self.grads[x].size = 0  # code that only adds to it must not depend on its size
+            else:
+                self.grads[x] = self.initial_grads[x] = None if pending is None else parameter(x)
         return self.grads[x]
 
     def set_grad(self, x: Tensor, gradient: Any) -> None:

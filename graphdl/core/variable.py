@@ -18,6 +18,7 @@ from ..devices.discovery import accelerators, check_device
 from ..node import Op
 from ..state import clock
 from .context import modes, using
+from .dispatch import apply
 from .flags import GRAD, PLACED, STATEFUL, SYMBOLIC
 from .leaves import conform
 from .lifting import value_of
@@ -25,6 +26,11 @@ from .pieces import Pieces
 from .recording import record
 from .tape import ALIAS
 from .tensor import COMPUTE_OR_RETURN, Operand, Tensor, awaits_gradient, is_placed, placed, unreadable
+
+Write = tuple[Any, ...]
+"""A change that is ready to be made: a function that runs no Python and cannot fail, and then its arguments."""
+
+_NOTHING = bytes(8)
 
 
 def _refuse_cut(g: Tensor, out: Tensor, assigned: Tensor, current: Tensor) -> NoReturn:
@@ -73,7 +79,8 @@ class Variable(Tensor):
         sparse: bool = False,
         device: str | None = None,
     ) -> None:
-        data = dtypes.to_array(value._data("a new Variable") if isinstance(value, Tensor) else value, dtype)
+        given = value._data("a new Variable") if isinstance(value, Tensor) else value
+        data = aligned_copy(dtypes.to_array(given, dtype, copy=None), None)
         if trainable and data.dtype.kind != "f":
             raise located(TypeError, f"a trainable Variable holds floats, not {data.dtype}; pass trainable=False")
         names_a_device = device is not None and type(device) is not Presumed
@@ -82,7 +89,8 @@ class Variable(Tensor):
         check_device(device)
         flags = STATEFUL | (GRAD if trainable else 0) | (PLACED if is_tied else 0)
         super().__init__(moved(data, device) if is_tied else data, flags)
-        self._shared = True  # whether anything else may hold the buffer, so that it cannot be written in place
+        # Whether anything else may hold the buffer, so that it cannot be written in place.
+        self._shared = self._value is not data
         self._sparse, self.frozen = bool(sparse), False
         self._assigned: Tensor | None = None
         if isinstance(value, Tensor):
@@ -119,10 +127,8 @@ class Variable(Tensor):
         new = conform(value, self, "assign")
         if modes.trace:
             modes.trace.assign(self, value_of(new))
-        elif new._flags & SYMBOLIC:
-            raise located(TraceError, "assign needs data; to update from a placeholder use Graph(updates={w: value})")
         else:
-            self.store(new._value)
+            self.store(_data_of(new))
         self._note_assignment(new)
         return self
 
@@ -176,13 +182,57 @@ class Variable(Tensor):
             self._value, self._shared = moved(self._value, device), True
         old = self._value
         fits = old.strides == (row_length * old.itemsize, old.itemsize) if row_length else old.flags.c_contiguous
+        if writable and device == "cpu" and old.size >= 1024:
+            fits = fits and old.ctypes.data % 64 == 0  # an eager step leaves it wherever NumPy found room
         if not fits or (self._shared and (writable or old.size == 1)):
             self._value, self._shared = aligned_copy(old, row_length) if device == "cpu" else old.copy(), False
             clock.epoch += 1
         return self._value
 
+    def own_buffer(self) -> np.ndarray:
+        """With `clock.lock` held: the storage, in whatever layout it has, which nothing else holds."""
+        return self.buffer(True, device=device_of(self._value)) if self._shared else self._value
+
+    def rewriting(self, writes: list[Write]) -> tuple[np.ndarray, np.ndarray]:
+        """With `clock.lock` held, on the CPU: the value, and where a later one of `writes` must put the next.
+
+        Both are in C order. They are one array unless something else may hold it.
+        """
+        old = self._value
+        if not self._shared and old.flags.c_contiguous:
+            return old, old
+        new = np.empty(old.shape, old.dtype)
+        writes += (setattr, self, "_shared", False), (setattr, self, "_value", new)
+        return np.asarray(old, order="C"), new
+
+    def assigning(self, value: Operand) -> list[Write]:
+        """What `assign` would do with a value that carries no gradient, for `at_once`."""
+        new = conform(value, self, "assign")
+        if modes.trace:
+            return [(self.assign, new)]
+        array = moved(_data_of(new), device_of(self._value))
+        return [(setattr, self, "_value", array), (setattr, self, "_shared", True), (setattr, self, "_assigned", None)]
+
+    def look_up(self, gather: Op, rows: Tensor) -> Tensor:
+        """`gather` of this Variable. Neither the result nor the tape holds its buffer, which so stays writable."""
+        if modes.trace or self._assigned is not None or not self._flags & PLACED:
+            return apply(gather, self, rows)
+        if not rows.ndim:  # NumPy would give a view
+            return self.look_up(gather, rows.reshape(1)).reshape(self.shape[1:])
+        with clock.lock:
+            table = Tensor(self._value, self._flags, self)
+            found = apply(gather, table, rows)
+        if device_of(table._value) == "cpu":  # the gradient rule needs only the shape, and a Graph only the origin
+            table._value = np.ndarray(self.shape, self.dtype, _NOTHING, 0, (0,) * self.ndim)
+        return found
+
     def _read(self) -> Tensor:
-        current = modes.trace.read(self) if modes.trace else self._current()
+        if modes.trace:
+            current = modes.trace.read(self)
+        elif self._shared and not accelerators:  # nobody writes to it, and no other thread runs between these lines
+            current = Tensor(self._value, self._flags, self)
+        else:
+            current = self._current()
         if self._assigned is None:
             return current
         return record(_AFTER_ASSIGNMENT, [self._assigned, current], {}, [current._value])[0]
@@ -213,6 +263,12 @@ class Variable(Tensor):
     __itruediv__, __ifloordiv__ = _in_place(operator.truediv), _in_place(operator.floordiv)
     __imod__, __ipow__, __imatmul__ = _in_place(operator.mod), _in_place(operator.pow), _in_place(operator.matmul)
     __iand__, __ior__, __ixor__ = _in_place(operator.and_), _in_place(operator.or_), _in_place(operator.xor)
+
+
+def _data_of(new: Tensor) -> np.ndarray:
+    if new._flags & SYMBOLIC:
+        raise located(TraceError, "assign needs data; to update from a placeholder use Graph(updates={w: value})")
+    return new._value
 
 
 def _home_of(value: Operand) -> str:

@@ -101,6 +101,14 @@ class Backend(ABC):
         """
         raise located(NotImplementedError, "this backend has no flat kernels; use backend='llvm'")
 
+    def elementwise_into(self, graph: Graph) -> Callable[[tuple[np.ndarray, ...], int], tuple]:
+        """Like `elementwise`, but into given arrays, which may be among the inputs, and not yet.
+
+        The function takes the inputs and outputs, all arrays, and their length. It gives a function that runs no
+        Python, followed by the arguments with which that does the work.
+        """
+        raise located(NotImplementedError, "this backend has no flat kernels; use backend='llvm'")
+
     def profile(self, graph: Graph, inputs: list[np.ndarray], seconds: float) -> Profile:
         """Time each kernel of an optimised graph, for about `seconds` in all. No Variable changes."""
         raise located(NotImplementedError, "this backend has no kernels to time; compile with backend='llvm'")

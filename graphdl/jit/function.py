@@ -54,6 +54,8 @@ class Compiled:
         while variant := variant or self._variant(key):
             if variant.assigns and call.tracked and modes.differentiating is not None:
                 break  # only the ops themselves can tell whether an assignment cuts the gradient that is being taken
+            if variant.is_slower_than_eager and variant.is_reusable:
+                break
             self._build(variant)
             try:
                 return variant.run(call)

@@ -10,21 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from ..autodiff.tensors import outside_gradient
 from ..base import tree
-from ..base.errors import GradientError, TraceError, located
+from ..base.errors import TraceError, located
 from ..core import (
     Tensor,
     Trace,
     Variable,
     asarray,
-    is_leaf,
     is_placed,
-    is_symbolic,
     modes,
-    placed,
     program_result,
-    set_grad,
     value_of,
 )
 from ..core.tensor import escaped
@@ -35,20 +30,22 @@ from ..devices.interface import Program
 from ..guards.guard import Guard, first_failure
 from ..guards.watch import Abandoned, Doubt, Watch
 from ..ir.graph import Graph
-from ..ops.cotangents import dense
+from ..node import VARIABLE
 from ..state import clock
 from ..transforms.subgraph import Subgraph
 from .arguments import Arguments, Key, StandIns, unchanged_containers
+from .pending import PendingGradients
 
 _AFTER_UPDATE = (
     "this result comes from a compiled call that updated weights, so it has no gradient any more; "
     "call backward() inside that function, or .detach() the result"
 )
 _AFTER_SCAN = "the results of step.scan have no gradient; gd.scan is the differentiable loop"
+_LARGE = 2**20  # elements
 
 
 class Outdated(Exception):
-    """Another thread has set or cleared a `.grad` since the variant was chosen."""
+    """Another thread has changed a `.grad` since the variant was chosen."""
 
 
 class Uncompilable(Exception):
@@ -80,14 +77,15 @@ class Variant:
                     watch, partial(function, *values[:positional], **dict(zip(names, values[positional:])))
                 )
             results = self._split_result(result)
-            pending, left = self._find_gradients(trace, stand_ins.parameters)
-            outputs = [value_of(x) for x in results + left]
+            self._pending = pending = PendingGradients(trace, stand_ins.parameters)
+            outputs = [value_of(x) for x in results + pending.outputs]
         # With either of these, the graph is good for this call only.
         self.unguarded, self.changed = watch.unguarded, watch.changed()
         if trace.unrepeatable and not self.changed:
             self.changed = Doubt(*trace.unrepeatable, "do that outside")
 
-        parameters = stand_ins.parameters + pending
+        pending.settle([*outputs, *trace.assigned.values(), *trace.checks])
+        parameters = stand_ins.parameters + pending.inputs
         graph = Graph([x._value for x in parameters], outputs, trace.assigned, trace.checks)
         if graph.nodes and graph.nodes[0].serial < trace.floor:
             raise escaped(graph.nodes[0].source)
@@ -101,7 +99,7 @@ class Variant:
         reached = tuple({*used, *watch.variables})
         self.guards = watch.guards(
             [
-                *self._presence,
+                *pending.guards,
                 Guard("which weights are frozen or sparse", partial(_settings, reached), operator.eq),
                 Guard("the device of a Variable", partial(_have_left, used, self.device)),
             ]
@@ -112,7 +110,9 @@ class Variant:
         self._subgraph = None
         if any(self._carries) and not any(w.trainable for w in trace.assigned):
             self._subgraph = Subgraph([*parameters, *trace.initial.values()], results, trace.floor, True, self.backend)
-        self._uses_tape = self._subgraph or self._grads_read or self._grads_written
+        # The tape would hold the whole table, which its next update would then have to copy. Eager lookups do not.
+        self.is_slower_than_eager = bool(self._subgraph) and _only_looks_up_a_large_table(self.graph)
+        self._uses_tape = bool(self._subgraph or pending)
         self._may_cut_a_gradient = self.assigns and any(x.requires_grad for x in parameters)
 
     def build(self) -> None:
@@ -139,31 +139,9 @@ class Variant:
                 )
         return [asarray(x) for i, x in enumerate(leaves) if i not in self._plain]
 
-    def _find_gradients(self, trace: Trace, parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """The `.grad`s that the call takes in and leaves. A holder is a tensor, or the position of an argument."""
-        positions = {x: i for i, x in enumerate(parameters) if x.requires_grad}
-        self._grads_read: list[Tensor | int] = []
-        self._grads_written: list[tuple[Tensor | int, bool]] = []
-        self._presence: list[Guard] = []
-        pending, left = [], []
-        for x, before in trace.initial_grads.items():
-            if is_symbolic(x) and x not in positions:
-                continue
-            holder, after = positions.get(x, x), trace.grads[x]
-            if x not in positions:
-                self._presence.append(Guard("the presence of a .grad", lambda x=x: x._grad is None))  # type: ignore[misc]
-                self._presence[-1].expected = before is None
-            if before is not None:
-                self._grads_read.append(holder)
-                pending.append(before)
-            if after is not before or x in positions:
-                self._grads_written.append((holder, after is not None))
-                left += [] if after is None else [dense(after)]
-        return pending, left
-
     @property
     def loops_natively(self) -> bool:
-        return self.is_reusable and not (self._grads_read or self._grads_written)
+        return self.is_reusable and not self._pending
 
     def check_devices(self, call: Arguments) -> None:
         """The key does not tell a tensor on the CPU from an array, which may travel."""
@@ -183,26 +161,15 @@ class Variant:
 
     def _run_on_tape(self, program: Program, call: Arguments) -> Any:
         tracked = {position: x for x, position in call.tracked.items()}
-
-        def holder_of(holder: Tensor | int) -> Tensor:
-            x = tracked[holder] if isinstance(holder, int) else holder
-            if not is_leaf(x):
-                raise outside_gradient()
-            return x
-
-        written = [(holder_of(holder), is_set) for holder, is_set in self._grads_written]
-        if len({x for x, _ in written}) < len(written):
-            raise located(GradientError, "backward() reaches one leaf both as an argument and by name; use one of them")
-        with clock.lock if self._variables or self._presence else nullcontext():
-            if self.is_reusable and first_failure(self._presence):
+        holders = self._pending.holders(tracked)
+        with clock.lock if self._variables or self._pending.guards else nullcontext():
+            if self.is_reusable and first_failure(self._pending.guards):
                 raise Outdated
-            pending = [for_program(dense(holder_of(x)._grad)._value, self.device) for x in self._grads_read]
-            arrays = call.arrays + pending
+            arrays = call.arrays + [for_program(x._value, self.device) for x in self._pending.collect(tracked)]
             saved = [w._read() for w in self._variables] if self._subgraph else []
             outputs = program.run(arrays)
-            results, left = outputs[: len(self._carries)], iter(outputs[len(self._carries) :])
-            for x, is_set in written:
-                set_grad(x, placed(next(left)) if is_set else None)
+            results = outputs[: len(self._carries)]
+            self._pending.hand_out(holders, outputs[len(self._carries) :])
         if not self._subgraph:
             return self.result(results)
         # The backward pass reads the arguments again, by when the caller may have edited an array.
@@ -236,6 +203,14 @@ def _watched(watch: Watch, call: Callable[[], Any]) -> Any:
             Doubt("went on after a question that tracing cannot answer", source, f"mend this: {problem}")
         )
     return result
+
+
+def _only_looks_up_a_large_table(graph: Graph) -> bool:
+    """Whether there is a large sparse Variable of which `graph` reads nothing but rows."""
+    tables = {
+        node for node in graph.nodes if node.op is VARIABLE and (w := node.attrs["variable"]).sparse and w.size > _LARGE
+    }
+    return bool(tables - {value.node for node in graph.nodes if node.op.name != "gather" for value in node.inputs})
 
 
 def _settings(variables: Sequence[Variable]) -> list[tuple[bool, bool]]:

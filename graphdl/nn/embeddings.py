@@ -19,7 +19,7 @@ _MODES = ("sum", "mean", "max")
 
 def embedding(input: Operand, weight: Operand, padding_idx: int | None = None) -> Tensor:
     """The rows of `weight` that `input` names. The row `padding_idx` gets no gradient."""
-    weight = asarray(weight)
+    weight = _table(weight)
     if weight.ndim != 2:
         raise located(ValueError, f"embedding: the weight must be a table with two axes, not of shape {weight.shape}")
     indices = check_range(input, len(weight), what="embedding index")
@@ -43,7 +43,7 @@ def embedding_bag(
 
     A bag is a row of a 2-d `input`, or the stretch of a 1-d `input` from one of the `offsets` to the next.
     """
-    indices, weight = asarray(input), asarray(weight)
+    indices, weight = asarray(input), _table(weight)
     _check_mode(mode)
     if indices.ndim != (2 if offsets is None else 1):
         raise located(ValueError, f"embedding_bag: pass 2-d indices, or 1-d ones with offsets, not {indices.shape}")
@@ -96,6 +96,11 @@ class _StretchBags:
             wins = (self.bag[:-reach] == self.bag[reach:])[:, None] & ((earlier >= later) | isnan(earlier))
             vectors = concat([vectors[:reach], where(wins, earlier, later)])
         return gather(vectors, maximum(self.ends - 1, 0))
+
+
+def _table(weight: Operand) -> Tensor:
+    """A Variable is not read as a whole, after which its next update would have to copy it."""
+    return weight if type(weight) is Variable else asarray(weight)
 
 
 def _padding_row(padding_idx: int, rows: int) -> int:

@@ -14,7 +14,7 @@ Cotangent = Tensor | Pieces
 
 def as_rows(pieces: Pieces) -> tuple[Tensor, Tensor] | None:
     """(indices, values) if every part is a set of rows. Indices may repeat."""
-    if not all(isinstance(place, Tensor) for place, _ in pieces.parts):
+    if not pieces.is_in_rows:
         return None
     return concat([place for place, _ in pieces.parts]), concat([values for _, values in pieces.parts])
 

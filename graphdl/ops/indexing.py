@@ -7,13 +7,14 @@ import numpy as np
 
 from ..base import dtypes
 from ..base.errors import TraceError, located, out_of_range
-from ..core import Operand, Pieces, Tensor, Window, apply, asarray, is_symbolic
+from ..core import Operand, Pieces, Tensor, Variable, Window, apply, asarray, is_symbolic
 from ..node import Shape, Type, primitive
 from .checks import check_range, stored_as
 from .creation import arange, ones
 from .elementwise import where
 from .joining import flip
 from .shapes import broadcast_to, moveaxis, normalize_axes, reshape
+from .tables import rows_in_use
 from .windows import assemble, gather, scatter, take_window, whole
 
 
@@ -113,6 +114,10 @@ def _as_rows(x: Tensor, leading: int) -> Tensor:
 
 def getitem(x: Operand, index: Any) -> Tensor:
     """x[index]."""
+    if type(x) is Variable:
+        x, index = rows_in_use(x, index)
+        if index is ...:
+            return asarray(x)
     x = asarray(x)
     parsed = _parse(x.shape, index)
     x = reshape(take_window(x, parsed.window), parsed.shape)
@@ -158,12 +163,13 @@ def update_at(x: Operand, index: Any, values: Operand, add: bool) -> Tensor:
 
 def take(x: Operand, indices: Operand, /, axis: int | None = None) -> Tensor:
     """The entries at `indices` along one axis; of the flattened tensor if `axis` is None."""
-    x = reshape(x, -1) if axis is None else asarray(x)
+    x = x if type(x) is Variable else asarray(x)
+    x = reshape(x, -1) if axis is None and x.ndim != 1 else x
     (axis,) = normalize_axes(axis or 0, x.ndim, "take")
     indices = _entry(indices)
     if isinstance(indices, Tensor) and indices.dtype.kind == "b":
         indices = asarray(indices, dtypes.int64)
-    return x[(slice(None),) * axis + (indices,)]
+    return x[(slice(None),) * axis + (indices,) if axis else indices]
 
 
 def take_along_axis(x: Operand, indices: Operand, /, axis: int | None = -1) -> Tensor:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from ..base import dtypes
-from ..core import Pieces, Tensor, Window, apply
+from ..core import Pieces, Tensor, Variable, Window, apply
 from ..node import Shape, Type, primitive
 from .creation import arange, zeros, zeros_like
 from .elementwise import where
@@ -78,7 +78,7 @@ def _may_overlap(windows: Sequence[Window]) -> bool:
 
 def gather(x: Tensor, rows: Tensor) -> Tensor:
     """x[rows], for int64 `rows` that are known to be in range."""
-    return apply(_GATHER, x, rows)
+    return x.look_up(_GATHER, rows) if type(x) is Variable else apply(_GATHER, x, rows)
 
 
 def scatter(x: Tensor, rows: Tensor, values: Tensor, add: bool) -> Tensor:

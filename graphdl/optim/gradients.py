@@ -8,18 +8,21 @@ import numpy as np
 
 from ..base import dtypes
 from ..base.errors import located
-from ..core import AllOrNothing, Operand, Pieces, Tensor, Variable, asarray, get_grad, set_grad
+from ..core import AllOrNothing, Operand, Pieces, Tensor, Variable, asarray, get_grad, modes, placed, set_grad
 from ..nn.module import as_tuple
 from ..ops.cotangents import as_rows, dense
 from ..ops.creation import arange, zeros
 from ..ops.elementwise import clip, minimum, sqrt
+from ..ops.indexing import argsort, searchsorted
 from ..ops.joining import stack
 from ..ops.windows import gather, scatter
 from .scalars import check_not_negative
 
+_ROWS_WORTH_A_MENTION = 512  # clearing a word for so many rows of the table takes as long as sorting one mention
+
 
 class Gradient(NamedTuple):
-    """The gradient of a tensor. In rows, each row's sum stands at its last mention, and its other mentions are 0."""
+    """The gradient of a tensor. A row that is named twice has its sum at its last mention, and 0 at the others."""
 
     values: Tensor
     rows: Tensor | None = None
@@ -31,12 +34,47 @@ def pending(w: Tensor) -> Gradient | None:
     gradient = get_grad(w)
     if gradient is None:
         return None
-    by_row = as_rows(gradient) if isinstance(gradient, Pieces) and isinstance(w, Variable) and w.sparse else None
+    if type(gradient) is not Pieces:
+        return Gradient(gradient)
+    by_row = as_rows(gradient) if isinstance(w, Variable) and w.sparse else None
     if by_row is None:
         return Gradient(dense(gradient))
     rows, values = by_row
-    last_mention = gather(scatter(zeros(len(w), dtypes.int64), rows, arange(len(rows)), add=False), rows)
+    if not modes.trace and w.device == "cpu":
+        return _each_row_once(rows.numpy(), values._value)
+    last_mention = _last_mentions(rows, len(w))
     return Gradient(scatter(zeros(values.shape, values.dtype), last_mention, values, add=True), rows, last_mention)
+
+
+def _last_mentions(rows: Tensor, height: int) -> Tensor:
+    if height <= _ROWS_WORTH_A_MENTION * (len(rows) + 256) or not len(rows):
+        return gather(scatter(zeros(height, dtypes.int64), rows, arange(len(rows)), add=False), rows)
+    order = argsort(rows)
+    return gather(order, searchsorted(gather(rows, order), rows, side="right") - 1)
+
+
+def _each_row_once(rows: np.ndarray, values: np.ndarray) -> Gradient:
+    """Eager code is free to give a result whose shape depends on the data."""
+    distinct, first, which, counts = np.unique(rows, return_index=True, return_inverse=True, return_counts=True)
+    sums = values.take(first, 0)
+    if len(distinct) < len(rows):
+        repeated = counts > 1
+        mentions = np.flatnonzero(repeated[which])
+        mentions = mentions[np.argsort(which[mentions], stable=True)]
+        starts = np.cumsum(counts[repeated]) - counts[repeated]
+        with np.errstate(all="ignore"):
+            sums[repeated] = np.add.reduceat(values[mentions], starts, 0, dtypes.float64)
+    return Gradient(placed(sums), placed(distinct))
+
+
+def used_rows(w: Variable) -> tuple[np.ndarray, np.ndarray]:
+    """Of the gradient that waits on `w`, eagerly and on the CPU: the rows that are not all zero, and their indices."""
+    gradient = pending(w)
+    assert gradient
+    values = gradient.values._value
+    used = np.flatnonzero((values != 0).any(tuple(range(1, values.ndim))))
+    rows = used if gradient.rows is None else gradient.rows._value[used]
+    return values if len(used) == len(values) else values[used], rows
 
 
 def _all_pending(parameters: Any) -> list[tuple[Tensor, Gradient]]:

@@ -5,22 +5,25 @@ All state hangs in tuples and `Watched` objects, so a compiled call costs the sa
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ..base.errors import located
-from ..core import AllOrNothing, Tensor, Variable, asarray, modes, no_grad, set_grad
+from ..core import AllOrNothing, Tensor, Variable, Write, asarray, at_once, conform, get_grad, modes, no_grad, set_grad
+from ..devices.arrays import moved
 from ..devices.discovery import accelerators
 from ..nn.module import Parts, as_tuple, is_parameter
 from ..ops.checks import check
 from ..ops.elementwise import where
 from ..ops.windows import gather, scatter
-from ..state import Watched, namespace_of
+from ..state import Watched, clock, namespace_of
 from .gradients import Gradient, pending
+from .native import native_rule
 from .scalars import Scalar, advance, check_not_negative, number, scalar
 
 schedules: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -189,34 +192,57 @@ class Optimizer(Watched):
 
         Frozen parameters are passed over. If the step fails or is interrupted, nothing has changed.
         """
+        if closure is None:
+            self._update_all([])
+            return None
         with AllOrNothing(gradients=(w for group in self.param_groups for w in group.params)) as undo:
-            loss = closure() if closure else None
-            with no_grad():
-                for group in self.param_groups:
-                    lr = group.lr
-                    for w, state in zip(group.params, group.state):
-                        if (gradient := pending(w)) is not None and not w.frozen:
-                            undo.include([w, *namespace_of(state).values()])
-                            self._step_one(w, gradient, namespace_of(state), lr, group)
-                        set_grad(w, None)
+            loss = closure()
+            self._update_all(undo.settling())
         return loss
 
-    def _step_one(self, w: Variable, gradient: Gradient, kept: dict[str, Variable], lr: Scalar, group: Any) -> None:
-        g, rows, last_mention = gradient
+    def _update_all(self, writes: list[Write]) -> None:
+        """Work out all that changes, and then change it at once."""
+        tracing = modes.trace
+        may_be_native = modes.compiles and not tracing and modes.differentiating is None
+        with clock.lock:
+            for group in self.param_groups:
+                native = native_rule(self.update, group) if may_be_native else None
+                rate = group.rate.buffer(False) if native else None
+                for w, state in zip(group.params, group.state):
+                    if (get_grad(w) if tracing else w._grad) is None:
+                        continue
+                    kept = namespace_of(state)
+                    if accelerators:
+                        _bring_state_to(w.device, kept)
+                    if w.frozen:
+                        pass
+                    elif native and (not accelerators or w.device == "cpu") and (not w._sparse or w.ndim):
+                        native.step(w, kept, rate, writes)  # type: ignore[arg-type]
+                    else:
+                        writes += self._step_by_ops(w, kept, group)
+                    writes.append((set_grad, w, None) if tracing else (setattr, w, "_grad", None))
+            at_once(writes)
+
+    @no_grad()
+    def _step_by_ops(self, w: Variable, kept: dict[str, Variable], group: Any) -> list[Write]:
+        g, rows, last_mention = cast(Gradient, pending(w))
         slots = {name: x for name, x in kept.items() if name != "step"}
-        for x in slots.values() if accelerators else ():
-            x.move_to(w.device)
-        variables = [w, *slots.values()]
-        old = [x.detach() if rows is None else gather(x.detach(), rows) for x in variables]
+        variables, writes, count = [w, *slots.values()], [], None
+        old = [(x if rows is None else gather(x, rows)).detach() for x in variables]
         if last_mention is not None:
             g = gather(g, last_mention)  # every mention of a row then writes the same values
-        state = SimpleNamespace(**dict(zip(slots, old[1:])), step=advance(kept["step"]) if "step" in kept else None)
-        new = [self.update(old[0], g, state, lr, group), *(getattr(state, name) for name in slots)]
+        if "step" in kept and modes.trace:
+            count = advance(kept["step"])
+        elif "step" in kept:
+            writes += kept["step"].assigning(count := kept["step"].item() + 1)
+        state = SimpleNamespace(**dict(zip(slots, old[1:])), step=count)
+        new = [self.update(old[0], g, state, group.lr, group), *(getattr(state, name) for name in slots)]
         used = (g != 0).any(tuple(range(1, g.ndim)), keepdims=True) if w.sparse else None
         for variable, before, after in zip(variables, old, new):
             if used is not None:
                 after = asarray(where(used, after, before), w.dtype)
-            variable.assign(after if rows is None else scatter(variable.detach(), rows, after, add=False))
+            writes += variable.assigning(after) if rows is None else _assigning_rows(variable, rows, after, before)
+        return writes
 
     def zero_grad(self) -> None:
         """Drop the gradients without using them. After `step` there are none to drop."""
@@ -229,6 +255,19 @@ class Optimizer(Watched):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self.param_groups))})"
+
+
+def _bring_state_to(device: str, kept: dict[str, Variable]) -> None:
+    for name, x in kept.items():
+        if name != "step":
+            x.move_to(device)
+
+
+def _assigning_rows(table: Variable, rows: Tensor, values: Tensor, like: Tensor) -> list[Write]:
+    if modes.trace:
+        return table.assigning(scatter(table.detach(), rows, values, add=False))
+    values = conform(values, like, "assign")
+    return [(operator.setitem, table.own_buffer(), *(moved(x._value, table.device) for x in (rows, values)))]
 
 
 def _ordered(params: Any) -> tuple[Any, ...]:

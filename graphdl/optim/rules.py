@@ -6,8 +6,9 @@ from ..base.errors import located
 from ..core import AllOrNothing, Operand, Tensor, Variable, asarray, no_grad
 from ..nn.module import as_tuple
 from ..ops.elementwise import clip, maximum, sqrt
+from .native import self_contained
 from .optimizer import Optimizer
-from .scalars import Scalar, check_not_negative, choose, number, root
+from .scalars import Scalar, check_not_negative, choose, is_set, number, root
 
 _FLAGS = ("amsgrad", "centered", "maximize", "nesterov")
 _FRACTIONS = ("alpha", "dampening", "rho")
@@ -37,7 +38,7 @@ def _signed(g: Tensor, group: Any) -> Tensor:
 
 def _with_decay(w: Tensor, g: Tensor, group: Any) -> Tensor:
     """The gradient of the loss plus weight_decay / 2 * w**2."""
-    return _signed(g, group) + group.weight_decay * w if group.weight_decay else _signed(g, group)
+    return _signed(g, group) + group.weight_decay * w if is_set(group.weight_decay) else _signed(g, group)
 
 
 def _average(old: Tensor, new: Tensor, memory: float) -> Tensor:
@@ -76,10 +77,11 @@ class SGD(_Rule):
     def initial_state(cls, group: Any) -> dict[str, float]:
         return _zeros(step=group.momentum, momentum_buffer=group.momentum)
 
+    @self_contained
     def update(self, w: Tensor, g: Tensor, state: Any, lr: Scalar, group: Any) -> Tensor:
         g = _with_decay(w, g, group)
-        if group.momentum:
-            damped = choose(state.step == 1, 1.0, 1 - group.dampening) * g if group.dampening else g
+        if is_set(group.momentum):
+            damped = choose(state.step == 1, 1.0, 1 - group.dampening) * g if is_set(group.dampening) else g
             state.momentum_buffer = group.momentum * state.momentum_buffer + damped
             g = g + group.momentum * state.momentum_buffer if group.nesterov else state.momentum_buffer
         return w - lr * g
@@ -106,6 +108,7 @@ class Adagrad(_Rule):
     def initial_state(cls, group: Any) -> dict[str, float]:
         return {"step": 0, "sum": group.initial_accumulator_value}
 
+    @self_contained
     def update(self, w: Tensor, g: Tensor, state: Any, lr: Scalar, group: Any) -> Tensor:
         g = _with_decay(w, g, group)
         state.sum += g * g
@@ -131,6 +134,7 @@ class Adadelta(_Rule):
     def initial_state(cls, group: Any) -> dict[str, float]:
         return {"square_avg": 0, "acc_delta": 0}
 
+    @self_contained
     def update(self, w: Tensor, g: Tensor, state: Any, lr: Scalar, group: Any) -> Tensor:
         g = _with_decay(w, g, group)
         state.square_avg = _average(state.square_avg, g * g, group.rho)
@@ -161,6 +165,7 @@ class RMSprop(_Rule):
     def initial_state(cls, group: Any) -> dict[str, float]:
         return _zeros(square_avg=True, momentum_buffer=group.momentum, grad_avg=group.centered)
 
+    @self_contained
     def update(self, w: Tensor, g: Tensor, state: Any, lr: Scalar, group: Any) -> Tensor:
         g = _with_decay(w, g, group)
         spread = state.square_avg = _average(state.square_avg, g * g, group.alpha)
@@ -168,7 +173,7 @@ class RMSprop(_Rule):
             state.grad_avg = _average(state.grad_avg, g, group.alpha)
             spread = maximum(spread - state.grad_avg * state.grad_avg, 0)  # rounding can take it below 0
         move = g / (sqrt(spread) + group.eps)
-        if group.momentum:
+        if is_set(group.momentum):
             move = state.momentum_buffer = group.momentum * state.momentum_buffer + move
         return w - lr * move
 
@@ -194,6 +199,7 @@ class Adam(_Rule):
     def initial_state(cls, group: Any) -> dict[str, float]:
         return _zeros(step=True, exp_avg=True, exp_avg_sq=True, max_exp_avg_sq=group.amsgrad)
 
+    @self_contained
     def update(self, w: Tensor, g: Tensor, state: Any, lr: Scalar, group: Any) -> Tensor:
         return w - _adam_move(_with_decay(w, g, group), state, lr, group)
 
@@ -214,8 +220,9 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
 
+    @self_contained
     def update(self, w: Tensor, g: Tensor, state: Any, lr: Scalar, group: Any) -> Tensor:
-        decayed = w * (1 - lr * group.weight_decay) if group.weight_decay else w
+        decayed = w * (1 - lr * group.weight_decay) if is_set(group.weight_decay) else w
         return decayed - _adam_move(_signed(g, group), state, lr, group)
 
 

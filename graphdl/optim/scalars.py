@@ -28,6 +28,11 @@ def advance(counter: Variable) -> Scalar:
     return scalar(counter)
 
 
+def is_set(option: Scalar) -> bool:
+    """Whether an option is not 0. Only such a one is ever traced."""
+    return isinstance(option, Tensor) or option != 0
+
+
 def choose(condition: Any, a: Scalar, b: Scalar) -> Scalar:
     return traced_float(elementwise.where(condition, a, b)) if modes.trace else a if condition else b
 

@@ -93,7 +93,9 @@ def interrupt(action, moment):
 
 
 ACTIONS = {
-    "step": (7, lambda run, path: run["opt"].step()),
+    "step": (1, lambda run, path: run["opt"].step()),
+    "closure": (5, lambda run, path: run["opt"].step(lambda: loss_of(run["net"]))),
+    "ops": (7, lambda run, path: gd.no_compile()(run["opt"].step)()),
     "lbfgs": (149, lambda run, path: run["lbfgs"].step(lambda: loss_of(run["net"]))),
     "norm": (11, lambda run, path: optim.clip_grad_norm_(run["net"], 0.01)),
     "value": (5, lambda run, path: optim.clip_grad_value_(run["net"], 0.01)),
@@ -111,6 +113,7 @@ def test_ctrl_c_at_any_moment_leaves_all_or_nothing(name, tmp_path):
         gd.random.seed(seed)
         net = two_layers().train(seed > 0)
         net[1].bias.requires_grad_(seed > 0)
+        net[1].weight.sparse = name == "closure"
         opt = optim.SGD(net, lr=0.1 + seed, momentum=0.5 + seed / 4)
         loss_of(net)
         schedules = {"schedule": lr_scheduler.ExponentialLR(opt, 0.5), "plateau": lr_scheduler.ReduceLROnPlateau(opt)}
