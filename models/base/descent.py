@@ -29,7 +29,7 @@ _MARGIN_LOSSES = {"hinge": nn.hinge_loss, "perceptron": nn.perceptron_loss}
 _SLOPE_MEMORY = 100
 
 
-def suited_rate(optimizer: str, widest: int) -> float:
+def suited_rate(optimizer: str, widest: float) -> float:
     """A step moves a unit's input in proportion to its number of weights."""
     return OPTIMIZERS[optimizer][1] / min(max(widest / 100, 1), 10)
 

@@ -22,6 +22,8 @@ from .scores import ClassifierMixin, RegressorMixin
 from .training import hold_out
 from .validation import check_labels, check_rows, check_targets
 
+_FEWEST_TRIAL_EPOCHS = 10
+
 SUPERVISED_ARGUMENTS = """early_stopping, validation_fraction, patience, tol
         Hold out this share of the rows, and stop once their loss has not fallen by `tol` for `patience` epochs.
     random_state, device, verbose
@@ -137,7 +139,7 @@ class TablePredictor(Predictor):
         "schedule": rules.one_of("cosine", "constant"),
     }
 
-    def _rate(self, widest: int) -> float:
+    def _rate(self, widest: float) -> float:
         return suited_rate(self.optimizer, widest) if self.learning_rate == "auto" else float(self.learning_rate)
 
     def _alpha(self, prior: float, rows: int) -> float:
@@ -145,8 +147,9 @@ class TablePredictor(Predictor):
         return prior / max(rows, 1000) if self.alpha == "auto" else float(self.alpha)
 
     def _wants_trial(self) -> bool:
-        """Whether it is left to the prior alone to hold back overfitting."""
-        return self.alpha == "auto" and not self.early_stopping and not getattr(self, "dropout", None)
+        """Whether there are epochs enough to overfit, and nothing but the prior to hold that back."""
+        is_held_back = self.early_stopping or getattr(self, "dropout", None)
+        return self.alpha == "auto" and self.epochs >= _FEWEST_TRIAL_EPOCHS and not is_held_back
 
     def _scores(self, X: Any) -> np.ndarray:
         """The last layer's output, as float64."""

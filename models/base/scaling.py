@@ -15,6 +15,8 @@ from .validation import Rows
 _BLOCK_VALUES = 1 << 17
 _FLOAT64_NOISE, _FLOAT32_NOISE = 1e-13, 1e-6
 _MOST_FLOAT32_NOISE = 0.01  # large whole numbers fit float32 too, and they are exact
+_RARE, _ALWAYS_THERE = 0.02, 0.98  # densities
+_FEWEST_TERMS, _MOST_TERM_SPREAD = 300, 4
 
 
 def rounding_noise(mean: Any, is_float32: Any = False) -> Any:
@@ -85,7 +87,19 @@ class Statistics(NamedTuple):
         """
         deviation = np.sqrt(self.variance)
         varies = deviation > rounding_noise(self.mean, self.is_float32)
-        return np.divide(np.sqrt(self.density) if damp_rare else 1, deviation, np.zeros_like(deviation), where=varies)
+        damping = np.sqrt(self.density) * self._term_weights() if damp_rare else 1
+        return np.divide(damping, deviation, np.zeros_like(deviation), where=varies)
+
+    def _term_weights(self) -> Any:
+        """Many rare columns of like size are terms in one unit, such as TF-IDF. Those given less weight keep less."""
+        rare = (self.density > 0) & (self.density < _RARE)
+        if rare.sum() < _FEWEST_TERMS:
+            return 1
+        sizes = np.hypot(np.sqrt(self.variance), self.mean) / np.sqrt(np.where(self.density > 0, self.density, 1))
+        usual, large = np.percentile(sizes[rare], [50, 90])
+        if large > _MOST_TERM_SPREAD * usual:
+            return 1
+        return np.where(self.density < _ALWAYS_THERE, np.minimum(sizes / large, 1), 1)
 
 
 class Scaler(nn.Module):

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 import graphdl as gd
+from graphdl import nn
 from graphdl.random import Generator
 
 from .batches import Batches, map_rows
@@ -21,9 +22,9 @@ Epoch = Iterator[tuple[int, float]]
 Scored = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 _FOLDS, _MOST_TRIALS, _ENOUGH_HELD = 5, 3, 400
-_FEWEST_TRIAL_ROWS, _MOST_TRIAL_ROWS, _FEWEST_TRIAL_EPOCHS = 40, 5000, 10
+_FEWEST_TRIAL_ROWS, _MOST_TRIAL_ROWS = 40, 5000
 _CLEAR_GAIN, _CLEAR_LOSS = 0.99, 1.1
-_SHARPNESSES = np.geomspace(1, 0.01, 50)
+_SHRINKAGES = np.geomspace(1, 0.02, 30).tolist()
 
 
 class Examples(Protocol):
@@ -73,59 +74,67 @@ class Training:
     schedule: str
     epochs: int
     cure: str = "lower learning_rate"
+    opening: Knobs | None = None
+    """Other knobs for the first quarter of the epochs."""
 
     def run(self, rows: np.ndarray, held: np.ndarray | None = None, stage: str | None = None) -> None:
         """Train on `rows`. The loss of any `held` rows stops it early, by the model's `patience` and `tol`."""
 
         def run_epoch(epoch: int) -> Epoch:
+            knobs = self.opening if self.opening and epoch < self.epochs // 4 else self.knobs
+
             def knobs_at(done: float) -> Knobs:
-                return self.knobs._replace(rate=self.knobs.rate * pace(self.schedule, epoch + done, self.epochs))
+                return knobs._replace(rate=knobs.rate * pace(self.schedule, epoch + done, self.epochs))
 
             return self.examples.epoch(self.step, rows, knobs_at, self.descent.generator)
 
         stopping = None
         if held is not None:
-            stopping = EarlyStopping(lambda: self.loss(held), self.model.patience, self.model.tol)
+            stopping = EarlyStopping(lambda: self.losses(held)[0], self.model.patience, self.model.tol)
         self.model._train(run_epoch, epochs=self.epochs, rows=len(rows), stopping=stopping, stage=stage, cure=self.cure)
 
-    def loss(self, rows: np.ndarray) -> float:
-        return self._mean_loss(*self.examples.scored(self.forward, rows))
+    def run_with_trial(
+        self,
+        rows: np.ndarray,
+        output: nn.Linear,
+        priors: Sequence[float] = (0.0,),
+        knobs_for: Callable[[float, int], Knobs] | None = None,
+        stage: str | None = None,
+    ) -> float:
+        """`run`, under the one of the rising `priors` that suits held-out rows, which it returns.
 
-    def _mean_loss(self, scores: np.ndarray, y: np.ndarray, weights: np.ndarray) -> float:
-        losses = self.descent.target.losses(gd.tensor(scores), gd.tensor(y))
-        return float(np.average(losses.numpy(), weights=weights))
-
-    def choose_prior(self, rows: np.ndarray, priors: Sequence[float], knobs_for: Callable[..., Knobs]) -> float:
-        """The first of the rising `priors`, unless held-out rows clearly favour another.
-
-        `knobs_for(prior, rows)` gives the penalties of a prior on so many rows.
+        `knobs_for(prior, rows)` gives the penalties. The `output` layer is then shrunk by as much as the trial was too
+        sure of itself. Without a clear gain, the first prior is taken and nothing shrinks.
         """
-        totals = np.zeros(len(priors))
-        for kept, held in self._trials(rows) if self.epochs >= _FEWEST_TRIAL_EPOCHS else ():
+        knobs_for = knobs_for or (lambda prior, rows: self.knobs)
+        totals = np.zeros((len(priors), len(_SHRINKAGES)))
+        for kept, held in self._trials(rows):
             totals += self._losses_under([knobs_for(prior, len(kept)) for prior in priors], kept, held)
-        return priors[int(totals.argmin()) if totals.min() < _CLEAR_GAIN * totals[0] else 0]
+        best = int(totals.argmin()) if totals.min() < _CLEAR_GAIN * totals[0, 0] else 0
+        prior, shrinkage = priors[best // len(_SHRINKAGES)], _SHRINKAGES[best % len(_SHRINKAGES)]
+        # As in the trial, a strong penalty comes later: from the start it could flatten weights that know nothing yet.
+        replace(self, opening=self.knobs, knobs=knobs_for(prior, len(rows))).run(rows, stage=stage)
+        for w in output.parameters():
+            w.assign(shrinkage * w.detach())
+        return prior
+
+    def losses(self, rows: np.ndarray, factors: Sequence[float] = (1.0,)) -> np.ndarray:
+        """The mean loss of `rows`, with the scores multiplied by each of the `factors`."""
+        scores, y, weights = self.examples.scored(self.forward, rows)
+        each = [self.descent.target.losses(factor * gd.tensor(scores), gd.tensor(y)).numpy() for factor in factors]
+        return np.average(each, 1, weights)
 
     def _losses_under(self, penalties: list[Knobs], kept: np.ndarray, held: np.ndarray) -> np.ndarray:
         """The held-out losses after training under the first penalty, and then briefly under each of the others."""
-        replace(self, knobs=penalties[0]).run(kept, stage="trial")
-        closest_fit, losses = self.loss(kept), np.full(len(penalties), self.loss(held))
-        for i, knobs in enumerate(penalties[1:], 1):
-            replace(self, knobs=knobs, epochs=self.epochs // 4).run(kept, stage="trial")
-            fit, losses[i:] = self.loss(kept), self.loss(held)
+        losses, closest_fit = np.zeros((len(penalties), len(_SHRINKAGES))), np.inf
+        for i, knobs in enumerate(penalties):
+            replace(self, knobs=knobs, epochs=self.epochs // 4 if i else self.epochs).run(kept, stage="trial")
+            fit, losses[i:] = self.losses(kept)[0], self.losses(held, _SHRINKAGES)
             if fit < closest_fit:  # the penalty holds nothing back yet, so any gain is that of longer training
                 closest_fit, losses[:i] = fit, np.minimum(losses[:i], losses[i])
-            elif losses[i] > max(losses[i - 1], _CLEAR_LOSS * losses.min()):
+            elif losses[i].min() > _CLEAR_LOSS * losses.min() and fit > losses[i, 0] / 2:  # it underfits by now
                 break
         return losses
-
-    def choose_sharpness(self, rows: np.ndarray) -> float:
-        """The factor, at most 1, by which the scores of a trial give the best probabilities on held-out rows."""
-        totals = np.zeros(len(_SHARPNESSES))
-        for kept, held in self._trials(rows):
-            self.run(kept, stage="trial")
-            scores, y, weights = self.examples.scored(self.forward, held)
-            totals += [self._mean_loss(sharpness * scores, y, weights) for sharpness in _SHARPNESSES]
-        return float(_SHARPNESSES[totals.argmin()])
 
     def _trials(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Splits of a sample of `rows` into training and held-out ones. What is learned from each is then undone."""

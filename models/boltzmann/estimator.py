@@ -14,7 +14,18 @@ from sklearn.utils.validation import check_array, check_is_fitted
 import graphdl as gd
 from graphdl.random import Generator
 
-from ..base import Estimator, Rows, check_rows, is_reordered, make_generator, map_finite, map_rows, rules, warn
+from ..base import (
+    Estimator,
+    Rows,
+    check_rows,
+    is_reordered,
+    make_generator,
+    map_finite,
+    map_rows,
+    rules,
+    spaced_rows,
+    warn,
+)
 from ..base.predictors import HiddenLayers
 from . import likelihood
 from .data import InputScale, suitable_units
@@ -23,6 +34,7 @@ from .stack import Stack
 from .units import UNITS, Labelled
 
 RATE = rules.AUTO | rules.POSITIVE
+_ROWS_FOR_DENSITY = 1024
 _UNIT = rules.one_of(*UNITS)
 _UNITS = rules.Rule("a tuple of them", lambda x: isinstance(x, tuple | list) and all(map(_UNIT.accepts, x)))
 
@@ -84,17 +96,21 @@ class Boltzmann(Estimator):
         """A new model with random weights, scaled for `X`."""
         self.layer_sizes_ = (X.shape[1], *map(int, sizes))
         self.units_ = (suitable_units(X) if self.visible == "auto" else self.visible, *hidden)
-        self.noise_ = self._suited_noise() if self.noise == "auto" else float(self.noise)
+        self.noise_ = self._suited_noise(X) if self.noise == "auto" else float(self.noise)
         self._build()
         self._observe(X)
         for machine in self._stack.machines:
             machine.randomize(self._generator)
 
-    def _suited_noise(self) -> float:
-        """Hidden units learn only what stands out from the noise, and the more share a column, the less each gets."""
+    def _suited_noise(self, X: Rows) -> float:
+        """Hidden units learn only what stands out from the noise, and rare columns are scaled to vary little."""
         if self.units_[:2] != ("gaussian", "binary") or self.learn_variance or not self.scale:
             return 1.0
-        return min(1.0, 0.35 * (self.layer_sizes_[0] / self.layer_sizes_[1]) ** 0.5)
+        density = (spaced_rows(X, _ROWS_FOR_DENSITY) != 0).mean().item() or 1
+        return self._usual_noise() * min(1.0, 4 * density)
+
+    def _usual_noise(self) -> float:
+        return 1.0
 
     def _observe(self, X: Rows) -> None:
         if self.scale:
@@ -159,6 +175,10 @@ class Generative(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzmann):
     def _adopt(self, stack: Stack) -> None:
         super()._adopt(stack)
         self._partitions: dict[Any, likelihood.LogPartition] = {}
+
+    def _usual_noise(self) -> float:
+        """No fine-tuning will sharpen the features, and the more units share a column, the less of it each gets."""
+        return min(1.0, 0.35 * (self.layer_sizes_[0] / self.layer_sizes_[1]) ** 0.5)
 
     def _train(self, *arguments: Any, **options: Any) -> None:
         self._partitions = {}

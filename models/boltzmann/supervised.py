@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -167,16 +167,22 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
         """A layer that found no structure has nearly constant units, from which fine-tuning could not get away."""
         stack, rows = self._stack, spaced_rows(X, _PROBE_ROWS)
         x = gd.SparseMatrix.from_scipy(rows) if sparse.issparse(rows) else gd.tensor(rows)
+
+        def spread(depth: int, weights: gd.Tensor) -> float:
+            inputs = stack.means(x, depth) @ weights if depth else stack.scale.product(x, weights)
+            return gd.mean(gd.var(inputs, 0)).item() ** 0.5
+
         with gd.no_grad():
             for depth, machine in enumerate(stack.machines):
-                inputs = stack.means(x, depth) @ machine.weights if depth else stack.scale.product(x, machine.weights)
-                if gd.mean(gd.var(inputs, 0)) < _LEAST_SPREAD**2:
-                    noise = nn.init.xavier_uniform_(gd.Variable(machine.weights), generator=self._generator)
-                    machine.weights.assign(machine.weights + noise)
+                if spread(depth, machine.weights) < _LEAST_SPREAD:
+                    # Enough to reach the bends of the units.
+                    noise = self._generator.normal(machine.weights.shape, dtype=gd.float32)
+                    machine.weights.assign(machine.weights + noise / max(spread(depth, noise), 1))
                     machine.constrain()
 
     def _fine_tune(self, table: Table, rows: np.ndarray, held: np.ndarray | None) -> None:
-        network, rate = self._network, self._rate(max(self.layer_sizes_))
+        filled = (spaced_rows(table.X, _PROBE_ROWS) != 0).sum(1).mean().item()  # only these columns move a unit
+        network, rate = self._network, self._rate(max(filled, *self.layer_sizes_[1:]))
 
         def knobs_for(prior: float, rows: int) -> Knobs:
             return Knobs(rate, l2=self._alpha(prior, rows), dropout=float(self.dropout) or None)
@@ -184,9 +190,13 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
         optimizer = OPTIMIZERS[self.optimizer][0](network.weights + network.biases)
         descent = Descent(network, self._target, optimizer, self._generator, network.weights)
         step, cure = gd.compile(descent.step), f"lower learning_rate from {rate:.3g}"
-        training = Training(self, descent, step, self._forward, table, Knobs(rate), self.schedule, self.epochs, cure)
-        self.prior_ = training.choose_prior(rows, _PRIORS, knobs_for) if self._wants_trial() else _PRIORS[0]
-        replace(training, knobs=knobs_for(self.prior_, len(rows))).run(rows, held, "fine-tuning")
+        self.prior_ = _PRIORS[0]
+        knobs, stage = knobs_for(self.prior_, len(rows)), "fine-tuning"
+        training = Training(self, descent, step, self._forward, table, knobs, self.schedule, self.epochs, cure)
+        if self._wants_trial():
+            self.prior_ = training.run_with_trial(rows, network.head, _PRIORS, knobs_for, stage)
+        else:
+            training.run(rows, held, stage)
 
 
 @dataclass(kw_only=True, repr=False, eq=False)

@@ -71,8 +71,9 @@ class FeedForward(TablePredictor):
             rows, held = self._hold_out(np.flatnonzero(weights), y)
             training = self._observe(X, y, weights, rows)
             if self._wants_trial() and self.penalty and self._hidden_sizes():
-                self.prior_ = training.choose_prior(rows, _PRIORS, self._knobs)
-            replace(training, knobs=self._knobs(self.prior_, len(rows))).run(rows, held)
+                self.prior_ = training.run_with_trial(rows, self._network.layers[-1], _PRIORS, self._knobs)
+            else:
+                training.run(rows, held)
         self._warn_if_unstable(training.cure)
         return self
 

@@ -142,12 +142,10 @@ class WordModel(Predictor):
         knobs = Knobs(float(self.learning_rate), dropout=noise[0], word_dropout=noise[1])
         step, epochs = gd.compile(descent.step), self._epochs(math.ceil(len(rows) / self.batch_size))
         training = Training(self, descent, step, self._forward, examples, knobs, "linear", epochs)
-        sharpness = 1.0
         if self.calibrate and held is None:
-            sharpness = replace(training, examples=examples._replace(judged=judged)).choose_sharpness(rows)
-        training.run(rows, held)
-        for w in network.output.parameters():
-            w.assign(sharpness * w.detach())
+            replace(training, examples=examples._replace(judged=judged)).run_with_trial(rows, network.output)
+        else:
+            training.run(rows, held)
 
     def _epochs(self, steps: int) -> int:
         if self.epochs != "auto":
