@@ -1,6 +1,7 @@
 """Each primitive as a function of NumPy arrays. None of them writes to an operand."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,9 @@ SCRAMBLE = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 LONG_SUM = 256
 """The most terms that a float32 accumulator takes in sequence."""
 
-_PRODUCT_BLOCK = 4096
+PRODUCT_BLOCK = 4096
+_SLABS = 64
+_SCALARS = (np.float32, np.float64)
 
 
 def _floating(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -59,8 +62,10 @@ def _chain(g: Array, derivative: Array) -> Array:
     product = np.multiply(g, derivative)
     if type(derivative) in (int, float) and math.isfinite(derivative):
         return product
-    flat = product if product.ndim == 1 else product.ravel("K")
-    total = flat.dot(flat)  # the quickest test for a NaN
+    total = product
+    if product.ndim:
+        flat = product.ravel("K")
+        total = flat.dot(flat)  # the quickest test for a NaN
     return product if total == total else np.where(g == 0, product.dtype.type(0), product)
 
 
@@ -93,31 +98,63 @@ def _check_range(indices: Array, size: int, wrap: bool, what: str) -> Array:
 
 
 def _sum(x: Array, axes: tuple[int, ...]) -> Array:
-    if not x.flags.c_contiguous and x.strides[-1] == x.itemsize and all(x.strides):
-        x = np.ascontiguousarray(x)  # a Variable's padded rows must not change the order of the additions
-    # NumPy sums in pairs only along a contiguous last axis.
+    is_contiguous = x.flags.c_contiguous
+    if not is_contiguous and x.strides[-1] == x.itemsize and all(x.strides):
+        x, is_contiguous = np.ascontiguousarray(x), True  # padded rows must not change the order of the additions
     if x.size > LONG_SUM and x.dtype == np.float32 and math.prod([x.shape[axis] for axis in axes]) > LONG_SUM:
-        trailing = axes == tuple(range(x.ndim - len(axes), x.ndim))
-        if not (trailing and x.flags.c_contiguous):
+        if is_contiguous and axes == tuple(range(len(axes))) and len(axes) < x.ndim:
+            return _sum_of_rows(x, len(axes))
+        # NumPy sums in pairs only along a contiguous last axis.
+        if not (is_contiguous and axes == tuple(range(x.ndim - len(axes), x.ndim))):
             return np.add.reduce(x, axes, np.float64, keepdims=True).astype(np.float32)
     return np.add.reduce(x, axes, x.dtype, keepdims=True)
+
+
+def _sum_of_rows(x: Array, leading: int) -> Array:
+    """A long float32 sum over leading axes. It first adds a few long slabs, which is quick however short a row is."""
+    rows = x.reshape(math.prod(x.shape[:leading]), -1)
+    whole = len(rows) - len(rows) % _SLABS
+    partial = np.add.reduce(rows[:whole].reshape(_SLABS, -1), 0).reshape(-1, rows.shape[1])
+    total = np.add.reduce(partial, 0, np.float64) + np.add.reduce(rows[whole:], 0)
+    return total.astype(np.float32).reshape((1,) * leading + x.shape[leading:])
+
+
+def _broadcast_to(x: Array, shape: tuple[int, ...]) -> Array:
+    if type(x) in _SCALARS or (type(x) is np.ndarray and x.ndim == len(shape) and x.flags.c_contiguous and x.size):
+        x = np.asarray(x)
+        if not x.ndim or all(old in (1, new) for old, new in zip(x.shape, shape)):
+            strides = [stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides)] or [0] * len(shape)
+            return np.ndarray(shape, x.dtype, x, 0, strides)  # np.broadcast_to takes five times as long
+    return np.broadcast_to(x, shape)
 
 
 def _cumulative_sum(x: Array, axis: int) -> Array:
     return np.cumsum(x, axis, np.float64 if x.dtype.kind == "f" else x.dtype).astype(x.dtype, copy=False)
 
 
-def _slices(window: tuple[range, ...]) -> tuple[Any, ...]:
+@functools.lru_cache(maxsize=1024)
+def slices_of(window: tuple[range, ...]) -> tuple[Any, ...]:
     return (*[slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0) for r in window], ...)
+
+
+def joining_axis(windows: tuple[tuple[range, ...], ...], shape: tuple[int, ...]) -> int | None:
+    """The axis along which the windows lie end to end and fill `shape`, if they do."""
+    for axis, size in enumerate(shape):
+        edges = [0, *itertools.accumulate(len(window[axis]) for window in windows)]
+        whole = tuple(map(range, shape))
+        spans = [(*whole[:axis], range(*span), *whole[axis + 1 :]) for span in itertools.pairwise(edges)]
+        if edges[-1] == size and tuple(spans) == windows:
+            return axis
+    return None
 
 
 def _assemble(*parts: Array, windows: tuple[tuple[range, ...], ...], shape: tuple[int, ...], overlap: bool) -> Array:
     result = np.zeros(shape, parts[0].dtype)
     for part, window in zip(parts, windows):
         if overlap:
-            result[_slices(window)] += part
+            result[slices_of(window)] += part
         else:
-            result[_slices(window)] = part
+            result[slices_of(window)] = part
     return result
 
 
@@ -134,10 +171,12 @@ def _scatter(x: Array, rows: Array, values: Array, add: bool) -> Array:
 
 def _matmul(a: Array, b: Array) -> Array:
     depth = a.shape[-1]
-    if depth <= 2 * _PRODUCT_BLOCK or a.dtype != np.float32:
+    if depth == 1 and a.dtype.kind == "f":
+        return a * b  # which BLAS is slow at
+    if depth <= 2 * PRODUCT_BLOCK or a.dtype != np.float32:
         return a @ b
     # BLAS may add all the terms in sequence, above all for a vector.
-    blocks = (slice(k, k + _PRODUCT_BLOCK) for k in range(0, depth, _PRODUCT_BLOCK))
+    blocks = (slice(k, k + PRODUCT_BLOCK) for k in range(0, depth, PRODUCT_BLOCK))
     parts = ((a[..., block] @ b[..., block, :]).astype(np.float64) for block in blocks)
     return functools.reduce(np.add, parts).astype(np.float32)
 
@@ -190,8 +229,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "check_range": _check_range,
     "reshape": lambda x, shape: x.reshape(shape),
     "permute_dims": lambda x, axes: x.transpose(axes),
-    "broadcast_to": lambda x, shape: np.broadcast_to(x, shape),
-    "slice": lambda x, window: x[_slices(window)],
+    "broadcast_to": _broadcast_to,
+    "slice": lambda x, window: x[slices_of(window)],
     "assemble": _assemble,
     "gather": lambda x, rows: x[rows],
     "scatter": _scatter,

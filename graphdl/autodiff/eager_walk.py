@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..base.errors import GradientError, located
-from ..core import REFUSAL, Pieces, Record, Slot, Tensor, beside, gradient_slots, result_slots, slot
+from ..core import REFUSAL, Pieces, Record, Slot, Tensor, beside, carries_gradient, gradient_slots, result_slots, slot
 from ..devices.discovery import cpu_kernels
 from ..ops.cotangents import Cotangent, add_cotangents, dense
 from .rules import apply_rules, raw_rule
@@ -29,12 +29,13 @@ class _Sum:
 
     __slots__ = ("factors", "pieces", "views", "whole")
 
-    def __init__(self, first: Any) -> None:
+    def __init__(self, *parts: Any) -> None:
         self.whole: Any = None
         self.pieces: Any = None
         self.factors: list[Factors] = []
         self.views: list[Viewed] = []
-        self.add(first)
+        for part in parts:
+            self.add(part)
 
     def add(self, part: Any) -> None:
         kind = type(part)
@@ -67,80 +68,81 @@ class _Sum:
 _IN_PARTS = frozenset({_Sum, Factors, Viewed, Pieces})
 
 
-def pull_back_arrays(
-    seeds: Iterable[tuple[Tensor, Tensor]], needed: set[Slot] | None, keep: set[Slot]
-) -> dict[Slot, Any]:
-    """The cotangents of the leaves and of the slots in `keep`. Only those `needed` are worked out, or with None all."""
-    totals: dict[Slot, Any] = {}
-    newest_first: list[tuple[int, Record]] = []
-    waiting: set[Record] = set()  # those of several results, which must join the queue only once
+class ArrayWalk:
+    """One backward pass. Only the cotangents of the slots `needed` are worked out, or with None all."""
 
-    def add(key: Slot, part: Any) -> None:
-        total = totals.get(key)
+    def __init__(self, needed: set[Slot] | None = None, targets: Collection[Slot] = ()) -> None:
+        self._needed, self._targets = needed, targets
+        self._totals: dict[Slot, Any] = {}
+        self._newest_first: list[tuple[int, Record]] = []  # a record is complete once all newer ones are done
+        self._queued: set[Record] = set()  # those of several results, which must join the queue only once
+
+    def pull_back(self, seeds: Iterable[tuple[Tensor, Tensor]]) -> dict[Slot, Any]:
+        """The cotangents of the leaves and the targets, as arrays or `Pieces`."""
+        queue, needed, add, take = self._newest_first, self._needed, self._add, self._take
+        with np.errstate(all="ignore"):
+            for output, seed in seeds:
+                if output.requires_grad:
+                    add(output, seed._value)
+            while queue:
+                entry = heapq.heappop(queue)[1]
+                if needed is None:
+                    entry.is_walked = True
+                elif needed.isdisjoint(gradient_slots(entry)):
+                    continue
+                parts = entry.pullback(take(entry)) if entry.pullback else self._by_rules(entry)
+                for x, part in zip(entry.inputs, parts):
+                    if part is not None and (needed is None or slot(x) in needed):
+                        add(x, part)
+            return {key: _total(g) if type(g) in _IN_PARTS else g for key, g in self._totals.items()}
+
+    def _add(self, x: Tensor, part: Any) -> None:
+        key = slot(x)
+        total = self._totals.get(key)
         if total is None:
-            totals[key] = part
-            entry = key[0] if type(key) is tuple else key
-            if type(entry) is Record and (len(entry.results) < 2 or entry not in waiting):
-                heapq.heappush(newest_first, (-entry.serial, entry))
-                if len(entry.results) > 1:
-                    waiting.add(entry)
+            self._totals[key] = part
+            entry = x._origin
+            if type(entry) is Record and entry not in self._queued:
+                heapq.heappush(self._newest_first, (-entry.serial, entry))
+                if len(entry.results) != 1:
+                    self._queued.add(entry)
         elif type(total) is _Sum:
             total.add(part)
         elif type(total) in _IN_PARTS or type(part) in _IN_PARTS:
-            totals[key] = total = _Sum(total)
-            total.add(part)
+            self._totals[key] = _Sum(total, part)
         else:
-            totals[key] = total + part
+            self._totals[key] = total + part
 
-    def take(key: Slot) -> Any:
-        g = totals.pop(key, None)
+    def _take(self, key: Slot) -> Any:
+        g = self._totals.pop(key, None)
         if type(g) in _IN_PARTS:
             g = _total(g)
             g = dense(g)._value if type(g) is Pieces else g
-        if key in keep and g is not None:
-            totals[key] = g
+        if key in self._targets and g is not None:
+            self._totals[key] = g
         return g
 
-    with np.errstate(all="ignore"):
-        for output, seed in seeds:
-            if output.requires_grad:
-                add(slot(output), seed._value)
-        while newest_first:
-            _, entry = heapq.heappop(newest_first)
-            slots = gradient_slots(entry)
-            if needed is not None:
-                slots = [key if key in needed else None for key in slots]
-                if all(key is None for key in slots) and entry.op is not REFUSAL:
-                    continue
-            else:
-                entry.is_walked = True
-            if entry.pullback:
-                parts = entry.pullback(take(entry))
-            else:
-                parts = _by_rules(entry, [take(key) for key in result_slots(entry)], slots)
-            for key, part in zip(slots, parts):
-                if key is not None and part is not None:
-                    add(key, part)
-        return {key: _total(g) if type(g) in _IN_PARTS else g for key, g in totals.items()}
+    def _by_rules(self, entry: Record) -> Iterable[Any]:
+        if entry.op is REFUSAL:
+            raise located(GradientError, entry.attrs["reason"])
+        if self._needed is None:
+            wanted = list(map(carries_gradient, entry.inputs))
+        else:
+            wanted = [key in self._needed for key in gradient_slots(entry)]
+        if entry.op.has_plain_rules:
+            gs = [self._take(entry)]
+            rule, arrays = raw_rule(entry, gs[0], wanted)
+            if rule:
+                return rule(gs[0], entry.results[0], *arrays)
+        else:
+            gs = [self._take(key) for key in result_slots(entry)]
+        found = apply_rules(entry, [None if g is None else Tensor(g) for g in gs], wanted) if any(wanted) else ()
+        return [g._value if type(g) is Tensor else g for g in found]
 
 
 def as_cotangent(found: Any, like: Tensor) -> Cotangent:
-    """A result of `pull_back_arrays`, on the device of `like`."""
+    """A result of `ArrayWalk`, on the device of `like`."""
     return found if type(found) is Pieces else beside(like, found)
-
-
-def _by_rules(entry: Record, gs: list[Any], slots: list[Slot]) -> Iterable[Any]:
-    if entry.op is REFUSAL:
-        raise located(GradientError, entry.attrs["reason"])
-    wanted = [key is not None for key in slots]
-    if entry.op.has_plain_rules and len(gs) == 1:
-        rule, arrays = raw_rule(entry, gs[0], wanted)
-        if rule:
-            return rule(gs[0], entry.results[0], *arrays)
-    if not any(wanted):
-        return ()
-    found = apply_rules(entry, [None if g is None else Tensor(g) for g in gs], wanted)
-    return [g._value if type(g) is Tensor else g for g in found]
 
 
 def _total(g: Any) -> Any:

@@ -25,7 +25,7 @@ from ..core import (
 from ..devices.discovery import accelerators
 from ..ops.cotangents import Cotangent, add_cotangents, dense
 from ..ops.creation import ones_like, zeros_like
-from .eager_walk import as_cotangent, pull_back_arrays
+from .eager_walk import ArrayWalk, as_cotangent
 from .walk import Seeds, Tape, needs_no_tensors
 
 
@@ -61,7 +61,7 @@ def backward(output: Tensor, gradient: Operand | None = None, *, inputs: Iterabl
     with no_grad():
         seeds = [(output, as_seed(output, gradient, "backward"))]
         if inputs is None and needs_no_tensors(seeds):  # no tape need be collected first
-            found = {x: as_cotangent(g, x) for x, g in pull_back_arrays(seeds, None, set()).items()}
+            found = {x: as_cotangent(g, x) for x, g in ArrayWalk().pull_back(seeds).items()}
         else:
             found = _leaf_cotangents(seeds, inputs)
         totals = [(x, add_cotangents(get_grad(x), g.detach())) for x, g in found.items()]

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..base.errors import TraceError
 from ..core import modes, using
-from ..devices.discovery import cpu_kernels
+from ..devices.discovery import cpu_kernels, eager_backend
 from ..node import OPS
 
 _WORTH_REUSING = 1024  # the fewest elements for which writing over a temporary beats making a new one
@@ -96,10 +96,9 @@ class Transcript:
 
     def _needed(self, results: Sequence[Any]) -> list[_Call]:
         """The calls that `results` depend on, and those that can fail."""
-        failing = {cpu_kernels[name] for name in _failing_ops()}
         wanted, calls = set(map(id, results)), []
         for call in reversed(self._calls):
-            if id(call.result) in wanted or call.kernel in failing:
+            if id(call.result) in wanted or _may_fail(call):
                 wanted.update(map(id, call.operands))
                 calls.append(call)
         return calls[::-1]
@@ -115,13 +114,16 @@ class Transcript:
         """With `uses`, a result is written over an operand that nothing else needs."""
         lines, spare = [], set()
         for kernel, operands, attrs, result in calls:
+            name = _op_name(kernel)
+            if name and (prepared := eager_backend("cpu").prepare(name, operands, attrs)):
+                kernel, attrs = prepared, {}
             arguments = [*map(self._name, operands), *(f"{key}={self._name(x)}" for key, x in attrs.items())]
-            is_ufunc = isinstance(kernel, np.ufunc)
+            is_ufunc = isinstance(kernel, np.ufunc) and name != "matmul"
             for x in operands if is_ufunc else ():
                 if id(x) in spare and (x.shape, x.dtype) == (result.shape, result.dtype):
                     arguments.append(f"out={self._name(x)}")
                     break
-            is_new_array = is_ufunc or kernel is cpu_kernels["matmul"]
+            is_new_array = is_ufunc or name == "matmul"
             if is_new_array and uses and uses[id(result)] == 1 and result.size >= _WORTH_REUSING:
                 spare.add(id(result))
             lines.append(f"{self._name(result)} = {self._name(kernel)}({', '.join(arguments)})")
@@ -151,12 +153,17 @@ def _defined(source: str) -> Callable[..., Any]:
 
 
 @functools.cache
-def _failing_ops() -> list[str]:
-    return [name for name, op in OPS.items() if op.may_fail]
+def _op_name(kernel: Callable[..., Any]) -> str | None:
+    return next((name for name, known in list(cpu_kernels.items()) if known is kernel), None)
+
+
+def _may_fail(call: _Call) -> bool:
+    name = _op_name(call.kernel)
+    return name is not None and OPS[name].may_fail
 
 
 def _is_thin_product(call: _Call) -> bool:
-    if call.kernel is not cpu_kernels["matmul"] or call.result.ndim != 2:
+    if _op_name(call.kernel) != "matmul" or call.result.ndim != 2:
         return False
     return 2 * sum(x.size for x in call.operands) < call.result.size
 

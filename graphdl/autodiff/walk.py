@@ -24,7 +24,7 @@ from ..core import (
 from ..devices.arrays import device_of
 from ..devices.discovery import accelerators
 from ..ops.cotangents import Cotangent, add_cotangents, dense
-from .eager_walk import as_cotangent, pull_back_arrays
+from .eager_walk import ArrayWalk, as_cotangent
 from .rules import apply_rules, fitted
 
 Seeds = Sequence[tuple[Tensor, Tensor]]
@@ -60,7 +60,7 @@ class Tape:
                 raise located(GradientError, entry.attrs["reason"])
         needed = self._leading_to(targets)
         if needs_no_tensors(seeds):
-            found = pull_back_arrays(seeds, needed, targets)
+            found = ArrayWalk(needed, targets).pull_back(seeds)
             return {key: as_cotangent(g, seeds[0][0]) for key, g in found.items() if key in targets}
 
         totals: dict[Slot, Cotangent] = {}

@@ -76,6 +76,10 @@ class Backend(ABC):
     device = "cpu"
     array_type: type = np.ndarray
 
+    def prepare(self, name: str, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Callable[..., Any] | None:
+        """Optionally, a quicker form of one of its `kernels` for operands like these, with `attrs` built in."""
+        return None
+
     def upload(self, array: np.ndarray) -> Any:
         """The data of a NumPy array on this backend's device."""
         return array

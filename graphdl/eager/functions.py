@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from .. import ops
 from ..core import Operand, Tensor
 from ..ops import *  # noqa: F403
-from .fusing import composite, elementwise, fused
+from .fusing import composite, elementwise, fused, unary
 
 if not TYPE_CHECKING:  # a type checker would take this for an empty list
     __all__ = ops.__all__
@@ -16,18 +16,18 @@ _MOST_PARTS = 8  # a longer list seldom comes twice with the same shapes
 # NumPy is slow at these, or needs several passes.
 ceil = elementwise(ops.ceil)
 clip = elementwise(ops.clip)
-cos = elementwise(ops.cos)
-erf = elementwise(ops.erf)
-exp = elementwise(ops.exp)
-expm1 = elementwise(ops.expm1)
-log = elementwise(ops.log)
-log1p = elementwise(ops.log1p)
+cos = unary(ops.cos)
+erf = unary(ops.erf)
+exp = unary(ops.exp)
+expm1 = unary(ops.expm1)
+log = unary(ops.log)
+log1p = unary(ops.log1p)
 log_sigmoid = elementwise(ops.log_sigmoid)
 logaddexp = elementwise(ops.logaddexp)
-sigmoid = elementwise(ops.sigmoid)
-sin = elementwise(ops.sin)
+sigmoid = unary(ops.sigmoid)
+sin = unary(ops.sin)
 softplus = elementwise(ops.softplus)
-tanh = elementwise(ops.tanh)
+tanh = unary(ops.tanh)
 
 log_softmax = composite(ops.log_softmax)
 logsumexp = composite(ops.logsumexp)

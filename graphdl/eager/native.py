@@ -15,8 +15,11 @@ from ..ir.graph import Graph
 from ..node import INPUT, Type, Value, ancestors, leaf
 from .calls import Call
 
-Runner = Callable[..., tuple[Any, Any]]
-"""From arrays to the result and its pullback."""
+
+class Runner(NamedTuple):
+    run: Callable[..., tuple[Any, Any]]  # from arrays to the result and its pullback
+    reached: tuple[bool, ...]  # which inputs get a cotangent
+
 
 Strategy = Callable[[Call, Sequence[Tensor], tuple[bool, ...]], Runner | None]
 """Offers native code for a call with these inputs, of which some want a cotangent."""
@@ -35,7 +38,7 @@ Program = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
 class _Code(NamedTuple):
     forward: Program  # from the inputs, to the result and then what the backward pass keeps
     backward: Program | None  # from the inputs, those and the result's cotangent
-    reached: list[bool]  # which inputs get a cotangent
+    reached: tuple[bool, ...]
     reads: list[int]  # the positions of what the backward pass reads of the inputs and the forward results
 
 
@@ -59,7 +62,6 @@ def _runner(call: Call, types: tuple[Type, ...], wanted: tuple[bool, ...], is_fl
     floats = [np.array(x) for x in call.arguments if type(x) is float]
     general = call._replace(arguments=tuple(_FLOAT if type(x) is float else x for x in call.arguments))
     find_code = functools.partial(_code, general, repr(general.arguments), types, wanted, is_flat)
-    find_code()  # so that a function which cannot be traced says so now
 
     def run(*arrays: Any) -> tuple[Any, Any]:
         forward, backward, reached, reads = find_code()
@@ -76,7 +78,7 @@ def _runner(call: Call, types: tuple[Type, ...], wanted: tuple[bool, ...], is_fl
 
         return results[0], pullback
 
-    return run
+    return Runner(run, find_code().reached)
 
 
 @functools.lru_cache(maxsize=256)
@@ -104,7 +106,7 @@ def _code(call: Call, spelling: str, types: tuple[Type, ...], wanted: tuple[bool
         return lambda arrays: kernel(*arrays)
 
     if found is None or not cotangents:
-        return _Code(compiled(Graph(inputs, [output], checks=trace.checks)), None, [], [])
+        return _Code(compiled(Graph(inputs, [output], checks=trace.checks)), None, (False,) * len(tensors), [])
     seed = seeds[0]._value
     worth_keeping = [Value(node) for node in ancestors([output]) if node.op.name in _WORTH_KEEPING]
     stand_ins = {value: leaf(INPUT, *value.type) for value in [output, *worth_keeping] if value.node.op is not INPUT}
@@ -115,7 +117,7 @@ def _code(call: Call, spelling: str, types: tuple[Type, ...], wanted: tuple[bool
     reads = [i for i, value in enumerate(known) if value and value.node in used]
     backward = Graph([*(known[i] for i in reads), seed], cotangents)  # type: ignore[list-item]
     forward = Graph(inputs, results, checks=trace.checks)
-    return _Code(compiled(forward), compiled(backward), [g is not None for g in found], reads)
+    return _Code(compiled(forward), compiled(backward), tuple(g is not None for g in found), reads)
 
 
 def _reading(values: list[Value], stand_ins: dict[Value, Value]) -> list[Value]:
