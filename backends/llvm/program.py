@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import time
 import weakref
 from collections.abc import Sequence
@@ -89,13 +90,16 @@ class NativeProgram(Program):
         self._callback = lambda workspace, which: turn()(workspace, which)  # type: ignore[misc]
         self._threaded = False
         self.commands = self._commands(plan.steps)
+        # Hundreds of programs may be cached, so each lets go of its steps, and keeps the code that they point to.
+        self.code = {call.code for call in self._calls.values()}
+        self.plan, self._calls = dataclasses.replace(plan, steps=[]), {}
         self._output_types = [value.type for value in graph.outputs]
         self._idle: list[Workspace] = []
 
     @property
     def nbytes(self) -> int:
         # General code is shared between sizes, so no program is charged for it.
-        own_code = sum(call.code.nbytes for call in self._calls.values() if None not in call.code.pattern)
+        own_code = sum(code.nbytes for code in self.code if None not in code.pattern)
         scratch = self.scratch_size * (thread_count() if self._threaded else 1)
         return super().nbytes + self.plan.arena_size + scratch + own_code
 
@@ -116,7 +120,7 @@ class NativeProgram(Program):
     def _commands(self, steps: list[Step]) -> int:
         listed = self._listed(steps)
         address = self._stored([*(word for _, command in listed for word in command), 0])
-        self._step_at.update({address + 32 * i: step for i, (step, _) in enumerate(listed) if step})
+        self._step_at.update({address + 32 * i: step for i, (step, _) in enumerate(listed) if step and step.may_fail})
         return address
 
     def _listed(self, steps: list[Step]) -> list[tuple[Step | None, list[int]]]:

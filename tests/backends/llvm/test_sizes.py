@@ -62,7 +62,7 @@ def test_shared_code_checks_indices_against_the_size_at_hand():
 def test_flat_kernels_of_one_program_share_their_code():
     arrays = [normal(100), normal(30, 7), normal(1000)]
     program = LLVMBackend().compile(gd.compile(lambda *xs: [gd.tanh(x) * 3 for x in xs]).graph(*arrays))
-    assert len({call.code for call in program._calls.values()}) == 1
+    assert len(program.code) == 1
     for result, x in zip(program.run(arrays), arrays):
         np.testing.assert_allclose(result, np.tanh(x) * 3, rtol=1e-5)
 
