@@ -84,7 +84,8 @@ class Node:
 
     @property
     def outputs(self) -> list[Value]:
-        return [Value(self, index) for index in range(len(self.types))]
+        count = len(self.types)
+        return [Value(self)] if count == 1 else [Value(self, index) for index in range(count)]
 
     @property
     def may_fail(self) -> bool:

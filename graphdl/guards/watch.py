@@ -220,7 +220,9 @@ def _hook(frame: FrameType, event: str, argument: Any) -> None:
     is_trusted = trust.is_trusted(frame.f_globals.get("__name__"))
     if event == "call":
         for watch in _thread.watches:
-            watch._on_call(frame, is_trusted)
+            # Nearly all calls are from one trusted function to another.
+            if not is_trusted or frame.f_back in watch._frames or not watch._is_hooked:
+                watch._on_call(frame, is_trusted)
     elif is_trusted:
         return
     elif event == "return":
