@@ -17,16 +17,6 @@ from .profile import Profile
 _BYTES_A_NODE = 1200  # with what a backend derives from it
 
 
-def held_bytes(graph: Graph) -> int:
-    """About how much memory a graph takes with its constants and the bodies of its loops."""
-    total, graphs = 0, [graph]
-    while graphs:
-        for node in graphs.pop().nodes:
-            total += _BYTES_A_NODE + sum(x.nbytes for x in node.attrs.values() if isinstance(x, np.ndarray))
-            graphs += [x for x in node.attrs.values() if isinstance(x, Graph)]
-    return total
-
-
 class Program(ABC):
     """A graph made ready to run."""
 
@@ -36,7 +26,13 @@ class Program(ABC):
     @property
     def nbytes(self) -> int:
         """About how much memory it holds between calls, Variables aside. A backend adds its buffers and code."""
-        return held_bytes(self.graph)
+        total, graphs = 0, [self.graph]
+        while graphs:
+            nodes = graphs.pop().nodes
+            attrs = [x for node in nodes for x in node.attrs.values()]
+            total += _BYTES_A_NODE * len(nodes) + sum(x.nbytes for x in attrs if isinstance(x, np.ndarray))
+            graphs += [x for x in attrs if isinstance(x, Graph)]
+        return total
 
     @abstractmethod
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:

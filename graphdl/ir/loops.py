@@ -48,6 +48,8 @@ def _needed(node: Node, used: set[Value]) -> tuple[list[int], list[int]]:
 
 def prune_loops(graph: Graph) -> Graph:
     """Drop the carries and ys that nothing uses, such as the history kept for a gradient that nobody took."""
+    if all(node.op.name != "scan" for node in graph.nodes):
+        return graph
     used = {*graph.outputs, *graph.updates.values(), *graph.checks}
     needed: dict[Node, tuple[list[int], list[int]]] = {}
     for node in reversed(graph.nodes):

@@ -8,7 +8,6 @@ from collections import Counter
 from typing import Any
 
 from ..base.errors import warn
-from ..devices.interface import held_bytes
 from ..guards.guard import Guard
 from ..guards.watch import Doubt
 from ..state import clock
@@ -79,7 +78,7 @@ class Cache:
 
     def weigh(self, variant: Variant) -> None:
         """Take note of the memory that a variant holds now, and make room by dropping those unused for longest."""
-        size = variant.program.nbytes if variant.is_built else held_bytes(variant.graph)
+        size = variant.program.nbytes if variant.is_built else 0
         with clock.lock:
             if variant in self._sizes:
                 self._total_size += size - self._sizes[variant]

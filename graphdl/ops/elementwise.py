@@ -1,6 +1,7 @@
 """Element-wise functions. Operands broadcast and promote as in NumPy 2."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +18,12 @@ Unary = Callable[[Operand], Tensor]
 
 def _like(ufunc: np.ufunc) -> Signature:
     """The dtypes that NumPy picks for `ufunc`, with those that the engine lacks widened."""
-    return lambda *kinds: [dtypes.supported(dtype) for dtype in ufunc.resolve_dtypes((*kinds, None))]
+
+    @functools.lru_cache(maxsize=None, typed=True)  # typed, since the weak `float` equals float64
+    def signature(*kinds: Any) -> tuple[np.dtype, ...]:
+        return tuple(dtypes.supported(dtype) for dtype in ufunc.resolve_dtypes((*kinds, None)))
+
+    return signature
 
 
 def declare_elementwise(name: str, signature: Signature, *rules: Callable[..., Any] | None, **fields: Any) -> Op:
