@@ -8,7 +8,7 @@ from graphdl.backend import Backend, Graph, Node, Profile, Program
 
 from ..lowering import Launch, all_steps, lower
 from .adaptive import AdaptiveProgram
-from .flat import FlatFunction
+from .flat import FlatFunction, on_rows
 from .jit import generate
 from .profiler import Profiler
 from .program import NativeProgram
@@ -26,8 +26,8 @@ class LLVMBackend(Backend):
     def elementwise(self, graph: Graph) -> Callable[..., Sequence[np.ndarray]]:
         return FlatFunction(graph, self.target).__call__
 
-    def elementwise_into(self, graph: Graph) -> Callable[[tuple[np.ndarray, ...], int], tuple]:
-        return FlatFunction(graph, self.target).call_for
+    def elementwise_into(self, graph: Graph, by_rows: bool = False) -> Callable[[tuple[np.ndarray, ...], int], tuple]:
+        return on_rows(graph, self.target) if by_rows else FlatFunction(graph, self.target).call_for
 
     def kernels_of(self, graph: Graph) -> tuple[Graph, list[list[Node]]]:
         plan = lower(graph)

@@ -101,11 +101,15 @@ class Backend(ABC):
         """
         raise located(NotImplementedError, "this backend has no flat kernels; use backend='llvm'")
 
-    def elementwise_into(self, graph: Graph) -> Callable[[tuple[np.ndarray, ...], int], tuple]:
+    def elementwise_into(self, graph: Graph, by_rows: bool = False) -> Callable[[tuple[np.ndarray, ...], int], tuple]:
         """Like `elementwise`, but into given arrays, which may be among the inputs, and not yet.
 
         The function takes the inputs and outputs, all arrays, and their length. It gives a function that runs no
         Python, followed by the arguments with which that does the work.
+
+        With `by_rows`, the first 1-d input holds some rows, and the other 1-d inputs and the outputs are tables of
+        which only those rows count. The arrays end with the rows' indices and the size of one, both int64, and the
+        length is the number of rows.
         """
         raise located(NotImplementedError, "this backend has no flat kernels; use backend='llvm'")
 

@@ -16,6 +16,8 @@ def as_rows(pieces: Pieces) -> tuple[Tensor, Tensor] | None:
     """(indices, values) if every part is a set of rows. Indices may repeat."""
     if not pieces.is_in_rows:
         return None
+    if len(pieces.parts) == 1:
+        return pieces.parts[0]  # type: ignore[return-value]
     return concat([place for place, _ in pieces.parts]), concat([values for _, values in pieces.parts])
 
 

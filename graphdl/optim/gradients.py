@@ -55,16 +55,17 @@ def _last_mentions(rows: Tensor, height: int) -> Tensor:
 
 def _each_row_once(rows: np.ndarray, values: np.ndarray) -> Gradient:
     """Eager code is free to give a result whose shape depends on the data."""
-    distinct, first, which, counts = np.unique(rows, return_index=True, return_inverse=True, return_counts=True)
-    sums = values.take(first, 0)
-    if len(distinct) < len(rows):
-        repeated = counts > 1
-        mentions = np.flatnonzero(repeated[which])
-        mentions = mentions[np.argsort(which[mentions], stable=True)]
-        starts = np.cumsum(counts[repeated]) - counts[repeated]
-        with np.errstate(all="ignore"):
-            sums[repeated] = np.add.reduceat(values[mentions], starts, 0, dtypes.float64)
-    return Gradient(placed(sums), placed(distinct))
+    order = np.argsort(rows, stable=True)
+    is_first = np.diff(rows[order], prepend=-1) != 0
+    if is_first.all():
+        return Gradient(placed(values), placed(rows))
+    firsts = order[is_first]
+    sums = values.take(firsts, 0)
+    is_repeated = ~(is_first & np.append(is_first[1:], True))
+    with np.errstate(all="ignore"):
+        totals = np.add.reduceat(values[order[is_repeated]], np.flatnonzero(is_first[is_repeated]), 0, dtypes.float64)
+        sums[is_repeated[is_first]] = totals
+    return Gradient(placed(sums), placed(rows[firsts]))
 
 
 def used_rows(w: Variable) -> tuple[np.ndarray, np.ndarray]:
@@ -74,7 +75,7 @@ def used_rows(w: Variable) -> tuple[np.ndarray, np.ndarray]:
     values = gradient.values._value
     used = np.flatnonzero((values != 0).any(tuple(range(1, values.ndim))))
     rows = used if gradient.rows is None else gradient.rows._value[used]
-    return values if len(used) == len(values) else values[used], rows
+    return values if len(used) == len(values) else values[used], np.ascontiguousarray(rows, dtypes.int64)
 
 
 def _all_pending(parameters: Any) -> list[tuple[Tensor, Gradient]]:

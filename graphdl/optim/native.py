@@ -7,6 +7,7 @@ values of the options are read at run time, and the kernel serves parameters of 
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -63,31 +64,32 @@ class NativeRule:
     def step(self, w: Variable, kept: dict[str, Variable], rate: np.ndarray, writes: list[Write]) -> None:
         """The step of `w`, which has a gradient, and for which the optimiser has `kept` this state."""
         g, rows = used_rows(w) if w._sparse else (dense(w._grad)._value, None)
-        old, new = w.rewriting(writes) if rows is None else _rows_of(w, rows)
-        shape, numbers, olds, news = w._value.shape, [rate, *self._numbers], [old], [new]
+        arrays_of = Variable.rewriting if rows is None else _in_place
+        old, new = arrays_of(w, writes)
+        shape, numbers, olds, news = old.shape, [rate, *self._numbers], [old], [new]
         for name, x in kept.items():
             if name == "step":
                 counter = x.buffer(True) if x._shared or accelerators else x._value
                 writes.append((operator.setitem, counter, (), counter.item() + 1))
                 numbers.append(counter)
             elif x._value.shape == shape:
-                before, after = x.rewriting(writes) if rows is None else _rows_of(x, rows)
+                before, after = arrays_of(x, writes)
                 olds.append(before)
                 news.append(after)
             else:
                 raise located(ValueError, f"the optimiser's {name} has shape {x.shape}, and its parameter {shape}")
-        kernel = self._kernel_for(old.dtype, *kept, *map(_dtype_of, kept.values()))
-        writes.append(kernel((*numbers, np.asarray(g, old.dtype, "C"), *olds, *news), old.size))
-        if rows is not None:
-            tables = [w, *(x for name, x in kept.items() if name != "step")]
-            writes += [(operator.setitem, table.own_buffer(), rows, part) for table, part in zip(tables, news)]
+        kernel = self._kernel_for(rows is not None, old.dtype, *kept, *map(_dtype_of, kept.values()))
+        arrays = (*numbers, np.asarray(g, old.dtype, "C"), *olds, *news)
+        if rows is None:
+            writes.append(kernel(arrays, old.size))
+        else:
+            writes.append(kernel((*arrays, rows, np.array(math.prod(shape[1:]), dtypes.int64)), len(rows)))
 
 
-def _rows_of(table: Variable, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A copy of these rows, for the kernel to read and to overwrite."""
-    data = table._value
-    part = data.take(rows, 0) if data.flags.c_contiguous else np.ascontiguousarray(data[rows])  # `take` would copy all
-    return part, part
+def _in_place(table: Variable, writes: list[Write]) -> tuple[np.ndarray, np.ndarray]:
+    """`Variable.rewriting` for a kernel that passes over most rows."""
+    data = table.buffer(True)
+    return data, data
 
 
 @functools.lru_cache(maxsize=256)
@@ -97,7 +99,7 @@ def _rule(update: Callable[..., Tensor], names: tuple[str, ...], *values: Any) -
 
 @functools.lru_cache(maxsize=256)
 def _kernel(
-    update: Callable[..., Tensor], structure: Any, fixed: tuple[Any, ...], dtype: np.dtype, *kept: Any
+    update: Callable[..., Tensor], structure: Any, fixed: tuple[Any, ...], by_rows: bool, dtype: np.dtype, *kept: Any
 ) -> Callable[..., Write]:
     """`fixed` has the options, with None for each that is read at run time. `kept`: the names, then dtypes."""
     types = dict(zip(kept, kept[len(kept) // 2 :]))
@@ -116,4 +118,4 @@ def _kernel(
         new = [update(None, w, g, state, rate, group), *(getattr(state, name) for name in types)]
         outputs = [value_of(asarray(x, like.dtype)) for x, like in zip(new, (w, *slots))]
     graph = Graph([x._value for x in (*numbers, g, w, *slots)], outputs)
-    return get_backend(DEVICES["cpu"].compiled).elementwise_into(optimized(graph))
+    return get_backend(DEVICES["cpu"].compiled).elementwise_into(optimized(graph), by_rows)

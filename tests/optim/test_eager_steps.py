@@ -47,6 +47,20 @@ def test_the_kernel_agrees_with_the_ops(rule, monkeypatch):
         np.testing.assert_allclose(got, expected, rtol=2e-5, atol=1e-7, strict=True)
 
 
+@pytest.mark.parametrize("shape", [(40,), (40, 0), (40, 3), (40, 5, 7)])
+def test_rows_get_the_bits_of_a_dense_step_that_uses_them_every_time(shape):
+    rng = np.random.default_rng(0)
+    start, rows = rng.normal(size=shape).astype("f4"), rng.permutation(40)[:25]
+    table, whole = gd.Variable(start, sparse=True), gd.Variable(start)
+    opt = optim.Adam([table, whole], lr=0.1)
+    for _ in range(3):
+        (gd.sin(table[rows]).sum() + gd.sin(whole[rows]).sum()).backward()
+        opt.step()
+    table[rows[:0]].sum().backward()
+    opt.step()
+    np.testing.assert_array_equal(table.numpy(), whole.numpy())
+
+
 def test_a_parameter_that_threads_share_gets_the_same_bits_as_a_small_one():
     large, small = gd.Variable(np.ones(1_000_003, "f4")), gd.Variable(np.ones(3, "f4"))
     opt = optim.Adam([large, small])
