@@ -43,6 +43,7 @@ class _Code:
         self._positions: dict[Instruction, int] = {}
         self._registers: dict[Buffer, int] = {}
         self._stores: list[Instruction] = []
+        self._part = object()  # stands for it in `accesses`, where it would itself make a cycle
 
     def _emit(self, instruction: Instruction) -> int:
         return self._positions.setdefault(instruction, len(self._positions))
@@ -54,7 +55,7 @@ class _Code:
         if buffer.data is not None and buffer.data.size == 1:
             bits = buffer.data.view(f"u{buffer.dtype.itemsize}").item()
             return self._emit(Instruction("constant", buffer.dtype, (), bits))
-        access = self._accesses.add(view, self._axes, part=self)
+        access = self._accesses.add(view, self._axes, part=self._part)
         return self._emit(Instruction("index" if buffer is INDEX else "load", buffer.dtype, (), access))
 
     def add(self, statement: Statement, is_root: bool = False) -> None:
@@ -75,7 +76,7 @@ class _Code:
             attr = self._accesses.add(target, self._axes, write=True), statement.adds, statement.attr
             self._stores.append(Instruction("store", dtype, (result, self._value(operands[1])), attr))
         elif target.buffer in self._stored:
-            attr = self._accesses.add(target, self._axes, write=True, part=self), statement.adds, 0
+            attr = self._accesses.add(target, self._axes, write=True, part=self._part), statement.adds, 0
             self._stores.append(Instruction("store", dtype, (result,), attr))
 
     def finish(self, statements: list[Statement], result: View | None = None) -> tuple[Instruction, ...]:

@@ -17,6 +17,7 @@ import numpy as np
 
 from ..base import dtypes, tree
 from ..base.errors import located
+from ..base.source import unwatched
 from ..core import Tensor, Trace, Variable, Write, asarray, no_grad, parameter, traced_float, value_of
 from ..devices.discovery import DEVICES, accelerators, get_backend, optimized
 from ..ir.graph import Graph
@@ -34,6 +35,7 @@ _dtype_of = operator.attrgetter("_value.dtype")
 
 def self_contained(update: Update) -> Update:
     """Marks an `update` that is element-wise, reads only its arguments, and asks `is_set` whether an option is 0."""
+    update = unwatched(update)
     _self_contained.add(update)
     return update
 
