@@ -10,11 +10,13 @@ import pytest
 from hypothesis import settings
 
 import graphdl as gd
-from graphdl.backends.llvm import jit, runtime
+from graphdl.backends.llvm import flat, jit, runtime
+from graphdl.backends.llvm.ir import Module
+from graphdl.backends.llvm.sizes import with_numbers
 from graphdl.backends.llvm.target import Target, host_target
-from graphdl.backends.lowering import Launch, all_steps, lower
+from graphdl.backends.lowering import Launch, all_steps, flat_kernel, lower
 from support import TESTS
-from support.guard_pages import samples
+from support.guard_pages import attention, samples
 from support.op_cases import ELEMENTWISE
 from support.random_programs import Program
 
@@ -52,6 +54,29 @@ def test_the_same_bits_at_one_and_two_threads():
     if two.stdout.split()[0] != "2":
         pytest.skip("this process may use only one core")
     assert one.stdout.split()[1] == two.stdout.split()[1]
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        Target("aarch64-unknown-linux-gnu", "+neon", 128, 32),
+        Target("x86_64-unknown-linux-gnu", "+avx512f,+avx512dq,+avx512bw,+avx512vl,+fma", 512, 32),
+    ],
+    ids=["aarch64", "avx512"],
+)
+def test_general_and_flat_kernels_compile_for_processors_that_may_not_be_at_hand(target):
+    q = np.ones((2, 5, 16), "float32")
+    module = Module()
+    for step in lower(gd.compile(attention).graph(q, q + 1)).steps:
+        numbers = []
+        with_numbers(step.kernel, numbers.append)
+        for pattern in (numbers, [None] * len(numbers)):
+            jit.Code(module, step.kernel, tuple(numbers), tuple(pattern), target)
+    for source in (str(module), flat.source(flat_kernel(gd.compile(gd.sqrt).graph(q[0, 0])), target)):
+        parsed = llvm.parse_assembly(source)
+        parsed.triple = target.triple
+        parsed.verify()
+        assert target.machine().emit_object(parsed)[:4] == b"\x7fELF"
 
 
 def test_kernels_and_runtime_compile_for_aarch64():
