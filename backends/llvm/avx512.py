@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from graphdl.backend import dtypes
 
-from .ir import Register
+from .registers import Register
 
 
 def _estimate(x: Register) -> Register:

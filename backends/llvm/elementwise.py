@@ -8,7 +8,7 @@ from graphdl.backend import dtypes
 
 from ..numpy.kernels import GOLDEN, SCRAMBLE
 from . import functions
-from .ir import Register
+from .registers import Register
 
 
 def astype(x: Register, dtype: np.dtype) -> Register:

@@ -20,7 +20,8 @@ from ..lowering import Instruction, Kernel
 from . import avx512
 from .elementwise import ELEMENTWISE, add, astype, uniform
 from .functions import any_lane
-from .ir import Function, Index, Module, Register
+from .ir import Function, Index, Module
+from .registers import Register
 from .runtime import BAD_VALUE, FAILED
 from .sizes import constant_value, derived, is_fixed
 from .target import Target

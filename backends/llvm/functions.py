@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .ir import Register, matched
+from .registers import Register, matched
 
 # log(2) in two parts. The first has so few bits that its product with an exponent is exact.
 _LOG_2 = {4: (0.693359375, -2.12194440e-4), 8: (6.93147180369123816490e-01, 1.90821492927058770002e-10)}

@@ -11,7 +11,8 @@ from ..lowering import Kernel
 from ..numpy.kernels import LONG_SUM
 from .elementwise import add, astype, maximum, minimum
 from .emitter import SCALAR, Emitter, Lanes, Work, cycles_of, lanes_for
-from .ir import Index, Register
+from .ir import Index
+from .registers import Register
 from .sizes import is_fixed
 
 _BLOCK = 1024

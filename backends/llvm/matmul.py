@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from . import zeros
 from .emitter import Emitter, Lanes, Work, cycles_of, lanes_for
-from .ir import Index, Register
+from .ir import Index
+from .registers import Register
 from .sizes import derived, is_fixed
 from .tiles import Packing, Tile
 

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .ir import Function, Index, Register
+from .ir import Function, Index
+from .registers import Register
 from .sizes import is_fixed
 from .transpose import Square
 

@@ -11,7 +11,8 @@ import numpy as np
 from graphdl.backend import dtypes
 
 from .functions import any_lane
-from .ir import Function, Index, Register
+from .ir import Function, Index
+from .registers import Register
 from .sizes import derived
 from .tiles import Packing
 
