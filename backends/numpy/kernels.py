@@ -232,7 +232,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "broadcast_to": _broadcast_to,
     "slice": lambda x, window: x[slices_of(window)],
     "assemble": _assemble,
-    "gather": lambda x, rows: x[rows],
+    "gather": lambda x, rows: x.take(rows, 0) if x.flags.c_contiguous else x[rows],  # `take` is faster, or copies all
     "scatter": _scatter,
     "sum": _sum,
     "max": lambda x, axes: np.maximum.reduce(x, axes, keepdims=True),

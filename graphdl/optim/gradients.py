@@ -8,11 +8,25 @@ import numpy as np
 
 from ..base import dtypes
 from ..base.errors import located
-from ..core import AllOrNothing, Operand, Pieces, Tensor, Variable, asarray, get_grad, modes, placed, set_grad
+from ..core import (
+    AllOrNothing,
+    Operand,
+    Pieces,
+    Tensor,
+    Variable,
+    asarray,
+    get_grad,
+    is_symbolic,
+    modes,
+    placed,
+    set_grad,
+)
+from ..eager.functions import minimum, multiply
+from ..eager.fusing import composite, fused
 from ..nn.module import as_tuple
 from ..ops.cotangents import as_rows, dense
 from ..ops.creation import arange, zeros
-from ..ops.elementwise import clip, minimum, sqrt
+from ..ops.elementwise import clip, sqrt
 from ..ops.indexing import argsort, searchsorted
 from ..ops.joining import stack
 from ..ops.windows import gather, scatter
@@ -101,18 +115,36 @@ def clip_grad_norm_(parameters: Any, max_norm: Operand, norm_type: float = 2.0) 
     found = [(w, gradient) for w, gradient in _all_pending(parameters) if gradient.values.size]
     if not found:
         return zeros((), dtypes.float32)
-    # In float32, the squares of just those gradients that most need clipping would overflow.
-    wide = [asarray(gradient.values, dtypes.float64) for _, gradient in found]
-    if order == math.inf:
-        norm = stack([abs(g).max() for g in wide]).max()
-    elif order == 2:
-        norm = sqrt(sum((g * g).sum() for g in wide))
-    else:
-        norm = asarray(sum((abs(g) ** order).sum() for g in wide)) ** (1 / order)
+    # The number of rows changes from step to step, so no plan for one shape would be used again.
+    shares = [_sum_of_squares(g.values) if order == 2 and g.rows is None else _share(g.values, order) for _, g in found]
+    norm = _norm(order, *shares)
     scale = minimum(max_norm / (norm + 1e-6), 1).detach()
     result = asarray(norm, np.result_type(*{w.dtype for w, _ in found}))
-    _replace_all(found, lambda g: g * asarray(scale, g.dtype))
+    if modes.trace or scale.device != "cpu" or is_symbolic(scale) or scale.item() != 1:
+        scales = {dtype: asarray(scale, dtype) for dtype in dict.fromkeys(w.dtype for w, _ in found)}
+        _replace_all(found, lambda g: multiply(g, scales[g.dtype]))
     return result
+
+
+def _share(g: Tensor, order: float) -> Tensor:
+    """What one gradient adds to the norm."""
+    wide = asarray(g, dtypes.float64)  # in float32, the squares of just those that most need clipping would overflow
+    if order == math.inf:
+        return abs(wide).max()
+    return (wide * wide).sum() if order == 2 else (abs(wide) ** order).sum()
+
+
+@composite
+def _sum_of_squares(g: Tensor) -> Tensor:
+    return _share(g, 2)
+
+
+@fused
+def _norm(order: float, *shares: Tensor) -> Tensor:
+    if order == math.inf:
+        return stack(shares).max()
+    total = sum(shares[1:], shares[0])
+    return sqrt(total) if order == 2 else total ** (1 / order)
 
 
 def clip_grad_value_(parameters: Any, clip_value: Operand) -> None:
