@@ -12,7 +12,7 @@ import numpy as np
 
 from graphdl.backend import clock, dtypes
 
-from ..lowering import Access, Buffer, HostCall, Instruction, Kernel, Launch, Loop, Step, View
+from ..lowering import Access, Buffer, HostCall, Instruction, Kernel, Launch, Repetition, Step, View
 from ..lowering.views import contiguous_strides, merge_axes
 from .expressions import PRELUDE
 from .source import SCRATCH, STAGE, STATUS, TICKET, Code, generate
@@ -42,7 +42,7 @@ class Product(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    loop: Loop
+    loop: Repetition
     body: Commands
 
 
@@ -92,7 +92,7 @@ class Commands:
     def _commands(self, step: Step) -> list[Command]:
         for buffer in step.reads + step.writes:
             self._layout.slot(buffer)
-        if isinstance(step, Loop):
+        if isinstance(step, Repetition):
             for buffer, _ in step.moving:
                 self._layout.slot(buffer)
             return [Repeat(step, Commands(step.body, self._layout))]

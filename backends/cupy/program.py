@@ -11,7 +11,7 @@ import numpy as np
 
 from graphdl.backend import Graph, Program, clock, report_progress, uninterrupted
 
-from ..lowering import Buffer, HostCall, Launch, Loop, View, lower
+from ..lowering import Buffer, HostCall, Launch, Repetition, View, While, lower
 from ..numpy.program import evaluate
 from .commands import Commands, Layout, Product, Repeat, Run, functions_for, is_dense
 
@@ -136,7 +136,7 @@ class CudaProgram(Program):
                 for buffer, result in zip(command.writes, results):
                     self._array(buffer.view())[...] = result
 
-    def _loop(self, loop: Loop, body: Commands) -> None:
+    def _loop(self, loop: Repetition, body: Commands) -> None:
         if loop.length.buffer.data is not None:
             length = int(loop.length.buffer.data.flat[loop.length.offset])
         else:
@@ -150,7 +150,12 @@ class CudaProgram(Program):
         strides = np.array([x.strides[0] * x.buffer.dtype.itemsize for _, x in loop.moving], np.int64)
         places, starts = np.array(targets, np.int64), self._addresses[sources] + offsets
         for i in reversed(range(length)) if loop.reverse else range(length):
-            self._hear_interrupt()
+            if not loop.is_branch:
+                self._hear_interrupt()
+            if isinstance(loop, While):
+                self._hear_checks()
+                if not self._array(loop.going).get():
+                    break
             self._addresses[places] = starts + i * strides
             self._execute(body)
             if len(self._unanswered) > 4096:

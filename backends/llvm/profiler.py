@@ -9,7 +9,7 @@ import numpy as np
 
 from graphdl.backend import KernelTime, Profile, aligned_copy
 
-from ..lowering import HostCall, Launch, Loop, Step, all_steps
+from ..lowering import HostCall, Launch, Repetition, Step, all_steps
 from .program import NativeProgram, Workspace
 
 _MOVES = ("load", "store", "constant", "index", "root", "copy", "gather")
@@ -49,7 +49,7 @@ class Profiler(NativeProgram):
             samples.append(self._counts.copy())
         tick = (time.perf_counter() - began) / (self._counts[-1, 0] - first_tick)
         ticks, runs = np.median(samples, axis=0).T
-        steps = [(step, row) for step, row in self._rows.items() if not isinstance(step, Loop)]
+        steps = [(step, row) for step, row in self._rows.items() if not isinstance(step, Repetition)]
         return Profile(_described(step, ticks[row] * tick, runs[row]) for step, row in steps)
 
 

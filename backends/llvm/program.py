@@ -13,7 +13,7 @@ import numpy as np
 
 from graphdl.backend import Graph, Program, aligned_empty, clock, report_progress
 
-from ..lowering import Buffer, HostCall, Launch, Loop, Step, View, all_steps, lower
+from ..lowering import Buffer, HostCall, Launch, Repetition, Step, View, While, all_steps, lower
 from ..numpy.program import evaluate
 from .jit import could_be_faster, machine_code
 from .runtime import (
@@ -135,9 +135,10 @@ class NativeProgram(Program):
             self._threaded |= chunks > 1
             operands = [word for operand in step.operands for word in (self._place(*operand) if operand else (0, 0))]
             return call.code.address, operands + call.sizes, units, chunks
-        if isinstance(step, Loop):
+        if isinstance(step, Repetition):
             operands = [*self._place(step.length.buffer, step.length.offset), step.reverse, self._commands(step.body)]
-            operands += [self._cycles(step.body), id(self._callback), _NO_HOST_CALL]
+            operands += [0 if step.is_branch else self._cycles(step.body), id(self._callback), _NO_HOST_CALL]
+            operands.append(self._slot(step.going.buffer) if isinstance(step, While) else 0)
             for buffer, view in step.moving:
                 operands += [
                     self._slot(buffer),
@@ -152,8 +153,9 @@ class NativeProgram(Program):
         return self._runtime.call_python, [id(self._callback), len(self._host_calls) - 1], 1, 1
 
     def _cycles(self, body: list[Step]) -> int:
-        """About how long one step of a loop takes. Inner loops count for themselves."""
+        """About how long one step of a loop takes. Inner loops count for themselves, but branches do not."""
         work = sum(self._calls[step.kernel].work[1] for step in body if isinstance(step, Launch))
+        work += sum(self._cycles(step.body) for step in body if isinstance(step, Repetition) and step.is_branch)
         return int(work) + _CYCLES_A_COMMAND * (1 + len(body))
 
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:

@@ -129,7 +129,8 @@ define void @stamp(ptr %table, ptr %operands, i64 %begin, i64 %end, ptr %scratch
 }}
 
 ; Operands: the length's slot and offset, whether to go backwards, the body, the cycles that a step takes, and two for
-; @call_python. Then for each moving buffer its slot and the slot, offset and stride of its source, and last a zero.
+; @call_python. Then the slot of a flag that must be true before each step, or zero. Then for each moving buffer its slot
+; and the slot, offset and stride of its source, and last a zero.
 ; Python gets a turn now and then, since only there can a signal be heard.
 define void @loop(ptr %table, ptr %operands, i64 %begin, i64 %end, ptr %scratch) {{
 entry:
@@ -147,7 +148,10 @@ entry:
   %cycles.at = getelementptr i64, ptr %operands, i64 4
   %cycles = load i64, ptr %cycles.at
   %turn = getelementptr i64, ptr %operands, i64 5
-  %moves = getelementptr i64, ptr %operands, i64 7
+  %flag.slot.at = getelementptr i64, ptr %operands, i64 7
+  %flag.slot = load i64, ptr %flag.slot.at
+  %flagless = icmp eq i64 %flag.slot, 0
+  %moves = getelementptr i64, ptr %operands, i64 8
   %left.at = getelementptr i64, ptr %table, i64 {cycles_left}
   br label %next
 next:
@@ -156,9 +160,17 @@ next:
   %mirrored = sub i64 %length, %counted
   %i = select i1 %backwards, i64 %mirrored, i64 %count
   %more = icmp slt i64 %count, %length
-  br i1 %more, label %look, label %done
+  br i1 %more, label %within, label %done
+within:
+  br i1 %flagless, label %look, label %test
+test:
+  %flag.entry = getelementptr ptr, ptr %table, i64 %flag.slot
+  %flag.at = load ptr, ptr %flag.entry
+  %flag = load i8, ptr %flag.at
+  %going = icmp ne i8 %flag, 0
+  br i1 %going, label %look, label %done
 look:
-  %move = phi ptr [%moves, %next], [%move.next, %point]
+  %move = phi ptr [%moves, %within], [%moves, %test], [%move.next, %point]
   %slot = load i64, ptr %move
   %moved = icmp eq i64 %slot, 0
   br i1 %moved, label %step, label %point

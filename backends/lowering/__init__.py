@@ -1,7 +1,7 @@
 """Graph -> statements over strided buffers -> fused kernels -> an order and a memory plan. It knows no target."""
 
 from .flat import flat_kernel
-from .kernel import Access, HostCall, Instruction, Kernel, Launch, Loop, Step
+from .kernel import Access, HostCall, Instruction, Kernel, Launch, Loop, Repetition, Step, While
 from .plan import Plan, all_steps, lower
 from .views import Buffer, View
 
@@ -14,7 +14,9 @@ __all__ = [
     "Launch",
     "Loop",
     "Plan",
+    "Repetition",
     "Step",
+    "While",
     "View",
     "all_steps",
     "flat_kernel",

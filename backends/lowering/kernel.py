@@ -89,10 +89,23 @@ class HostCall(Step):
 
 
 @dataclass(eq=False)
-class Loop(Step):
+class Repetition(Step):
     """Before step i, each moving buffer is pointed at item i of its view's leading axis."""
 
     body: list[Step]
     length: View
     reverse: bool
     moving: list[tuple[Buffer, View]]
+    is_branch: bool  # whether it takes one step at most. It may then write to Variables, so Ctrl-C must wait for it
+
+
+class Loop(Repetition):
+    """Takes `length` steps."""
+
+
+class While(Repetition):
+    """Also ends before any step at which `going` is false."""
+
+    @property
+    def going(self) -> View:
+        return self.writes[0].view()

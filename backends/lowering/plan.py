@@ -10,7 +10,7 @@ from graphdl.backend import Graph, Storage
 
 from .expansions import expanded
 from .fusion import fuse
-from .kernel import Loop, Step
+from .kernel import Repetition, Step
 from .schedule import schedule
 from .statements import Translation
 from .views import Buffer, View, padded_row_length
@@ -57,7 +57,7 @@ def all_steps(steps: list[Step]) -> Iterator[Step]:
     """The steps, and those inside their loops."""
     for step in steps:
         yield step
-        if isinstance(step, Loop):
+        if isinstance(step, Repetition):
             yield from all_steps(step.body)
 
 
@@ -76,7 +76,7 @@ class _Arena:
             for buffer in buffers:
                 if buffer not in self.offsets:
                     self.offsets[buffer] = self._take(_size_class(buffer))
-            if isinstance(step, Loop):
+            if isinstance(step, Repetition):
                 self.place(step.body)
             for buffer in buffers:
                 if last_use.get(buffer) == i:

@@ -12,7 +12,7 @@ import numpy as np
 from graphdl.backend import CONSTANT, VARIABLE, Graph, Node, Shape, Storage, Value, dtypes
 
 from .expansions import expanded
-from .kernel import HostCall, Loop, Step
+from .kernel import HostCall, Loop, Step, While
 from .views import Buffer, View, padded_row_length
 
 REDUCTIONS = ("sum", "max", "min", "cumulative_sum")
@@ -75,7 +75,7 @@ class Translation:
         return view.buffer
 
     def _new(self, shape: Shape, dtype: np.dtype, row_length: int | None = None) -> View:
-        like = self._layouts.get(self._node) if self._node and self._node.op.name != "scan" else None
+        like = self._layouts.get(self._node) if self._node and "body" not in self._node.attrs else None
         buffer = Buffer(shape, dtype, row_length=like.row_length if like and like.shape == shape else row_length)
         self._own.add(buffer)
         return buffer.view()
@@ -101,7 +101,7 @@ class Translation:
             return [Buffer(shape, dtype, temporary=False, data=attrs["value"]).view()]
         if node.op is VARIABLE:
             return [self._variables[attrs["variable"]].view()]
-        if name == "scan":
+        if "body" in attrs:
             return self._scan(node, *operands)
         if name in REDUCTIONS:
             axes = attrs["axes"] if "axes" in attrs else (attrs["axis"],)
@@ -187,8 +187,11 @@ class Translation:
 
     def _scan(self, node: Node, length: View, *operands: View) -> list[View]:
         body, count, moving_count = node.attrs["body"], node.attrs["carries"], node.attrs["carries"] + node.attrs["xs"]
+        kind_of_step = While if node.op.name == "while" else Loop
+        is_branch = kind_of_step is Loop and node.attrs["capacity"] == 1
         full = (
-            length.buffer.data is not None
+            kind_of_step is Loop
+            and length.buffer.data is not None
             and length.buffer.data.size == 1
             and length.buffer.data == node.attrs["capacity"]
         )
@@ -206,14 +209,15 @@ class Translation:
         results = Graph(body.inputs, body.outputs[count:] + body.outputs[:count], checks=body.checks)
         steps = self._lower_body(expanded(results), carries + items + fixed, outputs, [x.buffer for x in carries])
         self.statements.append(
-            Loop(
+            kind_of_step(
                 steps,
                 length,
                 node.attrs["reverse"],
                 moving,
+                is_branch,
                 reads=[x.buffer for x in (length, *xs, *fixed)],
                 writes=[x.buffer for x in carries + ys],
-                may_fail=True,  # Ctrl-C can end it, so updates wait for it
+                may_fail=not is_branch or any(step.may_fail for step in steps),  # Ctrl-C can end a loop
             )
         )
         return carries + ys

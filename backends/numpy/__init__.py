@@ -9,11 +9,11 @@ from graphdl.backend import Backend, Graph, Program
 
 from .kernels import KERNELS
 from .prepared import prepare
-from .program import NumpyProgram
+from .program import NumpyProgram, run_while
 
 
 class NumpyBackend(Backend):
-    kernels = KERNELS
+    kernels = KERNELS | {"while": run_while}
 
     def __init__(self) -> None:
         # Until glibc has seen a large block freed, it gives the system back what each step frees, and the next step

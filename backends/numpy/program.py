@@ -36,7 +36,7 @@ class NumpyProgram(Program):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self._stateful = bool(graph.variables)
-        self._bodies = {node: NumpyProgram(node.attrs["body"]) for node in graph.nodes if node.op.name == "scan"}
+        self._bodies = {node: NumpyProgram(node.attrs["body"]) for node in graph.nodes if "body" in node.attrs}
         last_use = {value: node for node in graph.nodes for value in node.inputs}
         for value in (*graph.outputs, *graph.updates.values()):
             last_use.pop(value, None)
@@ -71,23 +71,34 @@ class NumpyProgram(Program):
                 values[Value(node)] = node.attrs["variable"].snapshot()
             elif node.op is not INPUT:
                 operands = [values[value] for value in node.inputs]
-                results = self._loop(node, hear, *operands) if node in self._bodies else evaluate(node, operands)
+                if node in self._bodies:
+                    results = self._bodies[node]._loop(node.attrs, node.op.name == "while", hear, *operands)
+                else:
+                    results = evaluate(node, operands)
                 values.update(zip(node.outputs, results))
                 for value in self._released.get(node, ()):
                     del values[value]
         return values
 
-    def _loop(self, node: Node, hear: Callable[[], None], length: Any, *operands: Any) -> list[Any]:
-        body, count = self._bodies[node], node.attrs["carries"]
-        moving = count + node.attrs["xs"]
+    def _loop(self, attrs: dict[str, Any], stops: bool, hear: Callable[[], None], length: Any, *operands: Any) -> list:
+        """Run this program as the body of a loop."""
+        count = attrs["carries"]
+        moving = count + attrs["xs"]
         carries, xs, fixed = list(operands[:count]), operands[count:moving], operands[moving:]
-        ys = [np.zeros(*kind) for kind in node.types[count:]]
+        ys = [np.zeros((attrs["capacity"], *y.shape), y.dtype) for y in self.graph.outputs[count:]]
         steps = range(int(length))
-        for i in reversed(steps) if node.attrs["reverse"] else steps:
+        for i in reversed(steps) if attrs["reverse"] else steps:
+            if stops and not carries[0]:
+                break
             hear()
-            values = body._evaluate([*carries, *(x[i] for x in xs), *fixed], hear)
-            results = [values[value] for value in body.graph.outputs]
+            values = self._evaluate([*carries, *(x[i] for x in xs), *fixed], hear)
+            results = [values[value] for value in self.graph.outputs]
             carries = results[:count]
             for stack, y in zip(ys, results[count:]):
                 stack[i] = y
         return carries + ys
+
+
+def run_while(*operands: Any, **attrs: Any) -> list[Any]:
+    """The `while` op as a kernel, for backends that leave it to the reference."""
+    return NumpyProgram(attrs["body"])._loop(attrs, True, interrupt_listener(), *operands)

@@ -1,7 +1,10 @@
-"""The `scan` op, and its rewrites.
+"""The `scan` and `while` ops, and their rewrites.
 
 A scan's inputs are its length, carries, xs and captured values; its body takes all but the length. Its outputs, like
 its body's, are the carries and then the ys.
+
+A `while` is a scan whose first carry is one boolean, and which also ends before any step that would find it false. It
+has a name of its own so that no backend can overlook that. A branch is a scan with a capacity of one step.
 """
 
 import math
@@ -18,7 +21,9 @@ def _scan_types(steps: Type, *operands: Type, body: Graph, carries: int, capacit
     return [*operands[:carries], *(Type((capacity, *y.shape), y.dtype) for y in body.outputs[carries:])]
 
 
-primitive("scan", _scan_types, has_plain_rules=False)
+LOOPS = ("scan", "while")
+for _name in LOOPS:
+    primitive(_name, _scan_types, has_plain_rules=False)
 
 
 def _rebuilt(node: Node, kept_inputs: Sequence[int], outputs: Sequence[Value]) -> Node:
@@ -30,13 +35,16 @@ def _rebuilt(node: Node, kept_inputs: Sequence[int], outputs: Sequence[Value]) -
         "carries": sum(i < carries for i in kept_inputs),
         "xs": sum(carries <= i < carries + xs for i in kept_inputs),
     }
-    return make_node("scan", node.inputs[0], *(node.inputs[1 + i] for i in kept_inputs), source=node.source, **attrs)
+    operands = [node.inputs[1 + i] for i in kept_inputs]
+    return make_node(node.op.name, node.inputs[0], *operands, source=node.source, **attrs)
 
 
 def _needed(node: Node, used: set[Value]) -> tuple[list[int], list[int]]:
     """The positions of the body's inputs and outputs that the used outputs of the scan depend on."""
     body, carries = node.attrs["body"], node.attrs["carries"]
     outputs = {value.position for value in node.outputs if value in used}
+    if node.op.name == "while":
+        outputs.add(0)
     while True:
         reached = set(ancestors([*body.checks, *(body.outputs[i] for i in outputs)]))
         inputs = [i for i, x in enumerate(body.inputs) if x.node in reached or (i < carries and i in outputs)]
@@ -48,13 +56,13 @@ def _needed(node: Node, used: set[Value]) -> tuple[list[int], list[int]]:
 
 def prune_loops(graph: Graph) -> Graph:
     """Drop the carries and ys that nothing uses, such as the history kept for a gradient that nobody took."""
-    if all(node.op.name != "scan" for node in graph.nodes):
+    if all(node.op.name not in LOOPS for node in graph.nodes):
         return graph
     used = {*graph.outputs, *graph.updates.values(), *graph.checks}
     needed: dict[Node, tuple[list[int], list[int]]] = {}
     for node in reversed(graph.nodes):
         if not used.isdisjoint(node.outputs):
-            if node.op.name == "scan":
+            if node.op.name in LOOPS:
                 needed[node] = _needed(node, used)
                 used.update([node.inputs[0], *(node.inputs[1 + i] for i in needed[node][0])])
             else:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..node import CONSTANT, INPUT, Node, Op, Value, broadcast, constant, make
 from .graph import Graph
-from .loops import hoist_summed_products, prune_loops
+from .loops import LOOPS, hoist_summed_products, prune_loops
 from .rewriting import Rule, matches, rewrite
 
 Kernels = Mapping[str, Callable[..., Any]]
@@ -41,7 +41,7 @@ def simplifications(kernels: Kernels) -> list[Rule]:
         square_as_product,
         transpose_operands_of_products,
         scatter_onto_the_sum,
-        matches("scan")(functools.partial(_optimize_body, kernels)),
+        matches(*LOOPS)(functools.partial(_optimize_body, kernels)),
         hoist_summed_products,
     ]
 
@@ -57,7 +57,7 @@ def scalar_of(value: Value) -> Any:
 
 
 def _is_worth_folding(op: Op) -> bool:
-    return op.infer is not None and op.name not in ("broadcast_to", "scan")
+    return op.infer is not None and op.name not in ("broadcast_to", *LOOPS)
 
 
 def _fold_constants(kernels: Kernels, node: Node) -> Sequence[Value] | None:

@@ -28,7 +28,7 @@ def on_gpu(function):
 
 
 def test_every_primitive_has_an_eager_kernel():
-    assert OPS.keys() - get_backend("cupy").kernels.keys() == {"scan"}
+    assert OPS.keys() - get_backend("cupy").kernels.keys() == {"scan", "while"}
 
 
 @pytest.mark.parametrize("check", conformance.CHECKS, ids=lambda check: check.__name__)
