@@ -88,6 +88,8 @@ def _check_range(indices: Array, size: int, wrap: bool, what: str) -> Array:
         raise TypeError("needs integers")
     if not indices.size:
         return indices.astype(np.int64)
+    if indices.dtype == np.int64 and np.maximum.reduce(indices.view(np.uint64), None) < size:
+        return indices  # the common case, in one pass
     lowest = -size if wrap else 0
     least = int(indices.min())
     if least < lowest or int(indices.max()) >= size:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..base.errors import GradientError, located
-from ..core import REFUSAL, Pieces, Record, Slot, Tensor, beside, carries_gradient, gradient_slots, result_slots, slot
+from ..core import REFUSAL, Pieces, Record, Slot, Tensor, beside, gradient_slots, result_slots, slot
 from ..devices.discovery import cpu_kernels
 from ..ops.cotangents import Cotangent, add_cotangents, dense
-from .rules import apply_rules, raw_rule
+from .rules import apply_raw_rules, apply_rules
 from .transcript import Factors
 
 
@@ -97,21 +97,24 @@ class ArrayWalk:
             return {key: _total(g) if type(g) in _IN_PARTS else g for key, g in self._totals.items()}
 
     def _add(self, x: Tensor, part: Any) -> None:
-        key = slot(x)
+        origin = x._origin
+        key = slot(x) if origin is None or x._position else origin
         total = self._totals.get(key)
         if total is None:
             self._totals[key] = part
-            entry = x._origin
-            if type(entry) is Record and entry not in self._queued:
-                heapq.heappush(self._newest_first, (-entry.serial, entry))
-                if len(entry.results) != 1:
-                    self._queued.add(entry)
+            if type(origin) is Record and (len(origin.results) == 1 or self._is_first_mention(origin)):
+                heapq.heappush(self._newest_first, (-origin.serial, origin))
         elif type(total) is _Sum:
             total.add(part)
         elif type(total) in _IN_PARTS or type(part) in _IN_PARTS:
             self._totals[key] = _Sum(total, part)
         else:
             self._totals[key] = total + part
+
+    def _is_first_mention(self, entry: Record) -> bool:
+        is_new = entry not in self._queued
+        self._queued.add(entry)
+        return is_new
 
     def _take(self, key: Slot) -> Any:
         g = self._totals.pop(key, None)
@@ -123,19 +126,15 @@ class ArrayWalk:
         return g
 
     def _by_rules(self, entry: Record) -> Iterable[Any]:
-        if entry.op is REFUSAL:
-            raise located(GradientError, entry.attrs["reason"])
-        if self._needed is None:
-            wanted = list(map(carries_gradient, entry.inputs))
-        else:
-            wanted = [key in self._needed for key in gradient_slots(entry)]
         if entry.op.has_plain_rules:
             gs = [self._take(entry)]
-            rule, arrays = raw_rule(entry, gs[0], wanted)
-            if rule:
-                return rule(gs[0], entry.results[0], *arrays)
+            if (parts := apply_raw_rules(entry, gs[0])) is not None:
+                return parts
+        elif entry.op is REFUSAL:
+            raise located(GradientError, entry.attrs["reason"])
         else:
             gs = [self._take(key) for key in result_slots(entry)]
+        wanted = [key is not None and (self._needed is None or key in self._needed) for key in gradient_slots(entry)]
         found = apply_rules(entry, [None if g is None else Tensor(g) for g in gs], wanted) if any(wanted) else ()
         return [g._value if type(g) is Tensor else g for g in found]
 

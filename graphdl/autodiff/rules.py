@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..core import Record, Tensor, asarray, result_of
+from ..core import Record, Tensor, asarray, carries_gradient, kind_of, result_of
 from ..ops.cotangents import Cotangent
 from ..ops.reductions import sum_to_shape
 from .transcript import Transcript
@@ -39,30 +39,23 @@ def fitted(g: Any, x: Tensor) -> Any:
     return g if g._value.dtype == x._value.dtype else asarray(g, x.dtype)
 
 
-def raw_rule(entry: Record, g: Any, wanted: Sequence[Any]) -> tuple[RawRule | None, list[Any]]:
-    """The rules of a primitive's record as one function of arrays, if there is one yet, and the inputs' arrays."""
-    key: list[Any] = [entry.op, *wanted, *entry.attrs.values()]
-    arrays, has_numbers = [], False
-    for x in entry.inputs:
-        if type(x) is Tensor:
-            array = x._value
-            arrays.append(array)
-            key += array.shape, array.dtype
-        else:
-            has_numbers = True
-            key += x or repr(x), type(x)  # 0.0 equals -0.0
-    signature = tuple(key)
-    rule = _raw_rules.get(signature)
+def apply_raw_rules(entry: Record, g: Any) -> Sequence[Any] | None:
+    """`apply_rules` on arrays, for a primitive's record and all inputs that carry a gradient; or None, if not yet."""
+    kind, arrays = kind_of(entry)
+    rule = _raw_rules.get(kind)
     if rule is None:
         if len(_raw_rules) >= _MOST_TRANSCRIPTS:
             _raw_rules.clear()
         # A number may never come again. Until it does, the rules run on tensors, which gives the same bits.
-        is_worth_it = signature in _raw_rules or not has_numbers
-        rule = _raw_rules[signature] = _transcribed(entry, g, wanted) if is_worth_it else None
-    return rule, arrays
+        if kind not in _raw_rules and len(arrays) < len(entry.inputs):
+            _raw_rules[kind] = None
+            return None
+        rule = _raw_rules[kind] = _transcribed(entry, g)
+    return rule(g, entry.results[0], *arrays)
 
 
-def _transcribed(entry: Record, g: Any, wanted: Sequence[Any]) -> RawRule:
+def _transcribed(entry: Record, g: Any) -> RawRule:
+    wanted = list(map(carries_gradient, entry.inputs))
     transcript = Transcript()
     seed, out = Tensor(transcript.argument(g)), transcript.argument(entry.results[0])
     inputs = [Tensor(transcript.argument(x._value)) if type(x) is Tensor else x for x in entry.inputs]

@@ -20,7 +20,6 @@ from ..core import (
     no_grad,
     set_grad,
     slot,
-    using,
 )
 from ..devices.discovery import accelerators
 from ..ops.cotangents import Cotangent, add_cotangents, dense
@@ -41,7 +40,7 @@ def gradients(cost: Tensor, sources: Sequence[Tensor], gradient: Operand | None 
             "gradients: the cost and every source must carry a gradient, that is, come from a trainable Variable, "
             "a float placeholder or requires_grad=True, outside gd.no_grad()",
         )
-    cost = _with_history(cost)
+    cost = cost._read()
     return gradients_on(Tape([cost]), [(cost, as_seed(cost, gradient, "gradients"))], sources)
 
 
@@ -57,7 +56,7 @@ def gradients_on(tape: Tape, seeds: list[tuple[Tensor, Tensor]], sources: Sequen
 def backward(output: Tensor, gradient: Operand | None = None, *, inputs: Iterable[Tensor] | None = None) -> None:
     """Add the gradient of this scalar, or of its product with `gradient`, to `.grad` of all leaves or `inputs`."""
     _check_has_gradient(output)
-    output = _with_history(output)
+    output = output._read()
     with no_grad():
         seeds = [(output, as_seed(output, gradient, "backward"))]
         if inputs is None and needs_no_tensors(seeds):  # no tape need be collected first
@@ -86,7 +85,11 @@ def as_seed(output: Tensor, gradient: Operand | None, caller: str) -> Tensor:
     if gradient is None:
         if output.size != 1:
             raise located(ValueError, f"{caller}: the result must be a scalar, not of shape {output.shape}; sum it")
-        return ones_like(output) if accelerators else Tensor(np.ones(output.shape, output.dtype))
+        return (
+            ones_like(output)
+            if accelerators
+            else Tensor(np.ones(output.shape, output.dtype) if output.shape else output.dtype.type(1))
+        )
     seed = asarray(gradient, output.dtype)
     if seed.shape != output.shape:
         raise located(ValueError, f"{caller}: the gradient has shape {seed.shape} but the result {output.shape}")
@@ -99,12 +102,6 @@ def outside_gradient() -> GradientError:
         "backward() in traced code reaches a tensor that was computed outside it from something trainable; "
         "pass x.detach(), or move that computation inside",
     )
-
-
-def _with_history(x: Tensor) -> Tensor:
-    """`x`, or a Variable's current value, with its gradient even under `no_grad`."""
-    with using(recording=True):
-        return asarray(x)
 
 
 def _check_has_gradient(output: Tensor) -> None:

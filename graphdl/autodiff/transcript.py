@@ -44,6 +44,7 @@ class Transcript:
         self._names: dict[int, str] = {}
         self._arguments: list[np.ndarray] = []  # kept, so that no other array gets their ids
         self._constants: list[Any] = []
+        self._cores: dict[int, Any] = {}  # what each broadcast was made from
 
     def active(self) -> Any:
         """The block in which kernels are written down. Reading a tensor's data there is a TraceError."""
@@ -63,8 +64,20 @@ class Transcript:
         result = np.asarray(result)[...]
         if any(id(x) in self._names for x in operands):
             self._names[id(result)] = f"v{len(self._calls)}"
-            self._calls.append(_Call(kernel, operands, attrs, result))
+            self._calls.append(_Call(kernel, self._without_broadcasts(kernel, operands, result), attrs, result))
+            if _op_name(kernel) == "broadcast_to":
+                self._cores[id(result)] = operands[0]
         return result
+
+    def _without_broadcasts(
+        self, kernel: Callable[..., Any], operands: tuple[Any, ...], result: Any
+    ) -> tuple[Any, ...]:
+        """An element-wise kernel broadcasts by itself, as long as some operand has the whole shape."""
+        if self._cores.keys().isdisjoint(map(id, operands)):
+            return operands
+        cores, name = tuple(self._cores.get(id(x), x) for x in operands), _op_name(kernel)
+        is_elementwise = name is not None and OPS[name].signature is not None
+        return cores if is_elementwise and result.shape in map(np.shape, cores) else operands
 
     def mark(self) -> int:
         """The number of calls so far."""

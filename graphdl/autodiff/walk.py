@@ -103,8 +103,9 @@ def needs_no_tensors(seeds: Seeds) -> bool:
     """Whether the walk from `seeds` can run on bare arrays: nothing records, traces or watches it, on the CPU."""
     if modes.recording or modes.trace or not modes.compiles or placeholders_exist():
         return False
-    if any(is_symbolic(output) or is_symbolic(seed) for output, seed in seeds):
-        return False
+    for output, seed in seeds:
+        if is_symbolic(output) or is_symbolic(seed):
+            return False
     if not accelerators:
         return True
     tape = Tape(output for output, _ in seeds)

@@ -88,6 +88,20 @@ def gradient_slots(entry: Record) -> list[Slot]:
     return slots
 
 
+def kind_of(entry: Record) -> tuple[tuple[Any, ...], list[Any]]:
+    """All about `entry` that its rules can tell without looking at data, and the arrays of its inputs."""
+    kind = [entry.op, *entry.attrs.values()]
+    arrays = []
+    for x in entry.inputs:
+        if type(x) is Tensor:
+            array = x._value
+            arrays.append(array)
+            kind += array.shape, array.dtype, x._flags & GRAD
+        else:
+            kind += x or repr(x), type(x)  # 0.0 equals -0.0
+    return tuple(kind), arrays
+
+
 def beside(x: Tensor, array: Any) -> Tensor:
     """`array`, which was computed from the data of `x`, as a tensor with no gradient."""
     return Tensor(array, x._flags & INHERITED)

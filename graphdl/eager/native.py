@@ -25,14 +25,14 @@ Strategy = Callable[[Call, Sequence[Tensor], tuple[bool, ...]], Runner | None]
 """Offers native code for a call with these inputs, of which some want a cotangent."""
 
 # Below these sizes the gain would not repay the time to compile.
-_FLAT_ELEMENTS = 4096
-_SHAPED_ELEMENTS = 16384
+_FLAT_ELEMENTS = 2048
+_SHAPED_ELEMENTS = 1536
 
 _ANY_LENGTH = 10_007
 _WORTH_KEEPING = ("matmul", "sum", "max", "min")  # the backward pass works all else out again
 _FLOAT = object()  # stands for a float setting, which the code reads at run time
 
-Program = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
+Program = Callable[..., Sequence[np.ndarray]]
 
 
 class _Code(NamedTuple):
@@ -41,12 +41,25 @@ class _Code(NamedTuple):
     reached: tuple[bool, ...]
     reads: list[int]  # the positions of what the backward pass reads of the inputs and the forward results
 
+    def pull_back(self, known: tuple[np.ndarray, ...], g: Any) -> Sequence[Any]:
+        assert self.backward
+        found = self.backward(*map(known.__getitem__, self.reads), _in_c_order(g))
+        if len(found) == len(self.reached):
+            return found
+        remaining = iter(found)
+        return [next(remaining) if has_one else None for has_one in self.reached]
+
+
+_in_c_order = functools.partial(np.asarray, order="C")
+
 
 def flat_kernels(call: Call, inputs: Sequence[Tensor], wanted: tuple[bool, ...]) -> Runner | None:
     """One kernel each way for every shape, where all inputs have the same shape or are plain scalars."""
     largest = max(inputs, key=lambda x: x.size)
     line_up = all(x.shape == largest.shape or not (x.ndim or want) for x, want in zip(inputs, wanted))
-    if largest.size < _FLAT_ELEMENTS or not line_up:
+    if largest.size < _FLAT_ELEMENTS:
+        return None
+    if not line_up:
         return shaped_programs(call, inputs, wanted)
     return _runner(call, tuple(Type((_ANY_LENGTH,) if x.ndim else (), x.dtype) for x in inputs), wanted, is_flat=True)
 
@@ -63,22 +76,18 @@ def _runner(call: Call, types: tuple[Type, ...], wanted: tuple[bool, ...], is_fl
     general = call._replace(arguments=tuple(_FLOAT if type(x) is float else x for x in call.arguments))
     find_code = functools.partial(_code, general, repr(general.arguments), types, wanted, is_flat)
 
+    code = find_code()
+    lasting = code if is_flat else None  # a program owns memory, so only the cache may keep it
+
     def run(*arrays: Any) -> tuple[Any, Any]:
-        forward, backward, reached, reads = find_code()
-        inputs = [*[np.asarray(x, order="C") for x in arrays], *floats]
-        results = forward(inputs)
-        if backward is None:
+        code = lasting or find_code()
+        inputs = (*map(_in_c_order, arrays), *floats)
+        results = code.forward(*inputs)
+        if code.backward is None:
             return results[0], None
-        known = [*inputs, *results]
-        kept = [known[i] for i in reads]
+        return results[0], functools.partial(code.pull_back, (*inputs, *results))
 
-        def pullback(g: Any) -> list[Any]:
-            found = iter(backward([*kept, np.asarray(g, order="C")]))
-            return [next(found) if has_one else None for has_one in reached]
-
-        return results[0], pullback
-
-    return Runner(run, find_code().reached)
+    return Runner(run, code.reached)
 
 
 @functools.lru_cache(maxsize=256)
@@ -100,10 +109,10 @@ def _code(call: Call, spelling: str, types: tuple[Type, ...], wanted: tuple[bool
 
     def compiled(graph: Graph) -> Program:
         backend = get_backend(DEVICES["cpu"].compiled)
-        if not is_flat:
-            return backend.compile(optimized(graph)).run
-        kernel = backend.elementwise(optimized(graph))
-        return lambda arrays: kernel(*arrays)
+        if is_flat:
+            return backend.elementwise(optimized(graph))
+        program = backend.compile(optimized(graph))
+        return lambda *arrays: program.run(list(arrays))
 
     if found is None or not cotangents:
         return _Code(compiled(Graph(inputs, [output], checks=trace.checks)), None, (False,) * len(tensors), [])

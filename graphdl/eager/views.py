@@ -14,6 +14,7 @@ from ..node import Op, Shape
 from ..ops import indexing
 
 _SIMPLE = frozenset({int, np.int64, np.int32, type(None), EllipsisType})
+_WHOLE = slice(None)
 
 
 def getitem(x: Any, index: Any) -> Tensor:
@@ -32,7 +33,8 @@ def getitem(x: Any, index: Any) -> Tensor:
 
 
 def _in_place_of(index: Any, shape: Shape, g: Any) -> tuple[Any]:
-    return (Viewed(index, g, shape),)
+    only_adds_axes = type(index) is tuple and None in index and index.count(None) + index.count(_WHOLE) == len(index)
+    return (g.reshape(shape) if only_adds_axes else Viewed(index, g, shape),)
 
 
 def _is_basic(index: Any) -> bool:
