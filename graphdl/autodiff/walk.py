@@ -58,7 +58,7 @@ class Tape:
         for entry in self.records:
             if entry.op is REFUSAL:
                 raise located(GradientError, entry.attrs["reason"])
-        needed = self._leading_to(targets)
+        needed, steps = self._leading_to(targets)
         if needs_no_tensors(seeds):
             found = ArrayWalk(needed, targets).pull_back(seeds)
             return {key: as_cotangent(g, seeds[0][0]) for key, g in found.items() if key in targets}
@@ -75,28 +75,27 @@ class Tape:
             for output, seed in seeds:
                 if output.requires_grad:
                     add(slot(output), fitted(seed, output))
-            for entry in reversed(self.records):
-                slots = gradient_slots(entry)
-                wanted = [key in needed for key in slots]
-                if not any(wanted):
+            for entry, slots in reversed(steps):
+                results = result_slots(entry)
+                if totals.keys().isdisjoint(results):
                     continue
-                gs = [take(key) for key in result_slots(entry)]
-                if all(g is None for g in gs):
-                    continue
-                for key, g in zip(slots, apply_rules(entry, gs, wanted)):
+                found = apply_rules(entry, list(map(take, results)), [key in needed for key in slots])
+                for key, g in zip(slots, found):
                     if g is not None:
                         if modes.check_cotangent:
                             modes.check_cotangent(entry, g)
                         add(key, g)
         return {key: total for key, total in totals.items() if key in targets}
 
-    def _leading_to(self, targets: set[Slot]) -> set[Slot]:
-        """The slots whose cotangents some target needs."""
-        needed = set(targets)
+    def _leading_to(self, targets: set[Slot]) -> tuple[set[Slot], list[tuple[Record, list[Slot]]]]:
+        """The slots whose cotangents some target needs, and the records that make them, with their inputs' slots."""
+        needed, steps = set(targets), []
         for entry in self.records:
-            if not needed.isdisjoint(gradient_slots(entry)):
+            slots = gradient_slots(entry)
+            if not needed.isdisjoint(slots):
                 needed.update(result_slots(entry))
-        return needed
+                steps.append((entry, slots))
+        return needed, steps
 
 
 def needs_no_tensors(seeds: Seeds) -> bool:
