@@ -79,8 +79,8 @@ class Tape:
                 results = result_slots(entry)
                 if totals.keys().isdisjoint(results):
                     continue
-                found = apply_rules(entry, list(map(take, results)), [key in needed for key in slots])
-                for key, g in zip(slots, found):
+                parts = apply_rules(entry, list(map(take, results)), [key in needed for key in slots])
+                for key, g in zip(slots, parts):
                     if g is not None:
                         if modes.check_cotangent:
                             modes.check_cotangent(entry, g)
