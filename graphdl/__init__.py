@@ -27,7 +27,10 @@ from .jit.cache import RetraceWarning
 from .jit.function import Compiled, compile
 from .jit.static import Graph, placeholder
 from .ops.sparse import SparseMatrix
+from .transforms.jacobians import hessian, jacobian, jvp
 from .transforms.loop import scan
+from .transforms.mapping import vmap
+from .transforms.recomputing import rematerialize
 
 e, inf, nan, pi, newaxis = math.e, math.inf, math.nan, math.pi, None
 
@@ -57,9 +60,12 @@ __all__ = [
     "from_dlpack",
     "grad",
     "gradients",
+    "hessian",
     "inf",
     "int32",
     "int64",
+    "jacobian",
+    "jvp",
     "linalg",
     "nan",
     "newaxis",
@@ -71,6 +77,7 @@ __all__ = [
     "placeholder",
     "pure",
     "random",
+    "rematerialize",
     "restore",
     "save",
     "scan",
@@ -81,5 +88,6 @@ __all__ = [
     "uint64",
     "value_and_grad",
     "vjp",
+    "vmap",
 ]
 __all__ += ops.__all__

@@ -8,6 +8,7 @@ import numpy as np
 from .base import dtypes
 from .base.errors import GradientError, located
 from .core import Operand, Tensor, apply, asarray
+from .ir.batching import along_later_axes, one_by_one
 from .node import Type, primitive
 from .ops import elementwise, reductions
 from .ops.creation import zeros
@@ -46,12 +47,13 @@ def _pinv_rule(gs: list[Any], outs: list[Tensor], inputs: list[Tensor], wanted: 
     return [-p.T @ g @ p.T + tall - a @ (p @ tall) + wide - wide @ p @ a]
 
 
-_SOLVE = primitive("solve", _square, joint_rule=_solve_rule, may_fail=True)
-_CHOLESKY = primitive("cholesky", _square, _cholesky_rule, may_fail=True)
+_SOLVE = primitive("solve", _square, joint_rule=_solve_rule, batch=along_later_axes, may_fail=True)
+_CHOLESKY = primitive("cholesky", _square, _cholesky_rule, batch=along_later_axes, may_fail=True)
 _PINV = primitive(
     "pinv",
     lambda a, rcond: [Type(a.shape[::-1], a.dtype), Type((min(a.shape),), a.dtype)],
     joint_rule=_pinv_rule,
+    batch=one_by_one,
     has_plain_rules=False,
     may_fail=True,
 )

@@ -32,7 +32,7 @@ class Type(NamedTuple):
 
 @dataclass(eq=False, repr=False, slots=True)
 class Op:
-    """A primitive: its shape rule and its gradient rule. Backends supply the arithmetic."""
+    """A primitive: its rules for shapes, gradients and batches. Backends supply the arithmetic."""
 
     name: str
     # (*input types, **attrs) -> a Type, or a list of them. Raises ValueError or TypeError on bad operands.
@@ -41,6 +41,8 @@ class Op:
     rules: Sequence[Callable[..., Any] | None] = ()
     # Instead of `rules`, for several outputs or any number of inputs: (gs, outs, inputs, wanted, **attrs) -> list.
     joint_rule: Callable[..., Sequence[Any]] | None = None
+    # For `vmap`: (an example's node, *operands with a leading axis) -> results with that axis. See `ir/batching.py`.
+    batch: Callable[..., Value | Sequence[Value]] | None = None
     # Element-wise ops only: (*operand dtypes, **attrs) -> the dtypes to compute in, then the result's.
     signature: Callable[..., Sequence[np.dtype]] | None = None
     # Whether some values make it raise. Such a node runs even if nothing uses its result.
@@ -164,13 +166,25 @@ def _broadcast_type(x: Type, shape: Shape) -> Type:
     return Type(shape, x.dtype)
 
 
+def batch_elements(node: Node, *operands: Value) -> Value:
+    """The batching rule of every element-wise op."""
+    return make(node.op.name, *operands, source=node.source, **node.attrs)
+
+
+def _batch_broadcast(node: Node, x: Value) -> Value:
+    size, shape = x.shape[0], node.attrs["shape"]
+    aligned = (size, *(1,) * (len(shape) + 1 - len(x.shape)), *x.shape[1:])
+    return broadcast(make("reshape", x, shape=aligned), (size, *shape))
+
+
 # The two ops that NumPy leaves implicit. The backward walk fits every cotangent to its tensor, so their rules are bare.
-BROADCAST_TO = primitive("broadcast_to", _broadcast_type, lambda g, out, x, shape: g)
+BROADCAST_TO = primitive("broadcast_to", _broadcast_type, lambda g, out, x, shape: g, batch=_batch_broadcast)
 ASTYPE = primitive(
     "astype",
     lambda x, dtype: Type(x.shape, dtype),
     lambda g, out, x, dtype: g,
     signature=lambda kind, dtype: [np.dtype(kind), dtype],
+    batch=batch_elements,
 )
 
 

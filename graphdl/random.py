@@ -18,7 +18,7 @@ from .base.errors import located
 from .core import Operand, Tensor, Variable, apply, asarray, modes, placeholders_exist
 from .devices.arrays import Presumed
 from .devices.discovery import accelerators
-from .node import Shape, Type, primitive
+from .node import Shape, Type, make, primitive
 from .ops.checks import check
 from .ops.creation import arange, zeros
 from .ops.elementwise import corrected, floating, isfinite, log, log1p, minimum, sqrt, where
@@ -31,7 +31,12 @@ from .transforms.loop import scan
 
 __all__ = ["Generator", "bernoulli", "categorical", "default_generator", "multinomial", "normal", "seed", "uniform"]
 
-_UNIFORM = primitive("uniform", lambda counter, shape, dtype: Type(shape, dtype))
+# Under `vmap` there is a counter for each example. Their axes are the first of `shape`.
+_UNIFORM = primitive(
+    "uniform",
+    lambda counter, shape, dtype: Type(shape, dtype),
+    batch=lambda node, x: make("uniform", x, shape=(x.shape[0], *node.attrs["shape"]), dtype=node.attrs["dtype"]),
+)
 _DRAWS_A_ROUND = 32
 _unseeded: weakref.WeakSet[Generator] = weakref.WeakSet()
 
@@ -76,6 +81,8 @@ class Generator:
 
     def _unit(self, shape: Shape, dtype: np.dtype, device: str | None, counts: bool | Tensor = True) -> Tensor:
         """Draws from [0, 1). The stream moves on only if `counts`, which may be traced."""
+        if modes.trace:
+            modes.trace.streams.add(self.state)
         # A draw remembers its generator only where a Graph may need to repeat it.
         with clock.lock:  # or two threads could take the same counter
             counter = asarray(self.state) if modes.trace or placeholders_exist() else self.state.detach()

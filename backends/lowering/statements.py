@@ -163,9 +163,11 @@ class Translation:
         return result
 
     def _uniform(self, shape: Shape, dtype: np.dtype, counter: View) -> View:
-        key = self._define("scramble", (), dtypes.uint64, counter)
-        positions = Buffer(shape, dtype).view()._replace(buffer=INDEX)
-        return self._define("uniform", shape, dtype, key.broadcast(shape), positions)
+        key = self._define("scramble", counter.shape, dtypes.uint64, counter)
+        drawn = shape[len(counter.shape) :]  # by each counter
+        keys = key._replace(shape=shape, strides=key.strides + (0,) * len(drawn))
+        positions = Buffer(drawn, dtype).view()._replace(buffer=INDEX)
+        return self._define("uniform", shape, dtype, keys, positions.broadcast(shape))
 
     def _matmul(self, shape: Shape, dtype: np.dtype, a: View, b: View) -> View:
         rows, inner, columns = shape[-2], a.shape[-1], shape[-1]

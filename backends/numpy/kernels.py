@@ -201,9 +201,9 @@ def _scramble(bits: np.ndarray) -> np.ndarray:
 
 
 def _uniform(counter: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-    bits = np.arange(math.prod(shape), dtype=np.uint64)
+    bits = np.arange(math.prod(shape[np.ndim(counter) :]), dtype=np.uint64)
     bits *= np.uint64(GOLDEN)
-    bits += _scramble(np.array(counter, ndmin=1))
+    bits = bits + _scramble(np.array(counter).reshape(-1, 1))
     precision = np.finfo(dtype).nmant + 1
     top = (_scramble(bits) >> np.uint64(64 - precision)).view(np.int64)
     return (top.astype(dtype) * 2.0**-precision).reshape(shape)

@@ -14,16 +14,30 @@ from .tensors import as_seed, gradients_on
 from .walk import Tape
 
 
+class Pullback:
+    """From a cotangent of a result to one for each primal. `of_leaves` takes those of some leaves, by position."""
+
+    def __init__(self, of_leaves: Callable[[dict[int, Any]], Any], structure: tree.Structure, caller: str) -> None:
+        self.of_leaves, self._structure, self._caller = of_leaves, structure, caller
+
+    def __call__(self, cotangent: Any) -> tuple[Any, ...]:
+        given, structure = tree.flatten(cotangent)
+        if structure != self._structure:
+            raise located(TypeError, f"{self._caller}: the cotangent must be nested in the same way as the result")
+        return self.of_leaves(dict(enumerate(given)))
+
+
 def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`function(*primals)`, and its pullback: a function from a cotangent of the result to one for each primal.
 
     Primals and the result may be arrays, or tuples, lists and dicts of them. The pullback may be called many times.
     With `has_aux`, `function` returns (result, anything), and that comes third.
     """
-    return _vjp(function, primals, has_aux, "vjp")
+    return named_vjp(function, primals, has_aux, "vjp")
 
 
-def _vjp(function: Callable[..., Any], primals: tuple[Any, ...], has_aux: bool, caller: str) -> tuple[Any, ...]:
+def named_vjp(function: Callable[..., Any], primals: tuple[Any, ...], has_aux: bool, caller: str) -> tuple[Any, ...]:
+    """`vjp`, whose errors name `caller`."""
     floor = next(serials)
     leaves, primal_structure = tree.flatten(primals)
     sources = [_source(x, caller) for x in leaves]
@@ -35,13 +49,12 @@ def _vjp(function: Callable[..., Any], primals: tuple[Any, ...], has_aux: bool, 
     # What is returned stays on the tape only if something outside could ask for its gradient.
     is_nested = bool(tape.leaves)
 
-    def pullback(cotangent: Any) -> tuple[Any, ...]:
-        given, structure = tree.flatten(cotangent)
-        if structure != result_structure:
-            raise located(TypeError, f"{caller}: the cotangent must be nested in the same way as the result")
-        seeds = [(x, as_seed(x, g, caller)) for x, g in zip(outputs, given) if x.dtype.kind == "f"]
+    def of_leaves(given: dict[int, Any]) -> tuple[Any, ...]:
+        seeds = [(outputs[i], as_seed(outputs[i], g, caller)) for i, g in given.items() if outputs[i].dtype.kind == "f"]
         with using(recording=modes.recording and (is_nested or any(g.requires_grad for _, g in seeds))):
             return tree.unflatten(primal_structure, gradients_on(tape, seeds, sources))
+
+    pullback = Pullback(of_leaves, result_structure, caller)
 
     def released(x: Any) -> Any:
         if type(x) is Tensor and (not modes.recording or not Tape([x], floor).leaves):
@@ -80,7 +93,7 @@ def value_and_grad(
     @functools.wraps(function)
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         restricted, primals = restrict(function, argnums, args, kwargs, "grad")
-        value, pullback, *aux = _vjp(restricted, primals, has_aux, "grad")
+        value, pullback, *aux = named_vjp(restricted, primals, has_aux, "grad")
         if not isinstance(value, Tensor):
             raise located(TypeError, "grad: the function must return a scalar, or with has_aux=True (scalar, aux)")
         grads = pullback(as_seed(value, None, "grad"))

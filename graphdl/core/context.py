@@ -20,6 +20,7 @@ class Tracing(Protocol):
     floor: int
     compiling: bool
     devices: dict[str, str]
+    streams: set[Any]
 
     def note(self, node: Node) -> None: ...
     def note_unrepeatable(self, cause: str) -> None: ...

@@ -51,6 +51,7 @@ class Trace:
         self.compiling: bool = bool(self.parent and self.parent.compiling) if compiling is None else compiling
         self._ops: Iterator[int] = self.parent._ops if self.parent else itertools.count(1)  # loop bodies count too
         self.devices: dict[str, str] = self.parent.devices if self.parent else {}  # at most one, and what put it there
+        self.streams: set[Variable] = self.parent.streams if self.parent else set()  # the counters of draws
         self.checks: list[Value] = []
         self.initial: dict[Variable, Tensor] = {}  # each Variable as the call finds it
         self.assigned: dict[Variable, Value] = {}  # and as the call has left it so far

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..node import Node, Type, Value, ancestors, make, make_node, primitive
 from .graph import Graph
+from .loop_batching import batch_loop
 from .rewriting import matches
 
 
@@ -23,7 +24,7 @@ def _scan_types(steps: Type, *operands: Type, body: Graph, carries: int, capacit
 
 LOOPS = ("scan", "while")
 for _name in LOOPS:
-    primitive(_name, _scan_types, has_plain_rules=False)
+    primitive(_name, _scan_types, batch=batch_loop, has_plain_rules=False)
 
 
 def _rebuilt(node: Node, kept_inputs: Sequence[int], outputs: Sequence[Value]) -> Node:

@@ -7,7 +7,7 @@ import numpy as np
 from ..base import dtypes
 from ..base.errors import located
 from ..core import Operand, Tensor, apply, asarray, is_symbolic, modes, value_of
-from ..node import ancestors, is_placeholder
+from ..node import Value, ancestors, is_placeholder
 from .elementwise import declare_elementwise
 
 
@@ -28,10 +28,14 @@ def check(condition: Operand, message: str) -> None:
     """
     passed = apply(_CHECK, asarray(condition), message=str(message))
     if is_symbolic(passed) and not modes.trace:
-        # No trace collects it, so it waits on its placeholders for a Graph that has them all as inputs.
-        for node in ancestors([value_of(passed)]):
-            if is_placeholder(node):
-                node.attrs["waiting_checks"].append(value_of(passed))
+        keep_check(value_of(passed))
+
+
+def keep_check(value: Value) -> None:
+    """No trace collects it, so it waits on its placeholders for a Graph that has them all as inputs."""
+    for node in ancestors([value]):
+        if is_placeholder(node):
+            node.attrs["waiting_checks"].append(value)
 
 
 def stored_as(values: Operand, dtype: Any, caller: str) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..base import dtypes
 from ..core import Operand, Tensor, apply, asarray, is_number
-from ..node import Op, Type, primitive
+from ..node import Op, Type, batch_elements, primitive
 
 Signature = Callable[..., Sequence[np.dtype]]
 Unary = Callable[[Operand], Tensor]
@@ -30,7 +30,7 @@ def declare_elementwise(name: str, signature: Signature, *rules: Callable[..., A
     def infer(*types: Type, **attrs: Any) -> Type:
         return Type(types[0].shape, signature(*(t.dtype for t in types), **attrs)[-1])
 
-    return primitive(name, infer, *rules, signature=signature, **fields)
+    return primitive(name, infer, *rules, signature=signature, batch=batch_elements, **fields)
 
 
 def _unary(name: str, doc: str, ufunc: np.ufunc, *rules: Callable[..., Any]) -> Unary:

@@ -8,7 +8,8 @@ import numpy as np
 from ..base import dtypes
 from ..base.errors import TraceError, located, out_of_range
 from ..core import Operand, Pieces, Tensor, Variable, Window, apply, asarray, is_symbolic
-from ..node import Shape, Type, primitive
+from ..ir.batching import along_later_axes, one_by_one, shared
+from ..node import Node, Shape, Type, Value, batch_elements, primitive
 from .checks import check_range, stored_as
 from .creation import arange, ones
 from .elementwise import where
@@ -185,8 +186,13 @@ def take_along_axis(x: Operand, indices: Operand, /, axis: int | None = -1) -> T
     return gather(reshape(x, x.size), _flat_rows(_Index(whole(x.shape), x.shape, arrays, True)))
 
 
-_ARGSORT = primitive("argsort", lambda x, axis: Type(x.shape, dtypes.int64))
-_SEARCHSORTED = primitive("searchsorted", lambda table, x, side: Type(x.shape, dtypes.int64))
+def _batch_search(node: Node, tables: Value, x: Value) -> Any:
+    table = shared(tables)
+    return batch_elements(node, table, x) if table else one_by_one(node, tables, x)
+
+
+_ARGSORT = primitive("argsort", lambda x, axis: Type(x.shape, dtypes.int64), batch=along_later_axes)
+_SEARCHSORTED = primitive("searchsorted", lambda table, x, side: Type(x.shape, dtypes.int64), batch=_batch_search)
 
 
 def argsort(x: Operand, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:

@@ -9,12 +9,24 @@ import numpy as np
 
 from ..base.errors import located
 from ..core import Operand, Tensor, apply, asarray
-from ..node import Op, Type, primitive
+from ..ir.batching import axis_moved, merged, reshaped, shared
+from ..node import Node, Op, Type, Value, make, primitive
 from .creation import arange
 from .reductions import any as any_of
 from .reductions import sum as sum_of
 from .shapes import broadcast_to, matrix_transpose, moveaxis, normalize_axes, permute_dims, reshape
 from .sparse import is_sparse, sparse_product
+
+
+def _batch_product(node: Node, a: Value, b: Value) -> Value:
+    """With a matrix that all examples share, one large product."""
+    if len(a.shape) == 3 and (right := shared(b)):
+        return reshaped(make("matmul", merged(a), right), (*a.shape[:2], b.shape[2]))
+    if len(a.shape) == 3 and (left := shared(a)):
+        product = make("matmul", merged(axis_moved(b, 2, 1)), axis_moved(left, 1, 0))
+        return axis_moved(reshaped(product, (b.shape[0], b.shape[2], a.shape[1])), 2, 1)
+    return make("matmul", a, b)
+
 
 # The operands of the primitive have one dtype and the same batch axes.
 _MATMUL: Op = primitive(
@@ -22,6 +34,7 @@ _MATMUL: Op = primitive(
     lambda a, b: Type(a.shape[:-1] + b.shape[-1:], a.dtype),
     lambda g, out, a, b: apply(_MATMUL, g, matrix_transpose(b)),
     lambda g, out, a, b: apply(_MATMUL, matrix_transpose(a), g),
+    batch=_batch_product,
 )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from ..base import dtypes
 from ..base.errors import GradientError, located
 from ..core import Operand, Tensor, apply, asarray
+from ..ir.batching import along_later_axes
 from ..node import Op, Shape, Type, broadcasts_to, primitive
 from .creation import full, ones, zeros
 from .elementwise import corrected, exp, floating, isfinite, isnan, log, sqrt, where
@@ -39,14 +40,20 @@ def _extreme_rule(g: Tensor, out: Tensor, x: Tensor, axes: tuple[int, ...]) -> T
 
 # The primitives keep their axes, with size 1.
 _SUM = primitive(
-    "sum", lambda x, axes: Type(_collapsed(x.shape, axes), x.dtype), lambda g, out, x, axes: broadcast_to(g, x.shape)
+    "sum",
+    lambda x, axes: Type(_collapsed(x.shape, axes), x.dtype),
+    lambda g, out, x, axes: broadcast_to(g, x.shape),
+    batch=along_later_axes,
 )
-_MAX = primitive("max", _extreme_type(None), _extreme_rule)
-_MIN = primitive("min", _extreme_type(None), _extreme_rule)
-_ARGMAX = primitive("argmax", _extreme_type(dtypes.int64))
-_ARGMIN = primitive("argmin", _extreme_type(dtypes.int64))
+_MAX = primitive("max", _extreme_type(None), _extreme_rule, batch=along_later_axes)
+_MIN = primitive("min", _extreme_type(None), _extreme_rule, batch=along_later_axes)
+_ARGMAX = primitive("argmax", _extreme_type(dtypes.int64), batch=along_later_axes)
+_ARGMIN = primitive("argmin", _extreme_type(dtypes.int64), batch=along_later_axes)
 _CUMULATIVE_SUM = primitive(
-    "cumulative_sum", lambda x, axis: x, lambda g, out, x, axis: flip(cumulative_sum(flip(g, axis), axis), axis)
+    "cumulative_sum",
+    lambda x, axis: x,
+    lambda g, out, x, axis: flip(cumulative_sum(flip(g, axis), axis), axis),
+    batch=along_later_axes,
 )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..base.errors import located
 from ..core import Operand, Tensor, apply, asarray
-from ..node import BROADCAST_TO, Shape, Type, primitive
+from ..node import BROADCAST_TO, Shape, Type, make, primitive
 
 Axes = int | Sequence[int]
 
@@ -32,11 +32,17 @@ def normalize_axes(axes: Axes | None, ndim: int, caller: str) -> tuple[int, ...]
     return result
 
 
-RESHAPE = primitive("reshape", lambda x, shape: Type(shape, x.dtype), lambda g, out, x, shape: reshape(g, x.shape))
+RESHAPE = primitive(
+    "reshape",
+    lambda x, shape: Type(shape, x.dtype),
+    lambda g, out, x, shape: reshape(g, x.shape),
+    batch=lambda node, x: make("reshape", x, shape=(x.shape[0], *node.attrs["shape"])),
+)
 _PERMUTE = primitive(
     "permute_dims",
     lambda x, axes: Type(tuple(x.shape[axis] for axis in axes), x.dtype),
     lambda g, out, x, axes: permute_dims(g, sorted(range(len(axes)), key=axes.__getitem__)),
+    batch=lambda node, x: make("permute_dims", x, axes=(0, *(axis + 1 for axis in node.attrs["axes"]))),
 )
 
 

@@ -12,7 +12,8 @@ import numpy as np
 from ..base import dtypes
 from ..base.errors import located
 from ..core import Operand, Tensor, apply, asarray
-from ..node import Op, Type, primitive
+from ..ir.batching import merged, merged_rows, reshaped
+from ..node import Node, Op, Type, Value, make, primitive
 from .checks import check_range
 from .shapes import reshape
 from .windows import gather
@@ -86,6 +87,13 @@ def is_sparse(x: Any) -> bool:
     return isinstance(x, SparseMatrix) or hasattr(type(x), "tocoo")
 
 
+def _batch_product(node: Node, values: Value, rows: Value, columns: Value, x: Value) -> Value:
+    """The examples' matrices lie along the diagonal of one."""
+    (size, width, count), height = x.shape, node.attrs["height"]
+    operands = map(merged, (values, merged_rows(rows, height), merged_rows(columns, width), x))
+    return reshaped(make("sparse_matmul", *operands, height=size * height), (size, height, count))
+
+
 _SPARSE_MATMUL: Op = primitive(
     "sparse_matmul",
     lambda values, rows, columns, x, height: Type((height, x.shape[1]), x.dtype),
@@ -93,6 +101,7 @@ _SPARSE_MATMUL: Op = primitive(
     None,
     None,
     lambda g, out, values, rows, columns, x, height: apply(_SPARSE_MATMUL, values, columns, rows, g, height=len(x)),
+    batch=_batch_product,
 )
 
 

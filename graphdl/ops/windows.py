@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from ..base import dtypes
 from ..core import Pieces, Tensor, Variable, Window, apply
-from ..node import Shape, Type, primitive
+from ..ir.batching import merged, merged_rows, reshaped, shared
+from ..node import Node, Shape, Type, Value, make, primitive
 from .creation import arange, zeros, zeros_like
 from .elementwise import where
 from .shapes import reshape
@@ -21,10 +22,27 @@ def _scatter_values_rule(g: Tensor, out: Tensor, x: Tensor, rows: Tensor, values
     return where(reshape(last_write, (len(rows),) + (1,) * (x.ndim - 1)), gather(g, rows), 0)
 
 
+def _batch_assemble(node: Node, *parts: Value) -> Value:
+    size = parts[0].shape[0]
+    windows = tuple((range(size), *window) for window in node.attrs["windows"])
+    return make("assemble", *parts, windows=windows, shape=(size, *node.attrs["shape"]), overlap=node.attrs["overlap"])
+
+
+def _batch_gather(node: Node, x: Value, rows: Value) -> Value:
+    table = shared(x)
+    return make("gather", table, rows) if table else make("gather", merged(x), merged_rows(rows, x.shape[1]))
+
+
+def _batch_scatter(node: Node, x: Value, rows: Value, values: Value) -> Value:
+    operands = map(merged, (x, merged_rows(rows, x.shape[1]), values))
+    return reshaped(make("scatter", *operands, add=node.attrs["add"]), x.shape)
+
+
 _SLICE = primitive(
     "slice",
     lambda x, window: Type(tuple(map(len, window)), x.dtype),
     lambda g, out, x, window: Pieces(x, [(window, g)]),
+    batch=lambda node, x: make("slice", x, window=(range(x.shape[0]), *node.attrs["window"])),
     has_plain_rules=False,
 )
 _ASSEMBLE = primitive(
@@ -33,11 +51,13 @@ _ASSEMBLE = primitive(
     joint_rule=lambda gs, outs, parts, wanted, windows, shape, overlap: [
         take_window(gs[0], window) if want else None for window, want in zip(windows, wanted)
     ],
+    batch=_batch_assemble,
 )
 _GATHER = primitive(
     "gather",
     lambda x, rows: Type(rows.shape + x.shape[1:], x.dtype),
     lambda g, out, x, rows: Pieces(x, [(reshape(rows, rows.size), reshape(g, (rows.size, *x.shape[1:])))]),
+    batch=_batch_gather,
     has_plain_rules=False,
 )
 _SCATTER = primitive(
@@ -46,6 +66,7 @@ _SCATTER = primitive(
     lambda g, out, x, rows, values, add: g if add else scatter(g, rows, zeros_like(values), add=False),
     None,
     _scatter_values_rule,
+    batch=_batch_scatter,
 )
 
 

@@ -63,19 +63,19 @@ class Subgraph:
         return is_leaf(x) and is_symbolic(x) and x._value.node.serial > self.floor
 
     @cached_property
-    def _values(self) -> list[Any]:
+    def values(self) -> list[Any]:
         with Trace(self.compiling).active():
             return [value_of(x) for x in self.results]
 
     @cached_property
     def _program(self) -> Program:
-        graph = Graph([x._value for x in self.parameters], self._values)
+        graph = Graph([x._value for x in self.parameters], self.values)
         return get_backend(self.backend).compile(optimized(graph))
 
     def __call__(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         if modes.trace or any(is_symbolic(x) for x in arguments):
             bound = {x._value: value_of(argument) for x, argument in zip(self.parameters, arguments)}
-            return self.on_tape(arguments, substitute(self._values, bound, self.floor))
+            return self.on_tape(arguments, substitute(self.values, bound, self.floor))
         device = get_backend(self.backend).device
         return self.on_tape(arguments, self._program.run([for_program(x._value, device) for x in arguments]))
 

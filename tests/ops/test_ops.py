@@ -315,3 +315,32 @@ def test_signatures_are_the_standard_ones(line):
         signature.bind(*range(len(parameters) - len(keywords)), **keywords)
         for keyword, default in keywords.items():
             assert default in ("", repr(signature.parameters[keyword].default)), (name, keyword)
+
+
+def test_every_primitive_has_a_batching_rule():
+    assert [name for name, op in OPS.items() if op.batch is None] == []
+
+
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {*ELEMENTWISE, "uniform"} | {"add", "where"}))
+def test_vmap_equals_a_loop(name):
+    @settings(max_examples=max(EXAMPLES // 8, 2))
+    @given(calls(name, smooth=True), st.randoms(use_true_random=True))
+    def check(call, rng):
+        axes = [
+            rng.choice([0, 0, None]) if type(x) is np.ndarray and x.dtype.kind != "b" else None for x in call.arrays
+        ]
+        if 0 not in axes:
+            return
+        examples = [call.arrays] + [
+            [
+                x if axis is None else x * scale if x.dtype.kind == "f" else np.flip(x)
+                for x, axis in zip(call.arrays, axes)
+            ]
+            for scale in (0.9, 1.2)
+        ]
+        rows = [tree.flatten(call.ours(*example))[0] for example in examples]
+        batches = [column[0] if axis is None else np.stack(column) for column, axis in zip(zip(*examples), axes)]
+        expected = [gd.stack(column).numpy() for column in zip(*rows)]
+        assert_matches(gd.vmap(call.ours, axes), batches, expected, ulps=1e5)
+
+    check()

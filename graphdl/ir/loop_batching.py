@@ -1,0 +1,95 @@
+"""The batching rule of `scan`: one loop for all examples, in which those that have finished stand still."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..base import dtypes
+from ..node import INPUT, Node, Value, broadcast, constant, leaf, make, make_node
+from .batching import Batch, axis_moved, by_example, repeated, reshaped, shared
+from .graph import Graph
+
+
+def batch_loop(node: Node, steps: Value, *operands: Value) -> Sequence[Value]:
+    carries = range(node.attrs["carries"])
+    length = shared(steps)
+    if length is None:
+        return _uneven_loop(node, steps, operands)
+    body, size = node.attrs["body"], steps.shape[0]
+    mapped = [shared(x) is None for x in operands]
+    while True:  # a carry that starts out shared may not stay so
+        inputs = _inputs(body, mapped, size)
+        batch = _through(body, inputs, mapped, size)
+        spreading = [i for i in carries if batch.is_mapped(body.outputs[i]) and not mapped[i]]
+        if not spreading:
+            break
+        mapped = [is_mapped or i in spreading for i, is_mapped in enumerate(mapped)]
+    stacked = [mapped[i] if i in carries else batch.is_mapped(x) for i, x in enumerate(body.outputs)]
+    outputs = [batch.each(x) if has_axis else batch.common(x) for x, has_axis in zip(body.outputs, stacked)]
+    attrs = {**node.attrs, "body": Graph(inputs, outputs, checks=batch.checks(body.checks))}
+    loop = make_node("scan", length, *_operands(node, operands, mapped), source=node.source, **attrs)
+    return _results(node, loop.outputs, stacked, size) or [Value(loop)]
+
+
+def _uneven_loop(node: Node, steps: Value, operands: Sequence[Value]) -> Sequence[Value]:
+    """As many steps as the longest example takes. Two carries come first: the step's position, and the lengths."""
+    body, count, size = node.attrs["body"], node.attrs["carries"], steps.shape[0]
+    mapped = [i < count or shared(x) is None for i, x in enumerate(operands)]
+    position, lengths, inputs = leaf(INPUT, (), dtypes.int64), leaf(INPUT, *steps.type), _inputs(body, mapped, size)
+    active = make("less", repeated(position, size), lengths)
+    batch = _through(body, _harmless(body, inputs, mapped, active), mapped, size)
+    results = [batch.each(x) for x in body.outputs]
+    idle = [*inputs[:count], *(broadcast(constant(0, y.dtype), y.shape) for y in results[count:])]
+    results = [make("where", by_example(active, x.shape), x, old) for x, old in zip(results, idle)]
+
+    longest = reshaped(make("max", steps, axes=(0,)), ()) if size else _integer(0)
+    stride = _integer(-1 if node.attrs["reverse"] else 1)
+    first = make("add", longest, stride) if node.attrs["reverse"] else _integer(0)
+    outputs = [make("add", position, stride), lengths, *results]
+    graph = Graph([position, lengths, *inputs], outputs, checks=batch.checks(body.checks))
+    attrs = {**node.attrs, "body": graph, "carries": count + 2}
+    loop = make_node("scan", longest, first, steps, *_operands(node, operands, mapped), source=node.source, **attrs)
+    return _results(node, loop.outputs[2:], [True] * len(results), size) or [Value(loop)]
+
+
+def _harmless(body: Graph, inputs: list[Value], mapped: Sequence[bool], active: Value) -> list[Value]:
+    """The inputs, where an idle example repeats the work of an active one if its own could raise or never end."""
+    (size,) = active.shape
+    if not size or not (body.checks or any("body" in node.attrs for node in body.nodes)):
+        return inputs
+    stand_in = broadcast(make("argmax", active, axes=(0,)), (size,))
+    rows = make("where", active, constant(np.arange(size), dtypes.int64), stand_in)
+    return [make("gather", x, rows) if is_mapped else x for x, is_mapped in zip(inputs, mapped)]
+
+
+def _integer(number: int) -> Value:
+    return constant(number, dtypes.int64)
+
+
+def _inputs(body: Graph, mapped: Sequence[bool], size: int) -> list[Value]:
+    return [leaf(INPUT, (size, *x.shape) if has_axis else x.shape, x.dtype) for x, has_axis in zip(body.inputs, mapped)]
+
+
+def _through(body: Graph, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Batch:
+    batch = Batch(size)
+    for example, value, is_mapped in zip(body.inputs, inputs, mapped):
+        batch.bind(example, value, is_mapped)
+    batch.extend([*body.outputs, *body.checks])
+    return batch
+
+
+def _operands(node: Node, operands: Sequence[Value], mapped: Sequence[bool]) -> list[Value]:
+    """The xs have their steps first, and then their examples."""
+    xs = range(node.attrs["carries"], node.attrs["carries"] + node.attrs["xs"])
+    laid_out = [axis_moved(x, 0, 1) if i in xs else x for i, x in enumerate(operands)]
+    return [new if is_mapped else shared(x) or x for x, new, is_mapped in zip(operands, laid_out, mapped)]
+
+
+def _results(node: Node, outputs: Sequence[Value], stacked: Sequence[bool], size: int) -> list[Value]:
+    count = node.attrs["carries"]
+    return [
+        repeated(x, size) if not has_axis else x if i < count else axis_moved(x, 1, 0)
+        for i, (x, has_axis) in enumerate(zip(outputs, stacked))
+    ]

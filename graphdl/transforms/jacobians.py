@@ -1,0 +1,81 @@
+"""Forward mode and whole matrices of derivatives, all from `vjp` and `vmap`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..autodiff.derivatives import named_vjp, restrict
+from ..base import tree
+from ..base.errors import located
+from ..core import Tensor, asarray
+from ..ops.creation import arange, zeros_like
+from ..ops.shapes import reshape
+from .mapping import map_examples
+
+
+def jvp(
+    function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+) -> tuple[Any, ...]:
+    """`function(*primals)`, and its derivative in the direction `tangents`, which are nested as the primals are.
+
+    With `has_aux`, `function` returns (result, anything), and that comes third.
+    """
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        raise located(TypeError, "jvp: primals and tangents are tuples with an entry an argument, as in (x,), (v,)")
+    (points, structure), (directions, given) = tree.flatten(tuple(primals)), tree.flatten(tuple(tangents))
+    shapes = [[asarray(x).shape for x in side] for side in (points, directions)]
+    if structure != given or shapes[0] != shapes[1]:
+        message = "jvp: the tangents must be nested and shaped as the primals are"
+        raise located(ValueError, f"{message}, but have shapes {shapes[1]} for {shapes[0]}")
+    result, pullback, *aux = named_vjp(function, tuple(primals), has_aux, "jvp")
+    outputs, nesting = tree.flatten(result)
+
+    def transposed(seeds: list[Tensor]) -> Any:
+        remaining = iter(seeds)
+        return pullback(tree.unflatten(nesting, [next(remaining) if _is_float(y) else y for y in outputs]))
+
+    # The pullback is linear, so its own pullback is the derivative itself.
+    _, push_forward = named_vjp(transposed, ([zeros_like(y) for y in outputs if _is_float(y)],), False, "jvp")
+    found = iter(push_forward(tuple(tangents))[0])
+    return result, tree.unflatten(nesting, [next(found) if _is_float(y) else zeros_like(y) for y in outputs]), *aux
+
+
+def _is_float(x: Tensor) -> bool:
+    return x.dtype.kind == "f"
+
+
+def jacobian(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that gives the derivative of every element of the result for every element of the arguments `argnums`.
+
+    It is nested as the result is, and within that as the arguments are. A block has the result's axes first.
+    """
+
+    @functools.wraps(function, updated=())
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        restricted, primals = restrict(function, argnums, args, kwargs, "jacobian")
+        result, pullback, *aux = named_vjp(restricted, primals, has_aux, "jacobian")
+        outputs, nesting = tree.flatten(result)
+
+        def blocks_of(position: int, y: Tensor) -> Any:
+            if not _is_float(y):
+                raise located(TypeError, f"jacobian: only floats have a derivative, and the result is {y.dtype}")
+            units = reshape(asarray(arange(y.size)[:, None] == arange(y.size), y.dtype), (y.size, *y.shape))
+            rows = map_examples(lambda seeds: pullback.of_leaves({position: seeds[0]}), [units])
+            blocks = tree.map_leaves(lambda x: reshape(x, y.shape + x.shape[1:]), rows)
+            return blocks[0] if isinstance(argnums, int) else blocks
+
+        found = tree.unflatten(nesting, [blocks_of(position, y) for position, y in enumerate(outputs)])
+        return (found, *aux) if has_aux else found
+
+    return differentiated
+
+
+def hessian(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that gives the second derivatives: the `jacobian` of the `jacobian`."""
+    return jacobian(jacobian(function, argnums, has_aux), argnums, has_aux)

@@ -1,0 +1,82 @@
+"""`gd.rematerialize`: a function whose backward pass computes its inner values again, so that none is kept."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..base import tree
+from ..core import Tensor, Trace, asarray, is_number, is_symbolic, modes, record, value_of
+from ..node import Op, Type, Value, ancestors, make, substitute
+from ..ops.windows import whole
+from .closure import evaluate, keep_checks, trace_closure
+from .subgraph import Subgraph
+
+
+def rematerialize(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, of which only the arguments are kept for the backward pass. That pass works the rest out again.
+
+    Its Python runs once a call, on traced tensors. Its draws come out the same again, and it assigns Variables once.
+    """
+
+    @functools.wraps(function, updated=())
+    def forgetful(*args: Any, **kwargs: Any) -> Any:
+        if not modes.recording:
+            return function(*args, **kwargs)
+        leaves, structure = tree.flatten((args, kwargs))
+        places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor | np.ndarray) and not is_number(x)]
+        arguments = [asarray(leaves[i]) for i in places]
+
+        def on_stand_ins(stand_ins: list[Tensor]) -> Any:
+            chosen = dict(enumerate(leaves)) | dict(zip(places, stand_ins))
+            positional, named = tree.unflatten(structure, chosen.values())
+            return function(*positional, **named)
+
+        closure = trace_closure(on_stand_ins, arguments, [Type(x.shape, x.dtype) for x in arguments], "rematerialize")
+        operands = arguments + [w._read() for w in closure.read]
+        results = _run(closure.body, closure.trace, operands, closure.trace.checks, closure.is_symbolic)
+        count = len(results) - len(closure.written)
+        for w, value in zip(closure.written, results[count:]):
+            w.assign(value)
+        return tree.unflatten(closure.structure, results[:count])
+
+    return forgetful
+
+
+def _run(
+    body: Subgraph, trace: Trace, operands: list[Tensor], checks: Sequence[Value], in_a_graph: bool, again: bool = False
+) -> list[Tensor]:
+    parameters, roots = [x._value for x in body.parameters], [*body.values, *checks]
+    if in_a_graph:
+        bound = dict(zip(parameters, map(value_of, operands)))
+        if again:
+            used = [x for node in ancestors(roots, body.floor) for x in node.inputs]
+            outside = {x: x for x in used if x.node.serial < body.floor}
+            bound = {x: _disguised(value) for x, value in (outside | bound).items()}
+        results = substitute(roots, bound, body.floor)
+        keep_checks(results[len(body.values) :])
+    else:
+        results = evaluate(parameters, operands, body.values, checks, trace)
+    attrs = {"body": body, "trace": trace}
+    return record(_RECOMPUTED, [*operands, *body.captured], attrs, results[: len(body.values)], body.carries_gradient)
+
+
+def _disguised(x: Value) -> Value:
+    """A view of all of `x`. It is free, yet what is computed from it is not merged with what came from `x`."""
+    return make("slice", x, window=whole(x.shape))
+
+
+def _rule(
+    gs: list[Any], outs: list[Tensor], inputs: list[Tensor], wanted: Sequence[Any], body: Subgraph, trace: Trace
+) -> list:
+    pullback, reached = body.pullback([g is not None for g in gs], wanted)
+    operands = inputs[: len(body.parameters)] + [g for g in gs if g is not None]
+    in_a_graph = bool(modes.trace) or any(map(is_symbolic, operands + outs))
+    found = dict(zip(reached, _run(pullback, trace, operands, (), in_a_graph, again=True)))
+    return [found.get(i) for i in range(len(inputs))]
+
+
+_RECOMPUTED = Op("rematerialize", joint_rule=_rule)

@@ -1,0 +1,65 @@
+"""jvp, jacobian and hessian against formulas."""
+
+import numpy as np
+import pytest
+
+import graphdl as gd
+
+pytestmark = pytest.mark.cuda_host
+
+RNG = np.random.default_rng(0)
+A, X, V = RNG.normal(size=(2, 3)), RNG.normal(size=3), RNG.normal(size=3)
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual.numpy(), expected, atol=1e-12, strict=True)
+
+
+def test_jvp_of_containers(run):
+    def function(p, scale):
+        return {"y": gd.sin(A @ p["x"]) * scale, "count": gd.argmax(p["x"]), "fixed": gd.ones(2)}, "aux"
+
+    out, tangent, aux = run(lambda x, v: gd.jvp(function, ({"x": x}, 2.0), ({"x": v}, 0.5), has_aux=True))(X, V)
+    assert_close(out["y"], 2 * np.sin(A @ X))
+    assert_close(tangent["y"], 2 * np.cos(A @ X) * (A @ V) + 0.5 * np.sin(A @ X))
+    assert (tangent["count"].item(), tangent["fixed"].tolist(), aux) == (0, [0, 0], "aux")
+
+
+def test_jvp_keeps_an_infinite_slope_out_of_other_directions(run):
+    tangent = run(lambda x, v: gd.jvp(gd.sqrt, (x,), (v,))[1])(np.array([0.0, 0.0, 4.0]), np.array([0.0, 1.0, 1.0]))
+    assert tangent.tolist() == [0, np.inf, 0.25]
+
+
+def test_jacobian_is_nested_as_the_result_and_then_the_arguments(run):
+    found = run(gd.jacobian(lambda p, x: {"y": p["a"] @ x, "s": gd.sum(x * x)}, (0, 1)))({"a": A}, X)
+    assert_close(found["y"][0]["a"], np.eye(2)[:, :, None] * X)
+    assert_close(found["y"][1], A)
+    assert_close(found["s"][0]["a"], A * 0)
+    assert_close(found["s"][1], 2 * X)
+
+
+def test_hessian_with_aux(run):
+    found, aux = run(gd.hessian(lambda x: (gd.sum(gd.exp(A @ x)), x * 2), has_aux=True))(X)
+    assert_close(found, A.T * np.exp(A @ X) @ A)
+    assert_close(aux, X * 2)
+
+
+def test_the_rows_of_a_jacobian_share_the_draws(run):
+    noisy = gd.rematerialize(lambda x: x * gd.random.uniform(3, dtype="float64"))
+    found, y = run(gd.jacobian(lambda x: (noisy(x),) * 2, has_aux=True))(X)
+    assert_close(found, np.diag(y.numpy() / X))
+
+
+def test_a_variable_gets_a_gradient_through_a_jacobian(run):
+    w = gd.Variable(A)
+    penalty = run(lambda x: gd.sum(gd.jacobian(lambda x: w @ x)(x) ** 2))
+    assert_close(gd.gradients(penalty(X), [w])[0], 2 * A)
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match=r"\(2,\).*\(3,\)"):
+        gd.jvp(gd.sin, (X,), (V[:2],))
+    with pytest.raises(TypeError, match="tuples"):
+        gd.jvp(gd.sin, X, V)
+    with pytest.raises(TypeError, match="only floats"):
+        gd.jacobian(gd.argmax)(X)
