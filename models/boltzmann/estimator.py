@@ -101,6 +101,12 @@ class Boltzmann(Estimator):
         self._observe(X)
         for machine in self._stack.machines:
             machine.randomize(self._generator)
+        if self._has_few_bits():  # many units would share them out in weights too small to give features
+            weights = self._stack.machines[0].weights
+            weights.assign(self._generator.normal(weights.shape, 0, 4 / len(weights) ** 0.5, dtype=weights.dtype))
+
+    def _has_few_bits(self) -> bool:
+        return False
 
     def _suited_noise(self, X: Rows) -> float:
         """Hidden units learn only what stands out from the noise, and rare columns are scaled to vary little."""
@@ -179,6 +185,10 @@ class Generative(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzmann):
     def _usual_noise(self) -> float:
         """No fine-tuning will sharpen the features, and the more units share a column, the less of it each gets."""
         return min(1.0, 0.35 * (self.layer_sizes_[0] / self.layer_sizes_[1]) ** 0.5)
+
+    def _has_few_bits(self) -> bool:
+        is_narrow = 2 * self.layer_sizes_[0] <= min(self.layer_sizes_[1], 100)
+        return is_narrow and self.units_[:2] == ("binary", "binary") and self.noise == "auto"
 
     def _train(self, *arguments: Any, **options: Any) -> None:
         self._partitions = {}

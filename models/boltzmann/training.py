@@ -41,8 +41,9 @@ def settings_for(model: Any, machine: Machine, rate: Any, supervised_rate: float
     if rate == "auto":
         # Persistent chains can follow the model only if it moves slowly.
         rate = default_rate(machine) / (4 if model.persistent else 1)
-        # Features of stretched columns are half on and much alike, and at the full rate would drive units to 0 or 1.
-        rate = min(rate, 0.02) if model._stack.scale.noise < 1 else rate
+        # Strong features of few columns are half on and much alike, and at the full rate would drive units to 0 or 1.
+        if model._stack.scale.noise < 1 or (model._has_few_bits() and machine is not model._stack.machines[0]):
+            rate = min(rate, 0.02)
     numbers = float(rate), float(model.momentum), float(model.weight_decay)
     return Settings(*numbers, int(model.gibbs_steps), bool(model.sample_visible), float(supervised_rate))
 

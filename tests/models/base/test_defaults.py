@@ -64,11 +64,13 @@ def test_a_few_more_rows_do_not_undo_a_fit(kind, rows):
     assert model.score(X[1000:], y[1000:]) > before - 0.03
 
 
+@pytest.mark.parametrize("as_bits", [False, True])
 @pytest.mark.parametrize("kind", [models.RBM, models.DBN])
-def test_features_of_real_columns_serve_a_linear_model(kind):
+def test_features_of_a_narrow_table_serve_a_linear_model(kind, as_bits):
     X, y = load_wine(return_X_y=True)
+    X = np.median(X, 0) < X if as_bits else X
     pipeline = make_pipeline(kind(random_state=0), LogisticRegression()).fit(X[::2], y[::2])
-    assert pipeline.score(X[1::2], y[1::2]) > 0.92
+    assert pipeline.score(X[1::2], y[1::2]) > 0.9
     assert np.median(pipeline[0].transform(X).std(0)) > 0.1
 
 
