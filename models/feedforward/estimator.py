@@ -17,6 +17,7 @@ from ..base.supervised import Table, Training
 from .model import ACTIVATIONS, Network
 
 _PRIORS = 3.0, 10.0, 30.0, 100.0, 300.0
+_LOGISTIC_PRIOR = 1.5
 _ROWS_TO_HALF_RATE, _LEAST_PACE = 1000, 0.05
 
 _ARGUMENTS = f"""penalty, alpha, l1_ratio
@@ -97,7 +98,8 @@ class FeedForward(TablePredictor):
         X = check_rows(self, X, reset=fresh)
         y, weights = self._read_targets(y, check_weights(sample_weight, X.shape[0], partial=partial), fresh, classes)
         if fresh:
-            self.n_samples_seen_, self.prior_ = 0, _PRIORS[0]
+            is_logistic_regression = getattr(self, "loss", None) == "logistic"
+            self.n_samples_seen_, self.prior_ = 0, _LOGISTIC_PRIOR if is_logistic_regression else _PRIORS[0]
             self._build()
         return X, y, weights
 
