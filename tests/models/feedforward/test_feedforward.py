@@ -163,6 +163,7 @@ def test_wide_sparse_input_stays_sparse():
 
 def test_new_rows_and_numbers_compile_nothing():
     model = MLPClassifier(7, dropout=0.1, penalty="elasticnet", epochs=2, early_stopping=True).fit(X, y)
+    model.predict_proba(X.repeat(20, 0))  # an eager softmax of many rows has native code of its own
     built = jit.modules_built()
     for rows in 17, 64, 149, 3000:
         picked = np.arange(rows) * 37 % 150
