@@ -67,6 +67,13 @@ def gelu(x: Operand, approximate: str = "none") -> Tensor:
 
 
 @elementwise
+def silu(x: Operand) -> Tensor:
+    """x * sigmoid(x)."""
+    x = floating(x)
+    return x * sigmoid(x)
+
+
+@elementwise
 def softplus(x: Operand, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """log(1 + exp(beta * x)) / beta, and x itself where beta * x is above `threshold`."""
     x = floating(x)
@@ -92,6 +99,13 @@ class ReLU(Module):
 
     def forward(self, x: Operand) -> Tensor:
         return relu(x)
+
+
+class SiLU(Module):
+    """`silu` as a layer."""
+
+    def forward(self, x: Operand) -> Tensor:
+        return silu(x)
 
 
 class Hardtanh(Module):

@@ -1,5 +1,6 @@
 """Dense layers and dropout."""
 
+import math
 from typing import Any
 
 from .. import random
@@ -10,7 +11,7 @@ from ..devices.discovery import accelerators
 from ..eager.fusing import fused
 from ..ops.elementwise import floating, where
 from ..ops.products import matmul
-from ..ops.shapes import reshape
+from ..ops.shapes import normalize_axes, reshape
 from ..ops.sparse import is_sparse
 from .arguments import fraction
 from .module import Module
@@ -37,9 +38,17 @@ class Linear(Module):
     def forward(self, x: Operand) -> Tensor:
         return _linear(x, self.weight, self.bias, type(self).__name__)
 
+    def _from_torch(self, name: str, value: Tensor) -> Tensor:
+        return value.T if name == "weight" else value
+
+
+def linear(input: Operand, weight: Operand, bias: Operand | None = None) -> Tensor:
+    """input @ weight + bias as one step, where `weight` has shape (in_features, out_features)."""
+    return _linear(input, weight if isinstance(weight, Tensor) else asarray(weight), bias, "linear")
+
 
 @fused
-def _linear(x: Operand, weight: Tensor, bias: Tensor | None, layer: str) -> Tensor:
+def _linear(x: Operand, weight: Tensor, bias: Operand | None, layer: str) -> Tensor:
     x = x.astype(weight.dtype) if is_sparse(x) else asarray(x, weight.dtype)
     if x.shape[-1:] != weight.shape[:1]:
         raise located(
@@ -87,6 +96,25 @@ class Identity(Module):
 
     def forward(self, x: Operand) -> Tensor:
         return asarray(x)
+
+
+class Flatten(Module):
+    """Joins the axes from `start_dim` to `end_dim`. An image's channels stay last, so they vary fastest."""
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, x: Operand) -> Tensor:
+        return _flatten(x, self.start_dim, self.end_dim)
+
+
+@fused
+def _flatten(x: Operand, start_dim: int, end_dim: int) -> Tensor:
+    x = asarray(x)
+    (first,), (last,) = (normalize_axes(axis, x.ndim, "Flatten") for axis in (start_dim, end_dim))
+    if first > last:
+        raise located(ValueError, f"Flatten: start_dim={start_dim} comes after end_dim={end_dim} in shape {x.shape}")
+    return reshape(x, (*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :]))
 
 
 def _drop_probability(p: float | Tensor) -> Any:

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..base import dtypes
-from ..base.errors import located
-from ..core import Operand, Tensor, asarray
+from ..base.errors import TraceError, located
+from ..core import Operand, Tensor, asarray, is_symbolic
 from ..eager.fusing import composite
 from ..node import broadcasts_to
 from ..ops.checks import check, check_range
@@ -46,10 +46,7 @@ def cross_entropy(
     smoothing = fraction(label_smoothing, "cross_entropy: label_smoothing is a share of the probability")
     if isinstance(smoothing, Tensor):
         smoothing = asarray(smoothing, logits.dtype)
-    if weight is not None and (weight := asarray(weight, logits.dtype)).shape != (classes,):
-        raise located(
-            ValueError, f"cross_entropy: weight needs one entry for each of {classes} classes, not {weight.shape}"
-        )
+    weight = _class_weights(weight, logits, "cross_entropy")
     # Written without log_softmax, so that the backward pass needs no sum over the classes.
     shifted = corrected(logits - logits.detach().max(-1, keepdims=True), logits == math.inf, 0)
     log_total = log(exp(shifted).sum(-1))
@@ -72,6 +69,20 @@ def cross_entropy(
         losses, counts = where(ignored, 0, losses), where(ignored, 0, asarray(counts, logits.dtype))
     if reduction != "mean" or not isinstance(counts, Tensor):
         return _reduced(losses, reduction)
+    return _weighted_mean(losses, counts)
+
+
+def _class_weights(weight: Operand | None, x: Tensor, caller: str) -> Tensor | None:
+    if weight is None:
+        return None
+    if (weight := asarray(weight, x.dtype)).shape != x.shape[-1:]:
+        raise located(
+            ValueError, f"{caller}: weight needs one entry for each of {x.shape[-1]} classes, not {weight.shape}"
+        )
+    return weight
+
+
+def _weighted_mean(losses: Tensor, counts: Tensor) -> Tensor:
     total = counts.sum()
     return losses.sum() / where(total == 0, math.inf, total)
 
@@ -143,6 +154,65 @@ def l1_loss(input: Operand, target: Operand, *, reduction: str = "mean") -> Tens
     """|input - target|."""
     x, y = _paired(input, target, "l1_loss")
     return _reduced(abs(x - y), reduction)
+
+
+@composite
+def huber_loss(input: Operand, target: Operand, *, reduction: str = "mean", delta: float = 1.0) -> Tensor:
+    """(input - target) ** 2 / 2 up to an error of `delta`, and beyond that a straight line with the same slope."""
+    x, y = _paired(input, target, "huber_loss")
+    if isinstance(positive := delta > 0, Tensor):
+        check(positive, "huber_loss: delta must be positive")
+    elif not positive:
+        raise located(ValueError, f"huber_loss: delta must be positive, not {delta}")
+    error = abs(x - y)
+    return _reduced(where(error < delta, (x - y) ** 2 / 2, delta * (error - delta / 2)), reduction)
+
+
+@composite
+def kl_div(input: Operand, target: Operand, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
+    """target * (log(target) - input), where `input` holds log probabilities, and with `log_target` so does `target`.
+
+    reduction="batchmean" sums, and divides by the length of the first axis: that is the mean divergence of the rows.
+    """
+    x, y = _paired(input, target, "kl_div")
+    shares = exp(y) if log_target else y
+    losses = shares * where(shares == 0, 0, (y if log_target else log(y)) - x)
+    return losses.sum() / (len(x) if x.ndim else 1) if reduction == "batchmean" else _reduced(losses, reduction)
+
+
+@composite
+def nll_loss(
+    input: Operand,
+    target: Operand,
+    weight: Operand | None = None,
+    *,
+    ignore_index: int | None = -100,
+    reduction: str = "mean",
+) -> Tensor:
+    """-input[target], for log probabilities along the last axis. The options are those of `cross_entropy`."""
+    x, target = floating(input), asarray(target)
+    if not x.ndim or target.shape != x.shape[:-1]:
+        raise located(
+            ValueError,
+            f"nll_loss: an input of shape {x.shape} has its classes along the last axis, so it needs labels of "
+            f"shape {x.shape[:-1]}, not {target.shape}",
+        )
+    ignored = zeros((), bool) if ignore_index is None else target == ignore_index
+    is_label = _one_hot(where(ignored, 0, target), x.shape[-1])
+    weight = _class_weights(weight, x, "nll_loss")
+    counts = where(ignored, 0, where(is_label, asarray(1, x.dtype) if weight is None else weight, 0).sum(-1))
+    losses = chain(counts, -where(is_label, x, 0).sum(-1))
+    return _weighted_mean(losses, counts) if reduction == "mean" else _reduced(losses, reduction)
+
+
+def one_hot(labels: Operand, num_classes: int = -1, dtype: Any = "int64") -> Tensor:
+    """1 at each label along a new last axis, and 0 elsewhere. By default the largest label is the last class."""
+    labels = asarray(labels)
+    if num_classes == -1:
+        if is_symbolic(labels):
+            raise located(TraceError, "one_hot: the shape would depend on traced labels; pass num_classes")
+        num_classes = int(labels.max()) + 1
+    return asarray(_one_hot(labels, num_classes), dtype)
 
 
 def l1_penalty(params: Any, alpha: Operand = 1.0) -> Tensor:

@@ -14,6 +14,7 @@ from ..core import AllOrNothing, Operand, Tensor, Variable, conform
 from ..devices.discovery import check_device
 from ..jit.function import BoundCompiled, Compiled
 from ..state import Watched, namespace_of
+from .torch_layout import converted
 
 Parts = Iterable[tuple[Any, Any]]
 """What an object holds, as (name, part) pairs."""
@@ -46,6 +47,16 @@ def walk(root: Any, parts: Callable[[Any], Parts] = parts_of, path: str = "") ->
             seen[id(item)] = item  # kept alive, so that no other object gets its id
             yield path, item
             stack += reversed([(f"{path}.{name}" if path else str(name), part) for name, part in parts(item)])
+
+
+def _places(item: Any, path: str, owner: Module, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any, Module]]:
+    """Like `walk`, but with every name of what is shared, and with the module that holds each object."""
+    item = _module_behind(item)
+    if id(item) not in above:
+        yield path, item, owner
+        for name, part in parts_of(item):
+            holder = item if isinstance(item, Module) else owner
+            yield from _places(part, f"{path}.{name}" if path else str(name), holder, (*above, id(item)))
 
 
 def as_tuple(tensors: Any) -> tuple[Any, ...]:
@@ -149,6 +160,22 @@ class Module(Watched):
             for variable, value in values.items():
                 variable.assign(value)
         return IncompatibleKeys(missing, extra)
+
+    def load_torch_state_dict(self, state_dict: Mapping[str, Operand]) -> Self:
+        """`load_state_dict` for arrays with PyTorch's names and layouts, such as those of a safetensors file.
+
+        Each layer converts its own. A `Linear` after a convolution and a `Flatten` has its rows put in our order.
+        """
+        places = list(_places(self, "", self))
+        values = converted(places, state_dict)
+        self.load_state_dict(
+            {name: values[x] for name, x, _ in places if isinstance(x, Variable) and x in values}, False
+        )
+        return self
+
+    def _from_torch(self, name: str, value: Tensor) -> Tensor:
+        """One of this module's own arrays, from PyTorch's layout to ours."""
+        return value
 
     def train(self, mode: bool = True) -> Self:
         """Set `training` here and in every module inside."""

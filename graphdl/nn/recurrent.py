@@ -77,6 +77,9 @@ class _Recurrence(_Gated):
         for name in "bias_ih", "bias_hh":
             setattr(self, name + suffix, self._drawn((width,), *source) if bias else None)
 
+    def _from_torch(self, name: str, value: Tensor) -> Tensor:
+        return value.T if name.startswith(("weight_ih", "weight_hh")) else value
+
     def _affine(self, x: Tensor, kind: str, suffix: str) -> Tensor:
         y, bias = x @ getattr(self, f"weight_{kind}{suffix}"), getattr(self, f"bias_{kind}{suffix}")
         return y if bias is None else y + bias

@@ -1,0 +1,237 @@
+"""Convolutions, with the channels last. A weight is (*kernel_size, in_channels / groups, out_channels)."""
+
+import math
+from typing import Any, ClassVar
+
+from .. import random
+from ..base.errors import located
+from ..core import Operand, Tensor, Variable, asarray
+from ..eager.fusing import composite
+from ..ops.elementwise import floating
+from ..ops.joining import pad
+from ..ops.shapes import permute_dims
+from .correlation import correlate, spread
+from .module import Module
+from .patches import Sizes, Sweep, as_batch, check_channels, per_axis, sweep_over
+
+_PADDING_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+def conv1d(
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`conv2d` for an input (batch, length, channels) and a weight (kernel, channels / groups, out)."""
+    return _convolve(input, weight, bias, stride, padding, dilation, groups, "zeros", 1, "conv1d")
+
+
+def conv2d(
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Each patch of an input (batch, height, width, channels) times a weight (kh, kw, channels / groups, out).
+
+    `padding` is a number of zeros on each side, or "valid" for none, or "same" for ceil(size / stride) results.
+    """
+    return _convolve(input, weight, bias, stride, padding, dilation, groups, "zeros", 2, "conv2d")
+
+
+@composite
+def _convolve(
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: int,
+    padding_mode: str,
+    rank: int,
+    caller: str,
+) -> Tensor:
+    w = _checked_weight(weight, groups, rank, caller)
+    given = asarray(input, w.dtype)
+    x = as_batch(given, rank, caller)
+    check_channels(given, groups * w.shape[-2], caller, first=given.ndim - rank - 1)
+    strides, dilations = per_axis(stride, rank, "stride", caller), per_axis(dilation, rank, "dilation", caller)
+    if padding == "same":
+        totals = [
+            max((size - 1) // step * step + (taps - 1) * apart + 1 - size, 0)
+            for size, taps, step, apart in zip(x.shape[1:], w.shape, strides, dilations)
+        ]
+        margins = [(total // 2, total - total // 2) for total in totals]
+    else:
+        margins = [(n, n) for n in _padding(padding, rank, caller)]
+    if padding_mode != "zeros":
+        x, margins = pad(x, [(0, 0), *margins, (0, 0)], _PADDING_MODES[padding_mode]), [(0, 0)] * rank
+    sweeps = tuple(sweep_over(*axis, caller) for axis in zip(x.shape[1:], w.shape, strides, margins, dilations))
+    y = _biased(correlate(x, w, sweeps=sweeps, groups=groups), bias, caller)
+    return y if given.ndim == x.ndim else y[0]
+
+
+@composite
+def conv_transpose2d(
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """The transpose of `conv2d` with the same weight, which is therefore (kh, kw, out / groups, channels).
+
+    With a stride, several sizes convolve to one. `output_padding` is added to the smallest of them.
+    """
+    caller = "conv_transpose2d"
+    w = _checked_weight(weight, groups, 2, caller)
+    given = asarray(input, w.dtype)
+    x = as_batch(given, 2, caller)
+    check_channels(given, w.shape[-1], caller, first=given.ndim - 3)
+    strides, dilations = per_axis(stride, 2, "stride", caller), per_axis(dilation, 2, "dilation", caller)
+    margins, extras = (
+        per_axis(padding, 2, "padding", caller, 0),
+        per_axis(output_padding, 2, "output_padding", caller, 0),
+    )
+    if any(extra >= max(step, apart) for extra, step, apart in zip(extras, strides, dilations)):
+        raise located(ValueError, f"{caller}: output_padding {extras} must be less than the stride or the dilation")
+    sweeps = tuple(map(Sweep, w.shape, x.shape[1:3], [-n for n in margins], strides, dilations))
+    sizes = tuple(sweep.span + 2 * sweep.start + extra for sweep, extra in zip(sweeps, extras))
+    if min(sizes) < 1:
+        raise located(ValueError, f"{caller}: padding {margins} leaves nothing of the result for shape {given.shape}")
+    y = _biased(spread(x, w, sweeps, groups, sizes), bias, caller)
+    return y if given.ndim == x.ndim else y[0]
+
+
+def _checked_weight(weight: Operand, groups: int, rank: int, caller: str) -> Tensor:
+    w = floating(weight)
+    if w.ndim != rank + 2 or not w.size or groups < 1 or w.shape[-1] % groups:
+        raise located(
+            ValueError,
+            f"{caller}: a weight has {rank} axes for the kernel and then two of channels, of which the last divides "
+            f"into groups={groups}; shape {w.shape} does not",
+        )
+    return w
+
+
+def _padding(padding: Sizes | str, rank: int, caller: str) -> tuple[int, ...]:
+    if isinstance(padding, str) and padding != "valid":
+        raise located(ValueError, f"{caller}: padding must be 'same', 'valid' or integers, not {padding!r}")
+    return per_axis(0 if isinstance(padding, str) else padding, rank, "padding", caller, least=0)
+
+
+def _biased(y: Tensor, bias: Operand | None, caller: str) -> Tensor:
+    if bias is None:
+        return y
+    if (bias := asarray(bias, y.dtype)).shape != y.shape[-1:]:
+        raise located(ValueError, f"{caller}: the bias must have shape {y.shape[-1:]}, not {bias.shape}")
+    return y + bias
+
+
+class _Filters(Module):
+    """The settings and weights of any convolution."""
+
+    _rank: ClassVar[int] = 2
+
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel_size: Sizes, stride: Sizes, dilation: Sizes, groups: int
+    ) -> None:
+        name = type(self).__name__
+        if min(in_channels, out_channels, groups) < 1 or in_channels % groups or out_channels % groups:
+            raise located(
+                ValueError, f"{name}: channels {in_channels} and {out_channels} must both divide into groups={groups}"
+            )
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.kernel_size = per_axis(kernel_size, self._rank, "kernel_size", name)
+        self.stride = per_axis(stride, self._rank, "stride", name)
+        self.dilation = per_axis(dilation, self._rank, "dilation", name)
+        self.groups = int(groups)
+
+    def _draw(self, read: int, made: int, bias: bool, generator: random.Generator | None, **place: Any) -> None:
+        shape = (*self.kernel_size, read // self.groups, made)
+        uniform, bound = (generator or random.default_generator).uniform, math.prod(shape[:-1]) ** -0.5
+        self.weight = Variable(uniform(shape, -bound, bound, **place))
+        self.bias = Variable(uniform((self.out_channels,), -bound, bound, **place)) if bias else None
+
+    def _from_torch(self, name: str, value: Tensor) -> Tensor:
+        return permute_dims(value, (*range(2, value.ndim), 1, 0)) if name == "weight" and value.ndim > 2 else value
+
+
+class _Convolution(_Filters):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: str | None = None,
+        dtype: Any = "float32",
+        *,
+        generator: random.Generator | None = None,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, stride, dilation, groups)
+        name = type(self).__name__
+        if padding_mode not in _PADDING_MODES:
+            raise located(ValueError, f"{name}: padding_mode must be one of {[*_PADDING_MODES]}, not {padding_mode!r}")
+        self.padding = padding if padding == "same" else _padding(padding, self._rank, name)
+        self.padding_mode = padding_mode
+        self._draw(in_channels, out_channels, bias, generator, dtype=dtype, device=device)
+
+    def forward(self, x: Operand) -> Tensor:
+        settings = self.stride, self.padding, self.dilation, self.groups, self.padding_mode
+        return _convolve(x, self.weight, self.bias, *settings, self._rank, type(self).__name__)
+
+
+class Conv1d(_Convolution):
+    """`conv1d` with weights of its own. `padding_mode` is "zeros", "reflect", "replicate" or "circular"."""
+
+    _rank = 1
+
+
+class Conv2d(_Convolution):
+    """`conv2d` with weights of its own. `padding_mode` is "zeros", "reflect", "replicate" or "circular"."""
+
+
+class ConvTranspose2d(_Filters):
+    """`conv_transpose2d` with weights of its own."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Sizes = 1,
+        *,
+        device: str | None = None,
+        dtype: Any = "float32",
+        generator: random.Generator | None = None,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, stride, dilation, groups)
+        self.padding = per_axis(padding, 2, "padding", "ConvTranspose2d", least=0)
+        self.output_padding = per_axis(output_padding, 2, "output_padding", "ConvTranspose2d", least=0)
+        self._draw(out_channels, in_channels, bias, generator, dtype=dtype, device=device)
+
+    def forward(self, x: Operand) -> Tensor:
+        settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        return conv_transpose2d(x, self.weight, self.bias, *settings)

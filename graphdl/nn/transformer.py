@@ -1,0 +1,193 @@
+"""Multi-head attention and the transformer's encoder layer, with PyTorch's arguments and names of weights."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from .. import random
+from ..base.errors import located
+from ..core import Operand, Tensor, Variable, asarray
+from ..eager.functions import moveaxis, reshape
+from ..ops.creation import arange, zeros
+from ..ops.elementwise import where
+from . import init
+from .activations import gelu, relu
+from .attention import exponentials, scaled_dot_product_attention
+from .layers import Dropout, Linear, _drop_probability, _linear, dropout
+from .module import Module
+from .normalization import LayerNorm
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": relu, "gelu": gelu}
+
+
+class MultiheadAttention(Module):
+    """`output, weights = attention(query, key, value)`, for inputs (length, batch, features).
+
+    With `batch_first` they are (batch, length, features), and a single sequence is (length, features).
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        *,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        device: str | None = None,
+        dtype: Any = "float32",
+        generator: random.Generator | None = None,
+    ) -> None:
+        if min(embed_dim, num_heads) < 1 or embed_dim % num_heads:
+            raise self._error(f"embed_dim={embed_dim} must divide into num_heads={num_heads}")
+        self.embed_dim, self.num_heads, self.dropout = embed_dim, num_heads, _drop_probability(dropout)
+        self.kdim, self.vdim = kdim or embed_dim, vdim or embed_dim
+        self.batch_first, self.generator = bool(batch_first), generator
+
+        def drawn(rows: int, columns: int) -> Variable:
+            return init.xavier_uniform_(Variable(zeros((rows, columns), dtype), device=device), generator=generator)
+
+        self.in_proj_weight = drawn(embed_dim, 3 * embed_dim) if self.kdim == self.vdim == embed_dim else None
+        if self.in_proj_weight is None:
+            self.q_proj_weight = drawn(embed_dim, embed_dim)
+            self.k_proj_weight = drawn(self.kdim, embed_dim)
+            self.v_proj_weight = drawn(self.vdim, embed_dim)
+        self.in_proj_bias = Variable(zeros(3 * embed_dim, dtype), device=device) if bias else None
+        self.out_proj = Linear(embed_dim, embed_dim, bias, device, dtype, generator=generator)
+        if self.out_proj.bias is not None:
+            init.zeros_(self.out_proj.bias)
+
+    def _error(self, message: str) -> Exception:
+        return located(ValueError, f"MultiheadAttention: {message}")
+
+    def _from_torch(self, name: str, value: Tensor) -> Tensor:
+        return value.T if name.endswith("_proj_weight") else value
+
+    def forward(
+        self,
+        query: Operand,
+        key: Operand,
+        value: Operand,
+        key_padding_mask: Operand | None = None,
+        need_weights: bool = True,
+        attn_mask: Operand | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Here a boolean mask is true where a key is hidden. A float one is added to the scores.
+
+        `key_padding_mask` is (batch, keys), and `attn_mask` (queries, keys) or (batch * heads, queries, keys).
+        With `need_weights=False` the weights are None, which is faster and holds only a block of them at a time.
+        """
+        q, k, v = self._heads(query, key, value)
+        mask = self._mask(q, k, key_padding_mask, attn_mask)
+        p, weights = self.dropout if self.training else 0.0, None
+        if need_weights:
+            terms, totals = exponentials(q, k, mask, arange(q.shape[-2])[:, None] if is_causal else None)
+            weights = dropout(terms / totals, p, generator=self.generator)
+            mixed, weights = weights @ v, weights.mean(-3) if average_attn_weights else weights
+        else:
+            mixed = scaled_dot_product_attention(q, k, v, mask, p, is_causal, generator=self.generator)
+        mixed = moveaxis(mixed, -2, self._length_axis(mixed.ndim - 1))
+        return self.out_proj(reshape(mixed, (*mixed.shape[:-2], self.embed_dim))), weights
+
+    def _length_axis(self, rank: int) -> int:
+        return int(self.batch_first and rank == 3)
+
+    def _heads(self, *inputs: Any) -> list[Tensor]:
+        """The projections of query, key and value, each as ([batch,] heads, length, size)."""
+        packed, bias, name = self.in_proj_weight, self.in_proj_bias, "MultiheadAttention"
+        thirds = [slice(i * self.embed_dim, (i + 1) * self.embed_dim) for i in range(3)]
+        if packed is not None and inputs[0] is inputs[1] is inputs[2]:
+            together = _linear(inputs[0], packed, bias, name)
+            projections = [together[..., third] for third in thirds]
+        else:
+            weights: list[Any] = (
+                [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
+                if packed is None
+                else [packed[:, third] for third in thirds]
+            )
+            biases = [None if bias is None else bias[third] for third in thirds]
+            projections = [_linear(*operands, name) for operands in zip(inputs, weights, biases)]
+        if {x.ndim for x in projections} not in ({2}, {3}):
+            raise self._error(f"the inputs must all have 2 axes or all 3, not {[x.ndim for x in projections]}")
+        axis, split = self._length_axis(projections[0].ndim), (self.num_heads, self.embed_dim // self.num_heads)
+        q, k, v = (moveaxis(reshape(x, (*x.shape[:-1], *split)), axis, -2) for x in projections)
+        if k.shape != v.shape or q.shape[:-2] != k.shape[:-2]:
+            raise self._error(
+                f"inputs of shapes {[asarray(x).shape for x in inputs]} must share their batch, and key and value "
+                f"their length, which with batch_first={self.batch_first} is axis {axis}"
+            )
+        return [q, k, v]
+
+    def _mask(self, q: Tensor, k: Tensor, padding: Operand | None, pairs: Operand | None) -> Tensor | None:
+        """Both masks as one that is added to the scores."""
+        batch, grid, masks = q.shape[:-3], (q.shape[-2], k.shape[-2]), []
+        if padding is not None:
+            if (padding := asarray(padding)).shape != (*batch, grid[1]):
+                raise self._error(f"key_padding_mask must have shape {(*batch, grid[1])}, not {padding.shape}")
+            masks.append(padding[..., None, None, :])
+        if pairs is not None:
+            each = (math.prod(q.shape[:-2]), *grid)
+            if (pairs := asarray(pairs)).shape not in (grid, each):
+                raise self._error(f"attn_mask must have shape {grid} or {each}, not {pairs.shape}")
+            masks.append(pairs if pairs.ndim == 2 else reshape(pairs, (*q.shape[:-2], *grid)))
+        if any(x.dtype.kind not in "bf" for x in masks):
+            raise located(TypeError, "MultiheadAttention: a mask holds booleans, true where hidden, or floats to add")
+        terms = [where(x, asarray(-math.inf, q.dtype), 0) if x.dtype.kind == "b" else x for x in masks]
+        return sum(terms[1:], terms[0]) if terms else None
+
+
+class TransformerEncoderLayer(Module):
+    """Self-attention and then a two-layer net, each added to its input, and normalised after or `norm_first`."""
+
+    def __init__(
+        self,
+        d_model: int,
+        nhead: int,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str | Callable[[Tensor], Tensor] = "relu",
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        device: str | None = None,
+        dtype: Any = "float32",
+        *,
+        generator: random.Generator | None = None,
+    ) -> None:
+        if isinstance(activation, str) and activation not in _ACTIVATIONS:
+            raise located(ValueError, f"activation must be 'relu', 'gelu' or a function, not {activation!r}")
+        made: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
+        self.self_attn = MultiheadAttention(
+            d_model, nhead, dropout, batch_first=batch_first, generator=generator, **made
+        )
+        self.linear1 = Linear(d_model, dim_feedforward, generator=generator, **made)
+        self.linear2 = Linear(dim_feedforward, d_model, generator=generator, **made)
+        self.norm1, self.norm2 = (LayerNorm(d_model, layer_norm_eps, **made) for _ in range(2))
+        self.dropout, self.dropout1, self.dropout2 = (Dropout(dropout, generator) for _ in range(3))
+        self.activation = _ACTIVATIONS[activation] if isinstance(activation, str) else activation
+        self.norm_first = bool(norm_first)
+
+    def forward(
+        self,
+        src: Operand,
+        src_mask: Operand | None = None,
+        src_key_padding_mask: Operand | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        """The layout and the masks are those of `MultiheadAttention`."""
+
+        def attended(x: Tensor) -> Tensor:
+            return self.dropout1(self.self_attn(x, x, x, src_key_padding_mask, False, src_mask, is_causal=is_causal)[0])
+
+        def fed_forward(x: Tensor) -> Tensor:
+            return self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(x)))))
+
+        x = asarray(src, self.linear1.weight.dtype)
+        for part, norm in (attended, self.norm1), (fed_forward, self.norm2):
+            x = x + part(norm(x)) if self.norm_first else norm(x + part(x))
+        return x
