@@ -12,7 +12,7 @@ from ..devices.arrays import device_of, for_program
 from ..devices.claims import claim
 from ..devices.discovery import DEVICES, get_backend, optimized
 from ..ir.graph import Graph
-from ..node import INPUT, Type, Value, ancestors, is_placeholder
+from ..node import Type, Value, ancestors, is_placeholder
 from ..ops.checks import keep_check
 from .subgraph import Subgraph
 
@@ -81,7 +81,7 @@ def evaluate(
     for x in filter(is_placed, operands):
         claim(devices, device_of(x._value), "an argument")
     device = next(iter(devices), modes.device)
-    used = {node for node in ancestors([*outputs, *checks]) if node.op is INPUT}
+    used = set(ancestors([*outputs, *checks]))
     given = {value: x for value, x in zip(inputs, operands) if value.node in used}
     program = get_backend(DEVICES[device].eager).compile(optimized(Graph(list(given), outputs, checks=checks)))
     return program.run([for_program(x._value, device) for x in given.values()])
