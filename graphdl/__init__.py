@@ -27,6 +27,7 @@ from .jit.cache import RetraceWarning
 from .jit.function import Compiled, compile
 from .jit.static import Graph, placeholder
 from .ops.sparse import SparseMatrix
+from .transforms.deferring import batched
 from .transforms.jacobians import hessian, jacobian, jvp
 from .transforms.loop import scan
 from .transforms.mapping import vmap
@@ -47,6 +48,7 @@ __all__ = [
     "Tensor",
     "TraceError",
     "Variable",
+    "batched",
     "bool",
     "checkpoint",
     "compile",

@@ -4,6 +4,7 @@ Read it in this order: context, flags, tape, tensor, lifting, recording, dispatc
 """
 
 from .context import modes, no_grad, using
+from .deferred import Deferred, stacked_rows
 from .dispatch import Converters, apply, asarray
 from .leaves import conform, from_dlpack, get_grad, is_leaf, set_grad
 from .lifting import placeholders_exist, track_placeholder, value_of
@@ -36,6 +37,7 @@ __all__ = [
     "REFUSAL",
     "AllOrNothing",
     "Converters",
+    "Deferred",
     "Number",
     "Operand",
     "Pieces",
@@ -86,6 +88,7 @@ __all__ = [
     "set_grad",
     "shortcut_result",
     "slot",
+    "stacked_rows",
     "stands_for_a_number",
     "symbolic",
     "traced_float",

@@ -42,6 +42,7 @@ class _Modes(threading.local):
         self.differentiating: list[Any] | None = None
         self.transcribing = False  # whether kernels are being written down, so that no data may be read
         self.trace: Tracing | None = None
+        self.stand_ins: dict[Any, Any] = {}  # in `nn.functional_call`, the tensor that each Variable reads as
         self.device = "cpu"  # where new tensors go
         self.compiles = os.environ.get("GRAPHDL_NO_COMPILE", "") in ("", "0")
         self.check_cotangent: CotangentCheck | None = None

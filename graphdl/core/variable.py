@@ -124,6 +124,8 @@ class Variable(Tensor):
 
     def assign(self, value: Operand) -> Self:
         """Replace the value, keeping shape and dtype. Tensors computed from the old value keep theirs."""
+        if self in modes.stand_ins:
+            raise located(ValueError, "functional_call: the module assigns a Variable that was replaced; leave it out")
         new = conform(value, self, "assign")
         if modes.trace:
             modes.trace.assign(self, value_of(new))
@@ -215,7 +217,7 @@ class Variable(Tensor):
 
     def look_up(self, gather: Op, rows: Tensor) -> Tensor:
         """`gather` of this Variable. Neither the result nor the tape holds its buffer, which so stays writable."""
-        if modes.trace or self._assigned is not None or not self._flags & PLACED:
+        if modes.trace or modes.stand_ins or self._assigned is not None or not self._flags & PLACED:
             return apply(gather, self, rows)
         if not rows.ndim:  # NumPy would give a view
             return self.look_up(gather, rows.reshape(1)).reshape(self.shape[1:])
@@ -227,6 +229,8 @@ class Variable(Tensor):
         return found
 
     def _read(self) -> Tensor:
+        if modes.stand_ins and self in modes.stand_ins:
+            return modes.stand_ins[self]
         if modes.trace:
             current = modes.trace.read(self)
         elif self._shared and not accelerators:  # nobody writes to it, and no other thread runs between these lines
@@ -248,6 +252,8 @@ class Variable(Tensor):
             return Tensor(self._value, self._flags, self)
 
     def _data(self, use: str, cure: str = COMPUTE_OR_RETURN) -> np.ndarray:
+        if self in modes.stand_ins:
+            return modes.stand_ins[self]._data(use, cure)
         if modes.trace:
             raise unreadable(self, use, cure)
         with clock.lock:

@@ -128,29 +128,42 @@ class Batch:
 
     def totals(self, examples: Sequence[Value]) -> list[Value]:
         """Each value summed over the examples. Sums are taken early, so a weight's gradient is one product."""
-        nodes, wanted = ancestors(examples, self._floor), set(examples)
-        for node in reversed(nodes):
-            if Value(node) in wanted:
-                wanted.update(self._linear_operands(node))
         found: dict[Value, Value] = {}
 
         def total(x: Value) -> Value:
             return found.get(x) or self._plain_total(x)
 
-        for node in nodes:
-            if Value(node) not in wanted or Value(node) not in self._mapped:
-                continue
+        for node in self._summed_early(examples):
             name, inputs, linear = node.op.name, node.inputs, self._linear_operands(node)
-            if name == "matmul" and all(map(self.is_mapped, inputs)):
+            if name == "matmul":
                 found[Value(node)] = _summed_products(*map(self.each, inputs))
-            elif name == "scatter" and linear:
+            elif name == "scatter":
                 rows, values = (merged(self.each(x)) for x in inputs[1:])
                 found[Value(node)] = Value(node.with_inputs([total(inputs[0]), rows, values]))
-            elif linear:
+            else:
                 found[Value(node)] = Value(
                     node.with_inputs([(total if x in linear else self.common)(x) for x in inputs])
                 )
         return [total(x) for x in examples]
+
+    def terms(self, examples: Sequence[Value]) -> list[Value]:
+        """The mapped values from which `totals` starts."""
+        nodes = self._summed_early(examples)
+        totalled = [*examples, *(x for node in nodes for x in self._linear_operands(node))]
+        factors = [x for node in nodes for x in node.inputs[len(self._linear_operands(node)) :]]
+        plain = [x for x in totalled if x.node not in nodes]
+        return [x for x in dict.fromkeys(plain + factors) if self.is_mapped(x)]
+
+    def _summed_early(self, examples: Sequence[Value]) -> dict[Node, None]:
+        """In order, the nodes whose totals come from their operands, and not from the sum of their results."""
+        wanted, found = set(examples), []
+        for node in reversed(ancestors(examples, self._floor)):
+            if Value(node) in wanted and any(map(self.is_mapped, node.inputs)):
+                linear = self._linear_operands(node)
+                if linear or (node.op.name == "matmul" and all(map(self.is_mapped, node.inputs))):
+                    wanted.update(linear)
+                    found.append(node)
+        return dict.fromkeys(reversed(found))
 
     def _linear_operands(self, node: Node) -> Sequence[Value]:
         """The operands whose totals give that of the result."""

@@ -14,6 +14,7 @@ import numpy as np
 from ..base import dtypes, tree
 from ..base.errors import GradientError, TraceError, located
 from ..core import (
+    Deferred,
     Number,
     Tensor,
     Variable,
@@ -101,6 +102,8 @@ class Arguments:
             return (_FLOAT,)
         if kind is int or kind is bool or kind is str or x is None:
             return _PLAIN, kind, x
+        if kind is Deferred:
+            return self.describe(x._read(), static)
         if kind is Variable:
             return _PLAIN, id(x), _Carried(x)
         if static and isinstance(x, Tensor | float | np.generic):

@@ -38,7 +38,7 @@ class Compiled:
         self._cache = Cache(getattr(function, "__name__", type(function).__name__))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if modes.trace or not modes.compiles:
+        if modes.trace or not modes.compiles or modes.stand_ins:
             return self._define_by_run(args, kwargs)
         call = Arguments()
         try:
@@ -92,7 +92,7 @@ class Compiled:
             raise located(ValueError, f"scan: needs arrays that share a leading axis, and got shapes {shapes}")
         steps = shapes[0][0]
         key = (*key[:3], *map(call.one_step, key[3:]))
-        if not modes.compiles and steps:
+        if (not modes.compiles or modes.stand_ins) and steps:
             return _stacked(lambda i: self._define_by_run(args, kwargs, i), steps)
         try:
             variant = self._variant(key) if steps else self._inspected(key)

@@ -25,6 +25,7 @@ from .activations import (
 from .attention import scaled_dot_product_attention
 from .convolution import Conv1d, Conv2d, ConvTranspose2d, conv1d, conv2d, conv_transpose2d
 from .embeddings import Embedding, EmbeddingBag, embedding, embedding_bag
+from .functional_calls import functional_call
 from .layers import Dropout, Flatten, Identity, Linear, Maxout, dropout, linear, maxout
 from .losses import (
     binary_cross_entropy_with_logits,
@@ -129,6 +130,7 @@ __all__ = [
     "elu",
     "embedding",
     "embedding_bag",
+    "functional_call",
     "gelu",
     "group_norm",
     "hardtanh",

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import located
-from ..core import Converters, Operand, Tensor, asarray
+from ..core import Converters, Operand, Tensor, asarray, stacked_rows
 from .checks import stored_as
 from .creation import zeros
 from .elementwise import where
-from .shapes import Axes, expand_dims, normalize_axes, reshape
+from .shapes import Axes, expand_dims, moveaxis, normalize_axes, reshape
 from .windows import along, assemble, take_window, whole
 
 
@@ -34,6 +34,9 @@ def concat(arrays: Sequence[Operand], /, axis: int | None = 0) -> Tensor:
 
 def stack(arrays: Sequence[Operand], /, axis: int = 0) -> Tensor:
     """Tensors of one shape joined along a new axis."""
+    arrays = list(arrays)
+    if (rows := stacked_rows(arrays)) is not None:
+        return moveaxis(rows, 0, axis)
     parts = [asarray(x) for x in arrays]
     if len(shapes := {x.shape for x in parts}) != 1:
         raise located(ValueError, f"stack: needs tensors of one shape, and got shapes {sorted(shapes)}")

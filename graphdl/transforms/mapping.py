@@ -98,8 +98,8 @@ def map_examples(function: Callable[[list[Tensor]], Any], batches: list[Tensor],
     draws = [w in trace.assigned for w in closure.read]
     operands = batches + [_streams(w, size) if is_stream else w._read() for w, is_stream in zip(closure.read, draws)]
     count = len(body.results) - len(closure.written)
-    call = _Call(body, trace, (True,) * len(batches) + tuple(draws), (False,) * len(body.results), size)
-    results, batch = _run(call, operands, trace.checks, closure.is_symbolic)
+    call = Mapped(body, trace, (True,) * len(batches) + tuple(draws), (False,) * len(body.results), size)
+    results, batch = run_mapped(call, operands, trace.checks, closure.is_symbolic)
     for w in closure.written:
         w.assign(w + 1)
 
@@ -122,7 +122,7 @@ def _placed(x: Tensor, axis: int | None, differs: bool) -> Tensor:
     return x[0]
 
 
-class _Call(NamedTuple):
+class Mapped(NamedTuple):
     """A subgraph, applied to every example."""
 
     body: Subgraph
@@ -133,7 +133,9 @@ class _Call(NamedTuple):
     known: Batch | None = None  # the forward pass, if it is in a graph, where the backward pass can use its values
 
 
-def _run(call: _Call, operands: list[Tensor], checks: Sequence[Value], in_a_graph: bool) -> tuple[list[Tensor], Batch]:
+def run_mapped(
+    call: Mapped, operands: list[Tensor], checks: Sequence[Value], in_a_graph: bool
+) -> tuple[list[Tensor], Batch]:
     body = call.body
     inputs = [value_of(x) if in_a_graph else leaf(INPUT, x.shape, x.dtype) for x in operands]
     batch = call.known.copy() if call.known else Batch(call.size, body.floor)
@@ -150,7 +152,7 @@ def _run(call: _Call, operands: list[Tensor], checks: Sequence[Value], in_a_grap
     return record(_VMAP, [*operands, *body.captured], {"call": call}, results, body.carries_gradient), batch
 
 
-def _vmap_rule(gs: list[Any], outs: list[Tensor], inputs: list[Tensor], wanted: Sequence[Any], call: _Call) -> list:
+def _vmap_rule(gs: list[Any], outs: list[Tensor], inputs: list[Tensor], wanted: Sequence[Any], call: Mapped) -> list:
     pullback, reached = call.body.pullback([g is not None for g in gs], wanted)
     seeds = [(g, not is_summed) for g, is_summed in zip(gs, call.summed) if g is not None]
     operands = inputs[: len(call.mapped)] + [g for g, _ in seeds]
@@ -159,7 +161,7 @@ def _vmap_rule(gs: list[Any], outs: list[Tensor], inputs: list[Tensor], wanted: 
         mapped=call.mapped + tuple(is_mapped for _, is_mapped in seeds),
         summed=tuple(i >= len(call.mapped) or not call.mapped[i] for i in reached),
     )
-    results, _ = _run(backward, operands, (), bool(modes.trace or call.known) or any(map(is_symbolic, operands)))
+    results, _ = run_mapped(backward, operands, (), bool(modes.trace or call.known) or any(map(is_symbolic, operands)))
     found = dict(zip(reached, results))
     return [found.get(i) for i in range(len(inputs))]
 

@@ -4,15 +4,12 @@ import numpy as np
 import pytest
 
 import graphdl as gd
+from support.transforms import assert_close
 
 pytestmark = pytest.mark.cuda_host
 
 RNG = np.random.default_rng(0)
 A, X, V = RNG.normal(size=(2, 3)), RNG.normal(size=3), RNG.normal(size=3)
-
-
-def assert_close(actual, expected):
-    np.testing.assert_allclose(actual.numpy(), expected, atol=1e-12, strict=True)
 
 
 def test_jvp_of_containers(run):

@@ -1,0 +1,24 @@
+"""Calling a module with other values in place of its Variables."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..base.errors import located
+from ..core import Operand, Variable, conform, modes, using
+from .module import Module, walk
+
+
+def functional_call(module: Module, weights: Mapping[str, Operand], /, *args: Any, **kwargs: Any) -> Any:
+    """`module(*args, **kwargs)`, as if its Variables held `weights`, to which the gradient then goes.
+
+    The names are those of `named_parameters()` or `state_dict()`, and Variables that are not named keep their part.
+    The module does not change, so other threads may use it meanwhile.
+    """
+    variables = {name: x for name, x in walk(module) if isinstance(x, Variable)}
+    if unknown := [name for name in weights if name not in variables]:
+        raise located(ValueError, f"functional_call: the module has no {unknown}; its names are {list(variables)}")
+    values = {variables[name]: conform(x, variables[name], f"functional_call: {name}") for name, x in weights.items()}
+    with using(stand_ins=modes.stand_ins | values):
+        return module(*args, **kwargs)

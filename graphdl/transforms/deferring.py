@@ -1,0 +1,184 @@
+"""`gd.batched`: a call of the cell is only written down. It runs, with all others, when a result is first needed."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..base import dtypes, tree
+from ..base.errors import TraceError
+from ..core import Deferred, Number, Tensor, Variable, as_number, asarray, is_number, is_symbolic, modes
+from ..core.leaves import tensor
+from ..guards.guard import Guard
+from ..guards.watch import Watch
+from ..node import CONSTANT, Type, Value
+from ..state import Watched, clock
+from .agenda import Agenda, Group
+from .closure import trace_closure
+
+_MOST_TRACES = 256
+_NUMBERS = {int: Type((), dtypes.int64), float: Type((), dtypes.float64)}
+_COUNTER = Type((), dtypes.uint64)
+
+
+class _Waiting(threading.local):
+    """This thread's open agenda. It is held weakly, so calls whose results have all been dropped never run."""
+
+    def __init__(self) -> None:
+        self.agenda: Callable[[], Agenda | None] = lambda: None
+
+
+_waiting = _Waiting()
+
+
+def batched(cell: Callable[..., Any]) -> Callable[..., Any]:
+    """`cell`, whose calls wait until a result is read. Those that do not depend on each other then run as one batch.
+
+    Values, draws and gradients are those of plain calls. A call that cannot be batched, such as one that branches on
+    its data, is made at once.
+    """
+    traces: dict[tuple[Any, ...], _Traced | None] = {}
+
+    @functools.wraps(cell, updated=())
+    def deferring(*args: Any, **kwargs: Any) -> Any:
+        if modes.trace or not modes.compiles or modes.stand_ins:
+            return cell(*args, **kwargs)
+        leaves, structure = tree.flatten((args, kwargs) if kwargs else args)
+        kinds = [x._grad[0].type if type(x) is Deferred else _kind_of(x) for x in leaves]
+        if None in kinds:
+            return cell(*args, **kwargs)
+        key = structure, bool(kwargs), modes.recording, *kinds
+        traced = traces.get(key)
+        if traced.guards.failed() if traced else key not in traces:
+            if len(traces) >= _MOST_TRACES:
+                traces.clear()
+            traced = _trace(cell, leaves, structure, bool(kwargs), kinds)
+            traces[key] = traced if traced and traced.is_reusable else None
+        return traced.defer(leaves) if traced else cell(*args, **kwargs)
+
+    return deferring
+
+
+def _kind_of(x: Any) -> Any:
+    """The type of a value that may differ between calls, a key for a setting, or None for what cannot be batched."""
+    kind = type(x)
+    if kind is int or kind is float:
+        return kind if kind is float or -(2**63) <= x < 2**63 else None
+    if kind is Tensor:
+        return None if is_symbolic(x) or is_number(x) else Type(x.shape, x.dtype)
+    if (kind is np.ndarray or isinstance(x, np.generic)) and x.dtype in dtypes.SUPPORTED:
+        return Type(x.shape, x.dtype)
+    if kind is str or kind is bool:
+        return x
+    return (id(x),) if kind is Variable or isinstance(x, Watched) else None
+
+
+def _trace(cell: Callable[..., Any], *call: Any) -> _Traced | None:
+    try:
+        traced = _Traced(cell, *call)
+    except TraceError:
+        return None
+    return traced if traced.can_wait else None
+
+
+class _Traced:
+    """The trace for one kind of call."""
+
+    def __init__(self, cell: Callable[..., Any], leaves: list, structure: Any, has_keywords: bool, kinds: list) -> None:
+        self._places = [i for i, kind in enumerate(kinds) if type(kind) in (Type, type)]
+        self._types = [_NUMBERS.get(kinds[i], kinds[i]) for i in self._places]
+        self._settings = [x for i, x in enumerate(leaves) if i not in self._places]  # kept, since their ids are keys
+        watch = Watch(cell, self._settings)
+
+        def on_stand_ins(stand_ins: list[Tensor]) -> Any:
+            chosen = list(leaves)
+            for i, x in zip(self._places, stand_ins):
+                chosen[i] = Number(as_number(x), kinds[i]) if kinds[i] in _NUMBERS else x
+            given = tree.unflatten(structure, chosen)
+            args, kwargs = given if has_keywords else (given, {})
+            return watch.run(lambda: cell(*args, **kwargs))
+
+        trained = [type(kinds[i]) is Type and kinds[i].dtype.kind == "f" and modes.recording for i in self._places]
+        likes = [tensor(0.0, requires_grad=wants) for wants in trained]
+        closure = trace_closure(on_stand_ins, likes, self._types, "batched")
+        body, trace = closure.body, closure.trace
+        self._count = len(body.results) - len(closure.written)
+        self._carries = body.carries_gradient[: self._count]
+        # A call takes its own counter along, so the counters come directly after the arguments.
+        self._draws = {
+            w: _steps_taken(trace.assigned[w], trace.initial[w]._value) for w in closure.read if w in trace.assigned
+        }
+        self._weights = [w for w in closure.read if w not in self._draws]
+        body.parameters[len(likes) :] = [trace.initial[w] for w in (*self._draws, *self._weights)]
+        self._closure, self._stages = closure, dict[Any, Any]()
+
+        only_draws = all(w in trace.streams and self._draws.get(w) is not None for w in closure.written)
+        self.can_wait = only_draws and self._count > 0 and not (closure.is_symbolic or watch.misled)
+        self.is_reusable = not (watch.unguarded or watch.changed() or trace.unrepeatable)
+        reached = tuple({*closure.read, *watch.variables})
+        frozen = Guard("which weights are frozen", lambda: [w.trainable for w in reached], operator.eq)
+        self.guards = watch.guards([frozen])
+
+    def defer(self, leaves: list[Any]) -> Any:
+        agenda = _waiting.agenda()
+        if agenda is None or not agenda.is_open:
+            agenda = Agenda()
+            _waiting.agenda = weakref.ref(agenda)
+        group = agenda.latest.get(self)
+        if group is None or group.epoch != clock.epoch:
+            group = self._group(agenda, group)
+
+        depth, rows = 0, [0]
+        for i, table in zip(self._places, group.inputs):
+            x = leaves[i]
+            if type(x) is Deferred:
+                results, row, _, level = x._grad
+                if results.table is table:
+                    rows.append(row)
+                    if level > depth:
+                        depth = level
+                    continue
+                x = x._read()
+            rows.append(table.add(x.copy() if type(x) is np.ndarray else x))
+        for w, steps in self._draws.items():
+            with clock.lock:
+                counter = w.numpy()
+                w.store(np.add(counter, steps))
+            rows.append(group.inputs[-1].add(counter))
+
+        rows[0], found = depth, []
+        for table, with_gradient in zip(group.outputs, self._carries):
+            results = table.results() or agenda.results_of(table)
+            found.append(Deferred((results, table.rows, with_gradient, depth + 1)))
+            rows.append(table.rows)
+            table.rows += 1
+        group.calls += rows
+        return tree.unflatten(self._closure.structure, found)
+
+    def _group(self, agenda: Agenda, group: Group | None) -> Group:
+        """The group for the Variables as they are now: an update must not reach the calls that were made before it."""
+        state = [asarray(w) for w in self._weights]
+        if group is None or not all(now._value is then._value for now, then in zip(state, group.state)):
+            inputs = [agenda.table(kind) for kind in self._types + [_COUNTER] * len(self._draws)]
+            outputs = [agenda.table(x.type) for x in self._closure.body.values[: self._count]]
+            group = agenda.latest[self] = Group(self._closure, self._stages, state, inputs, outputs)
+            agenda.groups.append(group)
+        group.epoch = clock.epoch
+        return group
+
+
+def _steps_taken(counter: Value, start: Value) -> Any:
+    """How far a call moves a random stream, unless that depends on its data."""
+    total = np.uint64(0)
+    while counter != start:
+        if counter.node.op.name != "add" or counter.node.inputs[1].node.op is not CONSTANT:
+            return None
+        counter, steps = counter.node.inputs
+        total += steps.node.attrs["value"]
+    return total
