@@ -1,4 +1,4 @@
-"""The batching rule of `scan`: one loop for all examples, in which those that have finished stand still."""
+"""The batching rule of `scan` and `while`: one loop for all examples, in which those that have finished stand still."""
 
 from __future__ import annotations
 
@@ -26,32 +26,47 @@ def batch_loop(node: Node, steps: Value, *operands: Value) -> Sequence[Value]:
         if not spreading:
             break
         mapped = [is_mapped or i in spreading for i, is_mapped in enumerate(mapped)]
+    if node.op.name == "while" and mapped[0]:
+        return _uneven_loop(node, steps, operands)
     stacked = [mapped[i] if i in carries else batch.is_mapped(x) for i, x in enumerate(body.outputs)]
     outputs = [batch.each(x) if has_axis else batch.common(x) for x, has_axis in zip(body.outputs, stacked)]
     attrs = {**node.attrs, "body": Graph(inputs, outputs, checks=batch.checks(body.checks))}
-    loop = make_node("scan", length, *_operands(node, operands, mapped), source=node.source, **attrs)
+    loop = make_node(node.op.name, length, *_operands(node, operands, mapped), source=node.source, **attrs)
     return _results(node, loop.outputs, stacked, size) or [Value(loop)]
 
 
 def _uneven_loop(node: Node, steps: Value, operands: Sequence[Value]) -> Sequence[Value]:
-    """As many steps as the longest example takes. Two carries come first: the step's position, and the lengths."""
+    """As many steps as the longest example takes.
+
+    Three carries come first: whether any example goes on, the step's position, and the lengths.
+    """
     body, count, size = node.attrs["body"], node.attrs["carries"], steps.shape[0]
     mapped = [i < count or shared(x) is None for i, x in enumerate(operands)]
-    position, lengths, inputs = leaf(INPUT, (), dtypes.int64), leaf(INPUT, *steps.type), _inputs(body, mapped, size)
-    active = make("less", repeated(position, size), lengths)
-    batch = _through(body, _harmless(body, inputs, mapped, active), mapped, size)
+    own = [leaf(INPUT, (), dtypes.bool_), leaf(INPUT, (), dtypes.int64), leaf(INPUT, *steps.type)]
+    (_, position, lengths), inputs = own, _inputs(body, mapped, size)
+
+    def active(position: Value, lengths: Value, carries: Sequence[Value]) -> Value:
+        within = make("less", repeated(position, size), lengths)
+        return make("bitwise_and", within, reshaped(carries[0], (size,))) if node.op.name == "while" else within
+
+    stepping = active(position, lengths, inputs)
+    batch = _through(body, _harmless(body, inputs, mapped, stepping), mapped, size)
     results = [batch.each(x) for x in body.outputs]
     idle = [*inputs[:count], *(broadcast(constant(0, y.dtype), y.shape) for y in results[count:])]
-    results = [make("where", by_example(active, x.shape), x, old) for x, old in zip(results, idle)]
+    results = [make("where", by_example(stepping, x.shape), x, old) for x, old in zip(results, idle)]
 
-    longest = reshaped(make("max", steps, axes=(0,)), ()) if size else _integer(0)
-    stride = _integer(-1 if node.attrs["reverse"] else 1)
+    longest, stride = _largest(steps), _integer(-1 if node.attrs["reverse"] else 1)
     first = make("add", longest, stride) if node.attrs["reverse"] else _integer(0)
-    outputs = [make("add", position, stride), lengths, *results]
-    graph = Graph([position, lengths, *inputs], outputs, checks=batch.checks(body.checks))
-    attrs = {**node.attrs, "body": graph, "carries": count + 2}
-    loop = make_node("scan", longest, first, steps, *_operands(node, operands, mapped), source=node.source, **attrs)
-    return _results(node, loop.outputs[2:], [True] * len(results), size) or [Value(loop)]
+    following = make("add", position, stride)
+    outputs = [_largest(active(following, lengths, results)), following, lengths, *results]
+    attrs = {**node.attrs, "body": Graph(own + inputs, outputs, checks=batch.checks(body.checks)), "carries": count + 3}
+    start = [_largest(active(first, steps, operands)), first, steps, *_operands(node, operands, mapped)]
+    loop = make_node(node.op.name, longest, *start, source=node.source, **attrs)
+    return _results(node, loop.outputs[3:], [True] * len(results), size) or [Value(loop)]
+
+
+def _largest(x: Value) -> Value:
+    return reshaped(make("max", x, axes=(0,)), ()) if x.shape[0] else constant(0, x.dtype)
 
 
 def _harmless(body: Graph, inputs: list[Value], mapped: Sequence[bool], active: Value) -> list[Value]:
