@@ -27,9 +27,10 @@ from .jit.cache import RetraceWarning
 from .jit.function import Compiled, compile
 from .jit.static import Graph, placeholder
 from .ops.sparse import SparseMatrix
+from .transforms.branch import cond
 from .transforms.deferring import batched
 from .transforms.jacobians import hessian, jacobian, jvp
-from .transforms.loop import scan
+from .transforms.loop import scan, while_loop
 from .transforms.mapping import vmap
 from .transforms.recomputing import rematerialize
 
@@ -52,6 +53,7 @@ __all__ = [
     "bool",
     "checkpoint",
     "compile",
+    "cond",
     "custom_gradient",
     "default_device",
     "device",
@@ -91,5 +93,6 @@ __all__ = [
     "value_and_grad",
     "vjp",
     "vmap",
+    "while_loop",
 ]
 __all__ += ops.__all__

@@ -36,6 +36,17 @@ def _loops(a: gd.Tensor, b: gd.Tensor) -> Any:
     return gd.scan(cell, a[0], b), gd.scan(cell, a[0], b, length=gd.argmax(a[:, 0]), reverse=True)
 
 
+def _branches(a: gd.Tensor, b: gd.Tensor) -> Any:
+    def step(carry: Any) -> Any:
+        i, x = carry
+        return i + 1, gd.cond(i % 2 == 0, lambda: gd.sin(x * b[i]), lambda: x + gd.dynamic_slice(a[i], [i], [1]))
+
+    def until(end: int) -> Any:
+        return gd.while_loop(lambda carry: carry[0] < end, step, (0, a[0]), max_steps=5)
+
+    return until(0), until(3), until(9), gd.cond(a[0, 0] > 100, lambda: b[gd.argmax(a) + 100], lambda: b[1])
+
+
 def _checks(a: gd.Tensor, b: gd.Tensor) -> Any:
     gd.check(abs(a) < 100, "too large")
     return a * b
@@ -58,6 +69,7 @@ PROGRAMS: dict[str, Callable[[gd.Tensor, gd.Tensor], Any]] = {
     "sorting": lambda a, b: (gd.sort(a), gd.searchsorted(gd.sort(a[0]), b)),
     "products": _products,
     "loops": _loops,
+    "branches and loops that stop": _branches,
     "linear algebra": _linear_algebra,
     "draws": lambda a, b: a * gd.random.uniform(a.shape, dtype=a.dtype) + gd.random.uniform(dtype=a.dtype),
 }
@@ -162,6 +174,22 @@ def a_failed_check_is_a_value_error_and_changes_nothing(backend: str) -> None:
         gd.check(x < 39, "too large")
 
     step(np.ones(40))
+    with np.testing.assert_raises_regex(ValueError, "^too large"):
+        step(np.arange(40.0))
+    _assert_equal(total, np.ones(40))
+
+
+@_check
+def a_branch_assigns_only_if_it_is_taken_and_nothing_fails(backend: str) -> None:
+    total = gd.Variable(np.zeros(40), trainable=False)
+
+    def add(x: gd.Tensor) -> None:
+        total.assign(total + x)
+        gd.check(total < 39, "too large")
+
+    step = gd.compile(lambda x: gd.cond(x[0] >= 0, add, lambda x: None, x), backend=backend)
+    step(np.ones(40))
+    step(np.arange(40.0) - 1)
     with np.testing.assert_raises_regex(ValueError, "^too large"):
         step(np.arange(40.0))
     _assert_equal(total, np.ones(40))

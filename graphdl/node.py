@@ -51,6 +51,8 @@ class Op:
     own_message: bool = False
     # Whether its rules give whole tensors that depend on nothing but their arguments, so that they can be transcribed.
     has_plain_rules: bool = False
+    # Whether its joint rule takes cotangents as they come, with any flag that says whether they exist.
+    takes_flags: bool = False
     # For an op that stands for several on the tape: (*inputs, **attrs) -> its result, by way of those.
     expand: Callable[..., Any] | None = None
 
@@ -208,11 +210,13 @@ def ancestors(values: Iterable[Value], floor: int = 0) -> list[Node]:
     return sorted(seen, key=lambda node: node.serial)
 
 
-def substitute(values: Sequence[Value], replacements: Mapping[Value, Value], floor: int = 0) -> list[Value]:
-    """Copies of `values` computed from the replacements."""
+def substitute(
+    values: Sequence[Value], replacements: Mapping[Value, Value], floor: int = 0, afresh: bool = False
+) -> list[Value]:
+    """Copies of `values` computed from the replacements. With `afresh`, they share no work after `floor` with them."""
     new = dict(replacements)
     for node in ancestors(values, floor):
-        if any(value in new for value in node.inputs):
+        if any(afresh or value in new for value in node.inputs):
             copy = node.with_inputs([new.get(value, value) for value in node.inputs])
             new.update(zip(node.outputs, copy.outputs))
     return [new.get(value, value) for value in values]

@@ -129,8 +129,8 @@ define void @stamp(ptr %table, ptr %operands, i64 %begin, i64 %end, ptr %scratch
 }}
 
 ; Operands: the length's slot and offset, whether to go backwards, the body, the cycles that a step takes, and two for
-; @call_python. Then the slot of a flag that must be true before each step, or zero. Then for each moving buffer its slot
-; and the slot, offset and stride of its source, and last a zero.
+; @call_python. Then the slot of a flag that must be true before each step, or zero. Then for each moving buffer its
+; slot and the slot, offset and stride of its source, and last a zero.
 ; Python gets a turn now and then, since only there can a signal be heard.
 define void @loop(ptr %table, ptr %operands, i64 %begin, i64 %end, ptr %scratch) {{
 entry:

@@ -37,14 +37,16 @@ def lower(graph: Graph, for_caches: bool = True) -> Plan:
     for buffer in variables.values() if for_caches else ():
         buffer.row_length = padded_row_length(buffer.shape, buffer.dtype)
 
-    def steps_of(graph: Graph, inputs: list[View], outputs: list[Buffer], state: list[Buffer]) -> list[Step]:
+    def steps_of(
+        graph: Graph, inputs: list[View], outputs: list[Buffer], state: list[Buffer], is_scratch: bool = False
+    ) -> list[Step]:
         """The graph's outputs go to `outputs`, and those after them replace `state`."""
         new_state = graph.outputs[len(outputs) :]
         translation = Translation(graph, inputs, variables, dict(zip(new_state, state)), steps_of, for_caches)
         updates = {buffer: translation.result(value, buffer) for buffer, value in zip(state, new_state)}
         for buffer, value in zip(outputs, graph.outputs):
             translation.result(value, buffer).alias = buffer
-        return schedule(fuse(translation.statements, translation.kept, for_caches), updates)
+        return schedule(fuse(translation.statements, translation.kept, for_caches), updates, is_scratch)
 
     results = Graph(graph.inputs, [*graph.outputs, *graph.updates.values()], checks=graph.checks)
     steps = steps_of(results, [x.view() for x in inputs], outputs, [variables[w] for w in graph.updates])

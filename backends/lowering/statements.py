@@ -36,8 +36,8 @@ class Statement:
     base: Buffer | None = None  # for a scatter, what its target was copied from
 
 
-Body = Callable[[Graph, list[View], list[Buffer], list[Buffer]], list[Step]]
-"""Lowers a loop's body: (graph, inputs, outputs, state) -> steps."""
+Body = Callable[[Graph, list[View], list[Buffer], list[Buffer], bool], list[Step]]
+"""Lowers a loop's body: (graph, inputs, outputs, state, whether a failure discards the state) -> steps."""
 
 
 class Translation:
@@ -197,7 +197,11 @@ class Translation:
             and length.buffer.data.size == 1
             and length.buffer.data == node.attrs["capacity"]
         )
-        carries = [self._started_from(x) for x in operands[:count]]
+        # A branch keeps the layout of what it carries, so that it can work on a Variable itself.
+        carries = [
+            self._started_from(x, x.buffer.row_length if is_branch and x == x.buffer.view() else None)
+            for x in operands[:count]
+        ]
         ys = [self._new(*kind) if full else self._started_from(_zeros(*kind)) for kind in node.types[count:]]
         xs = operands[count:moving_count]
         # A transpose that every step reads is worth laying out once.
@@ -209,7 +213,9 @@ class Translation:
         items = [View(buffer, x.shape[1:], x.strides[1:]) for buffer, x in moving[: len(xs)]]
         outputs = [buffer for buffer, _ in moving[len(xs) :]]
         results = Graph(body.inputs, body.outputs[count:] + body.outputs[:count], checks=body.checks)
-        steps = self._lower_body(expanded(results), carries + items + fixed, outputs, [x.buffer for x in carries])
+        steps = self._lower_body(
+            expanded(results), carries + items + fixed, outputs, [x.buffer for x in carries], not is_branch
+        )
         self.statements.append(
             kind_of_step(
                 steps,

@@ -18,7 +18,7 @@ RawRule = Callable[..., Sequence[Any]]
 _raw_rules: dict[Any, RawRule | None] = {}
 
 
-def apply_rules(entry: Record, gs: Sequence[Tensor | None], wanted: Sequence[Any]) -> list[Cotangent | None]:
+def apply_rules(entry: Record, gs: Sequence[Cotangent | None], wanted: Sequence[Any]) -> list[Cotangent | None]:
     """From the cotangents of the results of `entry`, one for each input that is `wanted` and gets any."""
     op, inputs, attrs = entry.op, entry.inputs, entry.attrs
     if op.joint_rule:

@@ -69,7 +69,7 @@ def backward(output: Tensor, gradient: Operand | None = None, *, inputs: Iterabl
 
 
 def _leaf_cotangents(seeds: Seeds, inputs: Iterable[Tensor] | None) -> dict[Tensor, Cotangent]:
-    tape = Tape([output for output, _ in seeds], modes.trace.floor if modes.trace else 0)
+    tape = Tape([output for output, _ in seeds], modes.trace.tape_floor if modes.trace else 0)
     if not all(isinstance(key, Tensor) for key in tape.leaves):
         raise outside_gradient()
     found = tape.pull_back(seeds, set(tape.leaves) if inputs is None else _as_leaves(inputs))

@@ -23,11 +23,12 @@ from ..core import (
 )
 from ..devices.arrays import device_of
 from ..devices.discovery import accelerators
-from ..ops.cotangents import Cotangent, add_cotangents, dense
+from ..ops.cotangents import Cotangent, add_cotangents
 from .eager_walk import ArrayWalk, as_cotangent
-from .rules import apply_rules, fitted
+from .presence import apply_rules_if_present
+from .rules import fitted
 
-Seeds = Sequence[tuple[Tensor, Tensor]]
+Seeds = Sequence[tuple[Tensor, Any]]
 """Results, each with its cotangent."""
 
 
@@ -68,8 +69,8 @@ class Tape:
         def add(key: Slot, g: Cotangent) -> None:
             totals[key] = add_cotangents(totals.get(key), g)
 
-        def take(key: Slot) -> Tensor | None:
-            return dense(totals.get(key) if key in targets else totals.pop(key, None))
+        def take(key: Slot) -> Cotangent | None:
+            return totals.get(key) if key in targets else totals.pop(key, None)
 
         with backward_pass():
             for output, seed in seeds:
@@ -79,7 +80,7 @@ class Tape:
                 results = result_slots(entry)
                 if totals.keys().isdisjoint(results):
                     continue
-                parts = apply_rules(entry, list(map(take, results)), [key in needed for key in slots])
+                parts = apply_rules_if_present(entry, list(map(take, results)), [key in needed for key in slots])
                 for key, g in zip(slots, parts):
                     if g is not None:
                         if modes.check_cotangent:

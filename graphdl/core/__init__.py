@@ -9,7 +9,7 @@ from .dispatch import Converters, apply, asarray
 from .leaves import conform, from_dlpack, get_grad, is_leaf, set_grad
 from .lifting import placeholders_exist, track_placeholder, value_of
 from .numbers import Number, as_number, as_operator, as_unary_operator, is_number, stands_for_a_number, traced_float
-from .pieces import Pieces, Window
+from .pieces import Flag, Pieces, Window
 from .placement import default_device, device
 from .plans import Plan, has_plain_data, planned, shortcut_result
 from .recording import (
@@ -30,7 +30,7 @@ from .rollback import AllOrNothing, at_once
 from .tape import ALIAS, REFUSAL, Record
 from .tensor import Operand, Tensor, awaits_gradient, is_from_variable, is_placed, is_symbolic, placed, symbolic
 from .trace import Trace, parameter, rows_to_pass
-from .variable import Variable, Write, differentiating
+from .variable import Variable, Write, assignments_set_aside, differentiating
 
 __all__ = [
     "ALIAS",
@@ -38,6 +38,7 @@ __all__ = [
     "AllOrNothing",
     "Converters",
     "Deferred",
+    "Flag",
     "Number",
     "Operand",
     "Pieces",
@@ -54,6 +55,7 @@ __all__ = [
     "as_operator",
     "as_unary_operator",
     "asarray",
+    "assignments_set_aside",
     "at_once",
     "awaits_gradient",
     "beside",

@@ -18,6 +18,8 @@ class Tracing(Protocol):
     """What ops and Variables ask of the trace under way. `trace.py` has the class."""
 
     floor: int
+    tape_floor: int
+    parent: Any
     compiling: bool
     devices: dict[str, str]
     streams: set[Any]

@@ -21,7 +21,9 @@ _STATIC = "list the argument in static="
 
 
 def _bool(x: Tensor) -> bool:
-    return bool(x._only("a Python branch (if, while, and, or)", f"select with gd.where, or {_STATIC}"))
+    return bool(
+        x._only("a Python branch (if, while, and, or)", f"use gd.where, gd.cond or gd.while_loop, or {_STATIC}")
+    )
 
 
 def _int(x: Tensor) -> int:

@@ -44,9 +44,11 @@ def rows_to_pass(x: Tensor) -> int | None:
 class Trace:
     """While it is active, nothing real changes: reads, assigns and gradients go through its maps."""
 
-    def __init__(self, compiling: bool | None = None) -> None:
+    def __init__(self, compiling: bool | None = None, is_branch: bool = False) -> None:
         self.floor = next(serials)  # whatever is numbered lower was made outside
         self.parent = modes.trace if isinstance(modes.trace, Trace) else None
+        # How far back `backward` may go. A branch runs once at most, so it may go through what came before it.
+        self.tape_floor: int = self.parent.tape_floor if is_branch and self.parent else self.floor
         # Whether it serves gd.compile, as against a loop in a graph that is written on placeholders.
         self.compiling: bool = bool(self.parent and self.parent.compiling) if compiling is None else compiling
         self._ops: Iterator[int] = self.parent._ops if self.parent else itertools.count(1)  # loop bodies count too
@@ -98,14 +100,17 @@ class Trace:
 
     def get_grad(self, x: Tensor) -> Any:
         if x not in self.grads:
-            pending = self.parent.get_grad(x) if self.parent else x._grad
-            if not self.parent and (rows := rows_to_pass(x)):
+            if self.parent:
+                self.grads[x] = self.initial_grads[x] = self.parent.get_grad(x)
+            elif rows := rows_to_pass(x):
                 part = parameter(Type((rows,), dtypes.int64)), parameter(Type((rows, *x.shape[1:]), x.dtype))
                 self.initial_grads[x], self.grads[x] = Pieces(x, [part]), Pieces(x, [part])
                 self.grads[x].size = 0  # code that only adds to it must not depend on its size
             else:
-                self.grads[x] = self.initial_grads[x] = None if pending is None else parameter(x)
-        return self.grads[x]
+                self.grads[x] = self.initial_grads[x] = None if x._grad is None else parameter(x)
+        found = self.grads[x]
+        # Adding to pieces extends their list, which those from outside a branch must not see.
+        return found.copy() if self.parent and type(found) is Pieces else found
 
     def set_grad(self, x: Tensor, gradient: Any) -> None:
         self.get_grad(x)

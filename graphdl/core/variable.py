@@ -57,6 +57,21 @@ def differentiating() -> Iterator[None]:
             variable._assigned = None
 
 
+@contextmanager
+def assignments_set_aside() -> Iterator[dict[Variable, Tensor]]:
+    """A block that leaves no note of assignments that cut a gradient. They end up in the dict that it yields."""
+    noted = [] if modes.differentiating is None else modes.differentiating
+    before = {w: w._assigned for w in noted}
+    cut: dict[Variable, Tensor] = {}
+    try:
+        yield cut
+    finally:
+        for w in dict.fromkeys(noted):
+            if w._assigned is not None and w._assigned is not before.get(w):
+                cut[w] = w._assigned
+            w._assigned = before.get(w)
+
+
 def _in_place(function: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Variable]:
     return lambda self, other: self.assign(function(self, other))
 
@@ -139,7 +154,7 @@ class Variable(Tensor):
         if modes.differentiating is not None and awaits_gradient(new):
             self._assigned = new._read()
             modes.differentiating.append(self)
-        elif not modes.trace:  # a traced loop assigns its results without their gradients
+        else:
             self._assigned = None
 
     def move_to(self, device: str) -> Self:

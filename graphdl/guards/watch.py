@@ -202,10 +202,11 @@ class Watch:
             raise Abandoned
 
 
-def run_once_for_all(function: Callable[..., Any], call: Callable[[], Any], what: str) -> Any:
+def run_once_for_all(function: Any, call: Callable[[], Any], what: str) -> Any:
     """`call()`, where one trace of `function` is to stand for many runs, as with the cell of a loop.
 
-    Tracing again could not mend a function that would do something else each time, so that is refused.
+    Tracing again could not mend a function that would do something else each time, so that is refused. `function`
+    may also be a tuple of functions and their operands.
     """
     watch = Watch(function)
     result = watch.run(call)

@@ -24,7 +24,8 @@ def _scan_types(steps: Type, *operands: Type, body: Graph, carries: int, capacit
 
 LOOPS = ("scan", "while")
 for _name in LOOPS:
-    primitive(_name, _scan_types, batch=batch_loop, has_plain_rules=False)
+    # A while counts as able to fail because it may never end, so it must stay where it was written.
+    primitive(_name, _scan_types, batch=batch_loop, has_plain_rules=False, may_fail=_name == "while")
 
 
 def _rebuilt(node: Node, kept_inputs: Sequence[int], outputs: Sequence[Value]) -> Node:

@@ -11,7 +11,7 @@ from ..base.errors import GradientError, located
 from ..core import Pieces, Tensor, Trace, is_leaf, is_symbolic, placed, rows_to_pass, set_grad
 from ..guards.guard import Guard
 from ..node import Value, ancestors
-from ..ops.cotangents import add_cotangents, as_rows, dense
+from ..ops.cotangents import add_cotangents, as_rows, dense, is_present
 from ..ops.creation import zeros
 from ..ops.joining import concat
 
@@ -23,6 +23,7 @@ class _Left(NamedTuple):
     holder: Holder
     outputs: int  # 0 for no gradient, 1 for a whole one, 2 for rows and their values
     is_added: bool = False  # whether these rows join those that were pending, which so need not pass through
+    has_flag: bool = False  # whether one more output says if there is a gradient at all
 
 
 class PendingGradients:
@@ -52,6 +53,9 @@ class PendingGradients:
         else:
             self.outputs += [] if after is None else [dense(after)]
             self._left.append(_Left(holder, int(after is not None)))
+        if isinstance(flag := is_present(after), Tensor):
+            self.outputs.append(flag)
+            self._left[-1] = self._left[-1]._replace(has_flag=True)
 
     def settle(self, computed: list[Value]) -> None:
         """Work out the inputs and guards, for a graph that gives these values."""
@@ -90,12 +94,14 @@ class PendingGradients:
     def hand_out(self, holders: list[Tensor], arrays: list[Any]) -> None:
         """Leave the data of `outputs` on their holders."""
         tensors = map(placed, arrays)
-        for x, (_, outputs, is_added) in zip(holders, self._left):
+        for x, (_, outputs, is_added, has_flag) in zip(holders, self._left):
             if outputs < 2:
                 set_grad(x, next(tensors) if outputs else None)
             else:
                 new = Pieces(x, [(next(tensors), next(tensors))])
                 set_grad(x, add_cotangents(x._grad, new) if is_added else new)
+            if has_flag and not next(tensors):
+                set_grad(x, None)
 
 
 def _form(x: Tensor, counts_rows: bool) -> str | int:

@@ -74,6 +74,7 @@ from .reductions import (
     var,
 )
 from .shapes import broadcast_to, expand_dims, matrix_transpose, moveaxis, permute_dims, reshape, squeeze
+from .slicing import dynamic_slice, dynamic_update_slice
 
 __all__ = [
     "abs",
@@ -99,6 +100,8 @@ __all__ = [
     "cos",
     "cumulative_sum",
     "divide",
+    "dynamic_slice",
+    "dynamic_update_slice",
     "einsum",
     "equal",
     "erf",

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..base import dtypes
 from ..base.errors import located
-from ..core import Operand, Tensor, apply, asarray, is_symbolic, modes, value_of
+from ..core import Operand, Tensor, apply, asarray, is_symbolic, modes, symbolic, value_of
 from ..node import Value, ancestors, is_placeholder
 from .elementwise import declare_elementwise
 
@@ -26,7 +26,10 @@ def check(condition: Operand, message: str) -> None:
 
     A traced condition is checked at every call, before any Variable changes.
     """
-    passed = apply(_CHECK, asarray(condition), message=str(message))
+    condition = asarray(condition)
+    if modes.trace and modes.trace.parent:  # a branch or a loop's body may not run, whatever is known now
+        condition = symbolic(value_of(condition))
+    passed = apply(_CHECK, condition, message=str(message))
     if is_symbolic(passed) and not modes.trace:
         keep_check(value_of(passed))
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ..core import Pieces, Tensor
+from ..core import Flag, Pieces, Tensor, is_symbolic
 from .creation import zeros
 from .elementwise import add
 from .joining import concat
@@ -43,6 +43,10 @@ def add_cotangents(total: Any, new: Any) -> Cotangent:
         return add(total, new)
     if type(total) is Tensor:
         total = Pieces(total, [(None, total)])
+    elif total.present is not True:
+        total.present = either(total.present, presence(new))
+    if type(new) is Pieces and len(new.parts) == 1 and new.parts[0][0] is None:
+        new = new.parts[0][1]
     if type(new) is Pieces:
         total.parts += new.parts
         total.size += new.size
@@ -51,4 +55,40 @@ def add_cotangents(total: Any, new: Any) -> Cotangent:
     else:
         total.parts.insert(0, (None, new))
     outweighs_the_whole = total.size + len(total.parts) > 4 * math.prod(total.shape)
-    return dense(total) if outweighs_the_whole else total
+    return flagged(total.present, dense(total)) if outweighs_the_whole else total
+
+
+def presence(cotangent: Cotangent | None) -> Flag:
+    """Whether it exists, which may be said for each row."""
+    return cotangent.present if isinstance(cotangent, Pieces) else cotangent is not None
+
+
+def is_present(cotangent: Cotangent | None) -> Flag:
+    """Whether any of it exists."""
+    flag = presence(cotangent)
+    return flag.any() if isinstance(flag, Tensor) and flag.ndim else flag
+
+
+def flagged(flag: Flag, g: Cotangent) -> Any:
+    """`g`, which is zeros unless the flag holds, as a cotangent that exists only if it does."""
+    flag = settled(flag)
+    if isinstance(flag, bool):
+        return g if flag else None
+    return Pieces(g, list(g.parts) if isinstance(g, Pieces) else [(None, g)], both(flag, presence(g)))
+
+
+def settled(flag: Flag) -> Flag:
+    """A flag that has data, as a Python boolean."""
+    return flag if isinstance(flag, bool) or is_symbolic(flag) else bool(flag)
+
+
+def either(a: Flag, b: Flag) -> Flag:
+    if a is True or b is False or a is b:
+        return a
+    return b if a is False or b is True else a | b
+
+
+def both(a: Flag, b: Flag) -> Flag:
+    if a is False or b is True or a is b:
+        return a
+    return b if a is True or b is False else a & b

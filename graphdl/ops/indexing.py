@@ -18,6 +18,8 @@ from .shapes import broadcast_to, moveaxis, normalize_axes, reshape
 from .tables import rows_in_use
 from .windows import assemble, gather, scatter, take_window, whole
 
+_LARGE = 4096  # elements, above which a small write is a scatter, since compiled code can do that in place
+
 
 class _Index(NamedTuple):
     """An index as a window, then a reshape, then integer arrays for some axes of that shape."""
@@ -37,7 +39,7 @@ def _entry(item: Any) -> Any:
                 raise located(
                     TraceError,
                     "the bounds of a slice decide its shape, so they cannot be traced; for x[i : i + n] write "
-                    "x[i + gd.arange(n)], or list the argument in static=",
+                    "gd.dynamic_slice(x, [i], [n]) or x[i + gd.arange(n)], or list the argument in static=",
                 )
         return item
     if isinstance(item, int | np.integer) and not isinstance(item, bool):
@@ -120,7 +122,10 @@ def getitem(x: Operand, index: Any) -> Tensor:
         if index is ...:
             return asarray(x)
     x = asarray(x)
-    parsed = _parse(x.shape, index)
+    return _picked(x, _parse(x.shape, index))
+
+
+def _picked(x: Tensor, parsed: _Index) -> Tensor:
     x = reshape(take_window(x, parsed.window), parsed.shape)
     if not parsed.arrays:
         return x
@@ -142,6 +147,19 @@ def _fitted(values: Tensor, shape: Shape) -> Tensor:
     return broadcast_to(values, shape)
 
 
+def _rows_written(x: Tensor, parsed: _Index) -> tuple[Tensor, Tensor]:
+    """`x` as a table of the longest rows that the index takes whole, and the numbers of those that it takes."""
+    window, shape = parsed.window, parsed.shape
+    while window and shape and len(shape) - 1 not in parsed.arrays:
+        size = x.shape[len(window) - 1]
+        if window[-1] != range(size) or shape[-1] != size:
+            break
+        window, shape = window[:-1], shape[:-1]
+    table = _as_rows(x, len(window))
+    numbers = reshape(arange(len(table)), x.shape[: len(window)])
+    return table, _picked(numbers, parsed._replace(window=window, shape=shape))
+
+
 def update_at(x: Operand, index: Any, values: Operand, add: bool) -> Tensor:
     """x.at[index].set(values), or x.at[index].add(values)."""
     x = asarray(x)
@@ -149,15 +167,16 @@ def update_at(x: Operand, index: Any, values: Operand, add: bool) -> Tensor:
         raise located(TypeError, f"at[].add: cannot add floats to dtype {x.dtype}; convert with gd.astype")
     values = stored_as(values, x.dtype, "at[].set")
     parsed = _parse(x.shape, index, integers_as_arrays=type(index) is int)
-    if not parsed.arrays:
+    is_small_part = x.size > _LARGE and 8 * math.prod(parsed.shape) <= x.size
+    if not parsed.arrays and not is_small_part:
         part = reshape(_fitted(values, parsed.shape), tuple(map(len, parsed.window)))
         placed = assemble([part], [parsed.window], x.shape)
         inside = assemble([ones(part.shape, bool)], [parsed.window], x.shape)
         return where(inside, x + placed if add else placed, x)
-    if parsed.window == whole(x.shape) and list(parsed.arrays) == list(range(len(parsed.arrays))):
+    if parsed.arrays and parsed.window == whole(x.shape) and list(parsed.arrays) == list(range(len(parsed.arrays))):
         table, rows = _as_rows(reshape(x, parsed.shape), len(parsed.arrays)), _flat_rows(parsed)
     else:
-        table, rows = reshape(x, x.size), reshape(arange(x.size), x.shape)[index]
+        table, rows = _rows_written(x, parsed)
     values = _as_rows(_fitted(values, rows.shape + table.shape[1:]), rows.ndim)
     return reshape(scatter(table, reshape(rows, rows.size), values, add), x.shape)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..autodiff.presence import only_if
 from ..base import dtypes
 from ..base.errors import located
 from ..core import (
@@ -24,7 +25,7 @@ from ..core import (
 from ..eager.functions import minimum, multiply
 from ..eager.fusing import composite, fused
 from ..nn.module import as_tuple
-from ..ops.cotangents import as_rows, dense
+from ..ops.cotangents import as_rows, dense, is_present
 from ..ops.creation import arange, zeros
 from ..ops.elementwise import clip, sqrt
 from ..ops.indexing import argsort, searchsorted
@@ -103,7 +104,8 @@ def _replace_all(found: list[tuple[Tensor, Gradient]], change: Callable[[Tensor]
     with AllOrNothing(gradients=[w for w, _ in found]):
         for w, gradient in found:
             values = change(gradient.values)
-            set_grad(w, values if gradient.rows is None else Pieces(w, [(gradient.rows, values)]))
+            changed = values if gradient.rows is None else Pieces(w, [(gradient.rows, values)])
+            set_grad(w, only_if(is_present(get_grad(w)), changed))
 
 
 def clip_grad_norm_(parameters: Any, max_norm: Operand, norm_type: float = 2.0) -> Tensor:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from ..base import dtypes
 from ..base.errors import TraceError, located
 from ..core import AllOrNothing, Tensor, Variable, asarray, get_grad, modes, no_grad, using
 from ..nn.module import Parts, walk
@@ -13,20 +12,14 @@ from ..ops.cotangents import dense
 from ..ops.creation import full, zeros, zeros_like
 from ..ops.elementwise import minimum, where
 from ..ops.joining import concat, split
-from ..transforms.loop import scan
+from ..transforms.branch import cond
+from ..transforms.loop import scan, while_loop
 from .line_search import Point, strong_wolfe
 from .optimizer import Optimizer
 from .scalars import count, number
 
 Evaluate = Callable[[], tuple[Tensor, Tensor]]
 """Gives the loss at the current weights, and the gradient as one vector."""
-
-
-def _when(condition: Tensor, action: Callable[[Any], Any], carry: Any = ()) -> Any:
-    """`action(carry)` if the condition holds, else `carry`. Traced, that is a loop of one step or none."""
-    if not modes.trace:
-        return action(carry) if condition else carry
-    return scan(lambda carry, _: (action(carry), None), carry, length=asarray(condition, dtypes.int64))[0]
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
@@ -114,14 +107,14 @@ class LBFGS(Optimizer):
             flat = [(zeros_like(w) if g is None else g).reshape(-1) for w, g in zip(group.params, gradients)]
             return asarray(loss).detach().reshape(()), concat(flat)
 
-        def iterate(carry: Any, _: Any) -> tuple[Any, None]:
-            return _when(carry[0], lambda carry: self._iterate(evaluate, group, *carry[1:]), carry), None
+        def iterate(carry: Any) -> Any:
+            return self._iterate(evaluate, group, *carry[1:])
 
         changing = [x for _, x in walk(self._parts()) if isinstance(x, Variable)] + list(group.params)
         with AllOrNothing(changing, gradients=group.params), no_grad():
             loss, gradient = evaluate()
             going = ~(abs(gradient).max() <= group.tolerance_grad)
-            scan(iterate, (going, loss, gradient, 0, 1), length=group.max_iter)
+            while_loop(lambda carry: carry[0], iterate, (going, loss, gradient, asarray(0), asarray(1)))
         return loss
 
     def _iterate(
@@ -147,7 +140,7 @@ class LBFGS(Optimizer):
         else:
             move, evaluations = where(descends, length * direction, 0), evaluations + 1
             self._place(start + move)
-            new_loss, new_gradient = _when(descends & more, lambda _: evaluate(), (loss, gradient))
+            new_loss, new_gradient = cond(descends & more, evaluate, lambda: (loss, gradient))
         self._last_move.assign(move)
         self._last_gradient.assign(gradient)
         self._iterations.assign(self._iterations + 1)
@@ -170,15 +163,14 @@ class LBFGS(Optimizer):
         """Add a pair to the history, unless the loss does not curve upwards along it."""
         curvature = _dot(move, change)
 
-        def push(carry: Any) -> Any:
+        def push() -> None:
             row = self._pairs % len(self._moves)
             for history, value in ((self._moves, move), (self._changes, change), (self._curvatures, curvature)):
                 history.assign(history.detach().at[row].set(value))
             self._pairs.assign(self._pairs + 1)
             self._scale.assign(curvature / _dot(change, change))
-            return carry
 
-        _when(curvature > 1e-10, push)
+        cond(curvature > 1e-10, push, lambda: None)
 
     def _direction(self, gradient: Tensor) -> Tensor:
         """The estimate of the inverse Hessian times -gradient, by the two-loop recursion."""

@@ -19,6 +19,7 @@ from ..devices.arrays import moved
 from ..devices.discovery import accelerators
 from ..nn.module import Parts, as_tuple, is_parameter
 from ..ops.checks import check
+from ..ops.cotangents import both, is_present
 from ..ops.elementwise import where
 from ..ops.windows import gather, scatter
 from ..state import Watched, clock, namespace_of
@@ -226,20 +227,22 @@ class Optimizer(Watched):
     @no_grad()
     def _step_by_ops(self, w: Variable, kept: dict[str, Variable], group: Any) -> list[Write]:
         g, rows, last_mention = cast(Gradient, pending(w))
+        has_gradient = is_present(get_grad(w))  # traced, it may depend on a branch or a length
         slots = {name: x for name, x in kept.items() if name != "step"}
         variables, writes, count = [w, *slots.values()], [], None
         old = [(x if rows is None else gather(x, rows)).detach() for x in variables]
         if last_mention is not None:
             g = gather(g, last_mention)  # every mention of a row then writes the same values
         if "step" in kept and modes.trace:
-            count = advance(kept["step"])
+            count = advance(kept["step"], has_gradient)
         elif "step" in kept:
             writes += kept["step"].assigning(count := kept["step"].item() + 1)
         state = SimpleNamespace(**dict(zip(slots, old[1:])), step=count)
         new = [self.update(old[0], g, state, group.lr, group), *(getattr(state, name) for name in slots)]
-        used = (g != 0).any(tuple(range(1, g.ndim)), keepdims=True) if w.sparse else None
+        used = (g != 0).any(tuple(range(1, g.ndim)), keepdims=True) if w.sparse else True
+        used = both(used, has_gradient)
         for variable, before, after in zip(variables, old, new):
-            if used is not None:
+            if used is not True:
                 after = asarray(where(used, after, before), w.dtype)
             writes += variable.assigning(after) if rows is None else _assigning_rows(variable, rows, after, before)
         return writes

@@ -22,9 +22,9 @@ def scalar(variable: Variable) -> Scalar:
     return traced_float(variable) if modes.trace else variable.item()
 
 
-def advance(counter: Variable) -> Scalar:
-    """Add 1, and give the new count."""
-    counter.assign(counter + 1 if modes.trace else counter.item() + 1)
+def advance(counter: Variable, by: Operand = 1) -> Scalar:
+    """Add to it, and give the new count."""
+    counter.assign(counter + by if modes.trace else counter.item() + by)
     return scalar(counter)
 
 

@@ -9,7 +9,18 @@ import numpy as np
 
 from ..base import dtypes, tree
 from ..base.errors import located
-from ..core import Operand, Tensor, Trace, as_number, asarray, is_number, modes, parameter
+from ..core import (
+    Operand,
+    Tensor,
+    Trace,
+    Variable,
+    as_number,
+    asarray,
+    assignments_set_aside,
+    is_number,
+    modes,
+    parameter,
+)
 from ..node import Type
 
 Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
@@ -21,7 +32,10 @@ _NUMBER_OF = {dtypes.bool_: False, dtypes.int64: 0, dtypes.float64: 0.0}
 class Cell:
     """`function(carry, x) -> (carry, y)` as a `Step`, which checks what it returns."""
 
-    def __init__(self, function: Callable[[Any, Any], Any], carry_structure: Any, x_structure: Any) -> None:
+    def __init__(
+        self, function: Callable[[Any, Any], Any], carry_structure: Any, x_structure: Any, caller: str = "scan"
+    ) -> None:
+        self._caller = caller
         self._function, self._carry_structure, self._x_structure = function, carry_structure, x_structure
         self.y_structure: Any = None  # known after the first call
 
@@ -31,12 +45,13 @@ class Cell:
             raise located(TypeError, "scan: the cell must return (carry, y); y may be None")
         returned, structure = tree.flatten(result[0])
         ys, self.y_structure = tree.flatten(result[1])
-        new = [_promoted(as_carry(x), old) for x, old in zip(returned, carries)]
+        new = [promoted(as_carry(x), old) for x, old in zip(returned, carries)]
         if structure != self._carry_structure or not all(map(_may_follow, new, carries)):
             raise located(
                 TypeError,
-                f"scan: the carry must keep its structure, shapes and dtypes, but went from {_types(carries)} to "
-                f"{_types(returned)}; give the first carry the type that the cell returns",
+                f"{self._caller}: the carry must keep its structure, shapes and dtypes, but went from "
+                f"{described(self._carry_structure, carries)} to {described(structure, returned)}; "
+                "give the first carry the type that a step returns",
             )
         return new, [asarray(y) for y in ys]
 
@@ -62,7 +77,7 @@ def _yields_to(x: Tensor, other: Tensor) -> bool:
     return is_number(x) and np.result_type(_NUMBER_OF[x.dtype], other.dtype) == other.dtype
 
 
-def _promoted(new: Tensor, old: Tensor) -> Tensor:
+def promoted(new: Tensor, old: Tensor) -> Tensor:
     return converted(new, old) if _yields_to(new, old) else new
 
 
@@ -70,8 +85,18 @@ def _may_follow(new: Tensor, old: Tensor) -> bool:
     return new.shape == old.shape and (same_type(new, old) or _yields_to(old, new))
 
 
-def _types(operands: list[Any]) -> list[str]:
-    return [str(Type(x.shape, x.dtype)) for x in map(asarray, operands)]
+def described(structure: Any, leaves: list[Any]) -> str:
+    """Nested tensors, with the dtype and shape of each in its place."""
+    types = [f"{x.dtype} of shape {x.shape}" for x in map(asarray, leaves)]
+    return str(tree.unflatten(structure, types)).replace("'", "")
+
+
+def as_condition(x: Operand, what: str) -> Tensor:
+    """`x` as one boolean, which is true when Python's `if` would take it so."""
+    x = asarray(x)
+    if x.size != 1:
+        raise located(ValueError, f"{what} must be one value, not of shape {x.shape}; reduce it with any or all")
+    return asarray(x.reshape(()) if x.ndim else x, dtypes.bool_)
 
 
 class TracedStep(NamedTuple):
@@ -81,22 +106,25 @@ class TracedStep(NamedTuple):
     xs: list[Tensor]  # and for one item of each x
     new: list[Tensor]
     ys: list[Tensor]
+    cut: dict[Variable, Tensor]  # within `gd.grad`, what it assigned that carries a gradient
 
 
-def trace_step(step: Step, first: list[Tensor], xs: list[Tensor], compiling: bool | None = None) -> TracedStep:
+def trace_step(
+    step: Step, first: list[Tensor], xs: list[Tensor], compiling: bool | None = None, is_branch: bool = False
+) -> TracedStep:
     """Trace `step`, and again for as long as it gives a dtype to a carry that was a number."""
     while True:
-        trace = Trace(compiling)
-        with trace.active():
-            carries = [_carry_parameter(x) for x in first]
+        trace = Trace(compiling, is_branch)
+        with trace.active(), assignments_set_aside() as cut:
+            carries = [carry_parameter(x) for x in first]
             items = [parameter(Type(x.shape[1:], x.dtype), x.requires_grad) for x in xs]
             new, ys = step(list(carries), list(items))
         if all(map(same_type, first, new)):
-            return TracedStep(trace, first, carries, items, new, ys)
+            return TracedStep(trace, first, carries, items, new, ys, cut)
         first = [x if same_type(x, like) else converted(x, like) for x, like in zip(first, new)]
 
 
-def _carry_parameter(x: Tensor) -> Tensor:
+def carry_parameter(x: Tensor) -> Tensor:
     if is_number(x):
         return as_number(parameter(x))
     # Any float carry may come to depend on something trainable after the first step.

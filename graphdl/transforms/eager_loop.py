@@ -7,7 +7,7 @@ from typing import Any
 
 from ..autodiff.walk import Tape
 from ..base.errors import TraceError
-from ..core import Tensor, Variable, asarray, is_number, is_symbolic, record
+from ..core import Tensor, Variable, asarray, is_number, is_symbolic, record, slot
 from ..node import Op
 from ..ops.creation import zeros, zeros_like
 from ..ops.joining import pad, stack
@@ -38,6 +38,22 @@ def eager_loop(
     return [asarray(x, like.dtype) for x, like in zip(carries, final_carries)], stacks
 
 
+def eager_while(step: Step, carries: list[Tensor], extent: Extent) -> list[Tensor]:
+    """Steps for as long as the first carry is true."""
+    before = None
+    for _step in range(int(extent.steps)):
+        if not carries[0]:
+            break
+        before, (carries, _) = carries, step(carries, [])
+    final = carries
+    if before:
+        final, _ = _settled(step, before, carries, [], [])
+    elif any(map(is_number, carries)):
+        with suppress(TraceError):
+            final = trace_step(step, carries, [], compiling=True).new
+    return [asarray(x, like.dtype) for x, like in zip(carries, final)]
+
+
 def _settled(
     step: Step, before: list[Tensor], carries: list[Tensor], ys: list[Tensor], xs: list[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
@@ -54,7 +70,7 @@ def _settled(
 
 
 def _no_steps(step: Step, carries: list[Tensor], xs: list[Tensor], spare: int) -> tuple[list[Tensor], list[Tensor]]:
-    """The cell is traced, to learn the types of the ys and what gets a gradient of zero, as it would when compiled."""
+    """The cell is traced, to learn the types of the ys and which weights get a gradient of zero, as when compiled."""
     traced = trace_step(step, carries, xs, compiling=True)
     carries = [asarray(x) for x in traced.first]
     leaves = [Tape([x], traced.trace.floor).leaves for x in traced.new + traced.ys]
@@ -79,7 +95,7 @@ def _no_steps_rule(gs: list, outs: list, inputs: list, wanted: Any, reached: lis
     fed = {i for g, found in zip(gs, reached) if g is not None for i in found}
     for _ in range(carries):
         fed = fed.union(*(reached[i] for i in fed if i < carries))
-    cotangents = {i: zeros_like(inputs[i]) for i in fed}
+    cotangents = {i: zeros_like(inputs[i]) for i in fed if isinstance(slot(inputs[i]), Variable)}
     cotangents |= {i: g for i, g in enumerate(gs[:carries]) if g is not None}
     return [cotangents.get(i) for i in range(len(inputs))]
 

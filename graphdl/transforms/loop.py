@@ -1,4 +1,4 @@
-"""`gd.scan`: a loop that is plain Python when eager, and one differentiable node when traced."""
+"""`gd.scan` and `gd.while_loop`: loops that are plain Python when eager, and one differentiable node when traced."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..base import tree
+from ..base import dtypes, tree
 from ..base.errors import located
 from ..core import Operand, Tensor, asarray, is_symbolic, modes
 from ..guards.watch import run_once_for_all
-from ..ops.checks import check_range
-from .cell import Cell, as_carry
-from .eager_loop import eager_loop
+from ..ops.checks import check, check_range
+from .cell import Cell, as_carry, as_condition
+from .eager_loop import eager_loop, eager_while
 from .loop_gradient import traced_loop
 from .loop_node import Extent
 
@@ -43,6 +43,44 @@ def scan(
     else:
         carries, ys = eager_loop(step, carries, items, extent)
     return tree.unflatten(carry_structure, carries), tree.unflatten(step.y_structure, ys)
+
+
+def while_loop(
+    keep_going: Callable[[Any], Operand], body: Callable[[Any], Any], carry: Any, max_steps: Operand | None = None
+) -> Any:
+    """Run `carry = body(carry)` for as long as `keep_going(carry)` holds, but `max_steps` times at most.
+
+    The carry may be a tuple, list or dict of tensors. A traced loop keeps `max_steps` carries for its gradient, and has
+    none without that bound.
+    """
+    carries, structure = tree.flatten(carry)
+    cell = Cell(lambda carry, _: (body(carry), None), structure, None, "while_loop")
+    extent = _bound(max_steps)
+
+    def state_of(carries: list[Tensor], count: Tensor) -> list[Tensor]:
+        going = as_condition(keep_going(tree.unflatten(structure, carries)), "while_loop: the result of keep_going")
+        return [going, count, *carries]
+
+    def step(state: list[Tensor], xs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        return state_of(cell(state[2:], xs)[0], state[1] + 1), []
+
+    state = state_of([as_carry(x) for x in carries], asarray(0))
+    if modes.trace or any(map(is_symbolic, [extent.steps, *state])):
+        tracing = partial(traced_loop, step, state, [], extent)
+        state, _ = run_once_for_all((keep_going, body), tracing, "the body of gd.while_loop")
+    else:
+        state = eager_while(step, state, extent)
+    return tree.unflatten(structure, state[2:])
+
+
+def _bound(max_steps: Operand | None) -> Extent:
+    if max_steps is None:
+        return Extent(asarray(_MOST_STEPS), None, caller="while_loop")
+    most = asarray(max_steps)
+    if most.ndim or most.dtype.kind not in "iu":
+        raise located(TypeError, f"while_loop: max_steps must be one integer, not {most.dtype} of shape {most.shape}")
+    check(most >= 0, "while_loop: max_steps must be at least 0")
+    return Extent(asarray(most, dtypes.int64), None if is_symbolic(most) else max(int(most), 0), caller="while_loop")
 
 
 def _extent(items: list[Tensor], length: Operand | None, reverse: bool) -> Extent:

@@ -1,52 +1,50 @@
 """The gradient of a traced loop: a loop in the other direction, which recomputes each step from the history.
 
-A carry is *live* at a step if its new value has a cotangent there. Zeros cannot stand in for a missing cotangent, since
-a product with an infinity or a custom rule turns them into NaN. So steps whose live carries differ get pullbacks of
-their own, unless the zeros provably meet no such op.
+A carry may have a cotangent at some steps only, and an input at some lengths only. Where tracing cannot tell, the
+backward loop carries a flag beside the cotangent (see `autodiff/presence.py`).
 """
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from ..base import dtypes
 from ..base.errors import GradientError, located
-from ..core import Tensor, asarray, is_symbolic, record, value_of
+from ..core import Flag, Tensor, Variable, asarray, slot
 from ..node import Op
+from ..ops.cotangents import Cotangent, add_cotangents, both, dense, either, flagged, is_present, presence, settled
 from ..ops.creation import zeros_like
-from ..ops.elementwise import minimum, where
-from ..ops.joining import pad
+from ..ops.elementwise import where
 from .cell import Step
-from .loop_node import Extent, Loop, add_loop
+from .loop_node import Extent, Loop, add_loop, trace_loop
+from .subgraph import Certainty, certainty
 
-Live = frozenset[int]
-Cotangents = dict[int, Tensor]
+Cotangents = dict[int, Cotangent]
 """By position. One that does not exist has no entry."""
+
+_NO_BOUND = {
+    "scan": "a scan that has a traced length and no xs to bound it; pass xs=gd.arange(most)",
+    "while_loop": "a traced while_loop without a bound on the steps to keep; pass max_steps as a Python integer",
+}
 
 
 def traced_loop(
     step: Step, carries: list[Tensor], xs: list[Tensor], extent: Extent
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The last carries and the ys of a loop that is one differentiable node."""
-    return add_loop(_LOOP, step, carries, xs, extent)
+    return add_loop(LOOP, trace_loop(step, carries, xs, extent), xs, extent)
 
 
 def _loop_rule(gs: list[Any], outs: list[Tensor], inputs: list[Tensor], wanted: Sequence[Any], loop: Loop) -> list:
     if loop.trains:
-        raise located(GradientError, "no gradient passes through a scan that updates weights")
+        raise located(GradientError, f"no gradient passes through a {loop.extent.caller} that updates weights")
     if loop.extent.capacity is None:
-        raise located(
-            GradientError,
-            "no gradient passes through a scan that has a traced length and no xs to bound it; pass xs=gd.arange(most)",
-        )
-    found = _Backward(loop, inputs, outs, _present(gs), wanted).cotangents()
+        raise located(GradientError, f"no gradient passes through {_NO_BOUND[loop.extent.caller]}")
+    found = _Backward(loop, inputs, outs, {i: g for i, g in enumerate(gs) if g is not None}, wanted).cotangents()
     return [found.get(i) for i in range(len(inputs))]
 
 
-_LOOP = Op("loop", joint_rule=_loop_rule)
+LOOP = Op("loop", joint_rule=_loop_rule, takes_flags=True)
 
 
 class _Backward:
@@ -55,165 +53,99 @@ class _Backward:
     def __init__(
         self, loop: Loop, inputs: list[Tensor], outs: list[Tensor], gs: Cotangents, wanted: Sequence[Any]
     ) -> None:
-        self.loop, self.inputs, self.outs, self.wanted = loop, inputs, outs, wanted
+        self.loop, self.inputs = loop, inputs
         self.carries = range(loop.carries)
         self.xs = range(loop.carries, loop.carries + loop.xs)
         self.ys = range(loop.carries, len(loop.body.results))
-        self.last_gs = {i: g for i, g in gs.items() if i in self.carries}
-        self.stacked_gs = {i: g for i, g in gs.items() if i not in self.carries}  # of the ys and the history
         self.history = outs[self.ys.stop :]
         self.asked = [x.requires_grad for x in loop.body.parameters[: loop.carries]] + list(wanted[loop.carries :])
-        self.known_steps = None if is_symbolic(loop.extent.steps) else int(loop.extent.steps)
 
-    def cotangents(self) -> Cotangents:
-        """Those of the loop's inputs."""
-        lives, following = self._liveness()
-        ever_live = following.union(*lives)
-        never_runs = self.known_steps == 0 or not self.loop.extent.capacity
-        if never_runs or all(self._zeros_are_harmless(live, ever_live) for live in lives):
-            found = self._all_steps([ever_live])
-        elif following == lives[0]:
-            found = self._all_steps(lives)
-        else:
-            return self._last_step_apart()
-        if not self.known_steps:
-            return found
-        # The number of steps tells which of these the eager loop would not have.
-        exist = {i for live in lives for i in self._reached(live) if i not in self.carries}
-        exist |= self._live_after(self.known_steps, lives, following)
-        return {i: g for i, g in found.items() if i in exist}
+        # Cotangents that all come and go together need no flags in the loop, which then takes no steps without them.
+        first, *others = map(presence, gs.values())
+        is_shared = isinstance(first, Tensor) and not first.ndim and all(flag is first for flag in others)
+        self.gate: Flag = first if is_shared else True
+        self.steps = where(self.gate, loop.extent.steps, 0) if is_shared else loop.extent.steps
+        self.took_steps, self.took_none = settled(self.steps > 0), both(self.gate, settled(loop.extent.steps == 0))
+        gs = {i: dense(g) for i, g in gs.items()} if is_shared else gs
+
+        self.last_gs = {i: g for i, g in gs.items() if i in self.carries}
+        self.stacked_gs = {i: dense(g) for i, g in gs.items() if i not in self.carries}  # of the ys and the history
+        # A Python loop stacks its ys, which so have a cotangent all together. It does not stack its carries.
+        self.stacked_flags = {i: (is_present if i in self.ys else presence)(gs[i]) for i in self.stacked_gs}
+        self.row_flags = {i: x for i, x in self.stacked_flags.items() if isinstance(x, Tensor) and x.ndim}
+        self.taken, self.given = self._certainties()
 
     # Which cotangents exist
 
-    def _given(self, live: Live) -> list[bool]:
-        return [i in live for i in self.carries] + [i in self.stacked_gs for i in self.ys]
+    def _certainties(self) -> tuple[dict[int, Certainty], dict[int, Certainty]]:
+        """Whether the steps take a cotangent for each carry, and whether they give one for each input."""
+        taken = {i: certainty(self.last_gs.get(i)) for i in self.carries}
+        while True:
+            given = self._given_by_a_step(taken)
+            merged = {i: kind if kind is given[i] else Certainty.SOMETIMES for i, kind in taken.items()}
+            if merged == taken or self.loop.extent.capacity == 1:
+                return taken, given
+            taken = merged
 
-    def _reached(self, live: Live) -> set[int]:
-        """The inputs that get a cotangent from a step with these carries live."""
-        _, reached = self.loop.body.pullback(self._given(live), self.asked)
-        return {*reached, *(i for i in self.carries if self.ys.stop + i in self.stacked_gs)}
+    def _given_by_a_step(self, taken: dict[int, Certainty]) -> dict[int, Certainty]:
+        stacked = {i: Certainty.ALWAYS if x is True else Certainty.SOMETIMES for i, x in self.stacked_flags.items()}
+        seeds = [*taken.values(), *(stacked.get(i, Certainty.NEVER) for i in self.ys)]
+        given = dict(enumerate(self.loop.body.backward(seeds, self.asked).certainties))
+        return given | {i: max(given[i], stacked.get(self.ys.stop + i, Certainty.NEVER)) for i in self.carries}
 
-    def _liveness(self) -> tuple[list[Live], Live]:
-        """The live carries at the last step, the one before it, and so on until they repeat; and the next such set."""
-        lives: list[Live] = []
-        live = frozenset(self.last_gs)
-        while live not in lives and (not self.known_steps or len(lives) < self.known_steps):
-            lives.append(live)
-            live = frozenset(self._reached(live).intersection(self.carries))
-        return lives, live
+    def _exists(self, i: int, carried_flag: Flag) -> Flag:
+        """Whether input `i` gets a cotangent. `carried_flag` is what the backward loop found, if it kept track."""
+        # A scan of no steps gives its weights zeros, as the eager one does.
+        is_weight = self.loop.extent.caller == "scan" and isinstance(slot(self.inputs[i]), Variable)
+        with_no_steps = is_weight or is_present(self.last_gs.get(i))
+        if self.given[i] is Certainty.ALWAYS and with_no_steps is True:
+            return self.gate
+        if self.given[i] is Certainty.SOMETIMES:
+            with_steps = both(self.took_steps, carried_flag)
+        else:
+            with_steps = self.given[i] is Certainty.ALWAYS and self.took_steps
+        return either(with_steps, both(self.took_none, with_no_steps))
 
-    @staticmethod
-    def _live_after(steps: int, lives: list[Live], following: Live) -> Live:
-        if steps == len(lives):
-            return following
-        start = lives.index(following)
-        return lives[start + (steps - start) % (len(lives) - start)]
-
-    def _zeros_are_harmless(self, live: Live, ever_live: Live) -> bool:
-        return self.loop.body.ignores_zeros(self._given(live), ever_live - live)
-
-    # One step
-
-    def _stacks(self) -> list[Tensor]:
-        """What each backward step reads one row of."""
-        return [*self.history, *(self.inputs[i] for i in self.xs), *self.stacked_gs.values()]
+    # The steps
 
     def _step_back(self, gs: Cotangents, row: list[Tensor]) -> Cotangents:
-        """What one step gives to the loop's inputs, from its live carries' cotangents and its row of the stacks."""
+        """What one step gives to the loop's inputs, from its carries' cotangents and its row of the stacks."""
         body, moving = self.loop.body, self.xs.stop
-        row_gs = dict(zip(self.stacked_gs, row[moving:]))
-        seeds = [gs[i] for i in sorted(gs)] + [row_gs[i] for i in self.ys if i in row_gs]
-        pullback, reached = body.pullback(self._given(frozenset(gs)), self.asked)
-        found = dict(zip(reached, pullback([*row[:moving], *self.inputs[moving : len(body.parameters)], *seeds])))
-        from_history = {i - self.ys.stop: g for i, g in row_gs.items() if i not in self.ys}
-        return _added(found, from_history)
-
-    def _step_back_if(self, condition: Tensor, gs: Cotangents, row: list[Tensor]) -> Cotangents:
-        """`_step_back`, or zeros without running it."""
-        reached = sorted(self._reached(frozenset(gs)))
-
-        def step_back(operands: list[Tensor]) -> list[Tensor]:
-            found = self._step_back(dict(zip(gs, operands)), operands[len(gs) :])
-            return [found[i] for i in reached]
-
-        return dict(zip(reached, _zeros_unless(condition, step_back, [*gs.values(), *row])))
-
-    # Many steps
-
-    def _all_steps(self, cycle: list[Live]) -> Cotangents:
-        """One backward loop, whose steps go round the sets of live carries in `cycle`."""
-        reached = set().union(*map(self._reached, cycle))
-        stacked = sorted(reached.intersection(self.xs))
-        carried = sorted(reached.union(*cycle).intersection(self.carries))
-        summed = sorted(i for i in reached if i >= self.xs.stop)
-
-        def step(state: list[Tensor], row: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            turn, gs = state[0], dict(zip(carried + summed, state[1:]))
-            if len(cycle) == 1:
-                found = self._step_back({i: gs[i] for i in cycle[0]}, row)
-            else:
-                parts = [self._step_back_if(turn == k, {i: gs[i] for i in live}, row) for k, live in enumerate(cycle)]
-                found = functools.reduce(_added, parts)
-                turn = (turn + 1) % len(cycle)
-            earlier = [found[i] if i in found else zeros_like(gs[i]) for i in carried]
-            totals = [gs[i] + found[i] for i in summed]
-            return [turn, *earlier, *totals], [found[i] for i in stacked]
-
-        start = [self.last_gs[i] if i in self.last_gs else zeros_like(self.inputs[i]) for i in carried + summed]
-        extent = self.loop.extent._replace(reverse=not self.loop.extent.reverse)
-        (_, *state), rows = traced_loop(step, [asarray(0), *start], self._stacks(), extent)
-        return dict(zip(carried + summed + stacked, state + rows))
-
-    def _last_step_apart(self) -> Cotangents:
-        """The last step by itself, and then the steps before it as a loop of their own."""
-        steps, capacity, reverse = self.loop.extent
-        assert capacity
-        earlier_steps = steps - minimum(steps, 1)
-        position = 0 if reverse else earlier_steps
-        rest = slice(1, None) if reverse else slice(-1)
-        row = [x[position] for x in self._stacks()]
-        found_carries = row[: self.loop.carries]
-
-        is_only_step = capacity == 1 or self.known_steps == 1
-        if is_only_step:
-            row[: self.loop.carries] = self.inputs[: self.loop.carries]
-        else:
-            # On the tape as well, the last step follows a shorter loop, or second derivatives would meet zeros again.
-            loop = dataclasses.replace(self.loop, extent=Extent(earlier_steps, capacity - 1, reverse))
-            inputs = [x[rest] if i in self.xs else x for i, x in enumerate(self.inputs)]
-            results = [*found_carries, *(x[rest] for x in self.outs[self.loop.carries :])]
-            outs = record(_LOOP, inputs, {"loop": loop}, [value_of(x) for x in results])
-            row[: self.loop.carries] = outs[: self.loop.carries]
-
-        last = self._step_back_if(steps > 0, self.last_gs, row)
-        found = {i: g for i, g in last.items() if i in self.carries}
-        if not is_only_step:
-            gs = found | {i: g[rest] for i, g in self.stacked_gs.items()}
-            found = _Backward(loop, inputs, outs, gs, self.wanted).cotangents() if gs else {}
-
-        for i in self.xs:
-            if i in found:
-                found[i] = pad(found[i], [(1, 0) if reverse else (0, 1)] + [(0, 0)] * (found[i].ndim - 1))
-            if i in last:
-                found[i] = (found[i] if i in found else zeros_like(self.inputs[i])).at[position].set(last[i])
-        found = _added(found, {i: g for i, g in last.items() if i >= self.xs.stop})
-        if self.known_steps is None:  # a loop of no steps hands its cotangents through
-            found = _added(found, {i: where(steps == 0, g, 0) for i, g in self.last_gs.items()})
+        flags = self.stacked_flags | dict(zip(self.row_flags, row[moving + len(self.stacked_gs) :]))
+        gs = gs | {i: flagged(flags[i], g) for i, g in zip(self.stacked_gs, row[moving:])}
+        arguments = [*row[:moving], *self.inputs[moving : len(body.parameters)]]
+        found = body.pull_back(arguments, [gs.get(i) for i in range(self.ys.stop)], self.asked)
+        for i in self.carries:
+            if self.ys.stop + i in gs:
+                found[i] = add_cotangents(found.get(i), gs[self.ys.stop + i])
         return found
 
+    def cotangents(self) -> Cotangents:
+        """Those of the loop's inputs."""
+        taken, given = self.taken, self.given
+        carried = [i for i in self.carries if taken[i] or given[i]]
+        stacked = [i for i in self.xs if given[i]]
+        summed = [i for i in given if i >= self.xs.stop and given[i]]
+        kept = carried + summed
+        tracked = [i for i in kept if Certainty.SOMETIMES in (taken.get(i), given[i])]
+        tracked_rows = [i for i in stacked if given[i] is Certainty.SOMETIMES]
 
-def _zeros_unless(
-    condition: Tensor, function: Callable[[list[Tensor]], list[Tensor]], operands: list[Tensor]
-) -> list[Tensor]:
-    """`function(operands)`, run only if `condition` holds: a loop of one step or none."""
-    extent = Extent(asarray(condition, dtypes.int64), capacity=1)
-    _, results = traced_loop(lambda _, items: ([], function(items)), [], [x[None] for x in operands], extent)
-    return [y[0] for y in results]
+        def step(state: list[Tensor], row: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            gs, flags = dict(zip(kept, state)), dict(zip(tracked, state[len(kept) :]))
+            seeds = {i: flagged(taken[i] is Certainty.ALWAYS or flags[i], gs[i]) for i in carried if taken[i]}
+            found = self._step_back(seeds, row)
+            earlier = [dense(found[i]) if i in found else zeros_like(gs[i]) for i in carried]
+            totals = [gs[i] + dense(found[i]) for i in summed]
+            flags = {i: asarray(either(is_present(found.get(i)), i in summed and flags[i])) for i in tracked}
+            rows = [dense(found[i]) for i in stacked] + [asarray(is_present(found[i])) for i in tracked_rows]
+            return [*earlier, *totals, *flags.values()], rows
 
+        start = [dense(self.last_gs[i]) if i in self.last_gs else zeros_like(self.inputs[i]) for i in kept]
+        start += [asarray(is_present(self.last_gs.get(i))) for i in tracked]
+        stacks = [*self.history, *(self.inputs[i] for i in self.xs), *self.stacked_gs.values()]
+        extent = Extent(self.steps, self.loop.extent.capacity, not self.loop.extent.reverse, "gradient")
+        state, rows = traced_loop(step, start, [*stacks, *self.row_flags.values()], extent)
 
-def _present(gs: Sequence[Tensor | None]) -> Cotangents:
-    return {i: g for i, g in enumerate(gs) if g is not None}
-
-
-def _added(a: Cotangents, b: Cotangents) -> Cotangents:
-    return a | b | {i: a[i] + b[i] for i in a if i in b}
+        values = dict(zip(kept, state)) | dict(zip(stacked, rows))
+        flags = dict(zip(tracked, state[len(kept) :])) | dict(zip(tracked_rows, rows[len(stacked) :]))
+        return {i: flagged(self._exists(i, flags.get(i, False)), g) for i, g in values.items()}

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from enum import IntEnum
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..autodiff.walk import Tape
+from ..base import dtypes
 from ..base.errors import GradientError, located
 from ..core import (
     Tensor,
     Trace,
-    carries_gradient,
+    asarray,
     is_leaf,
     is_symbolic,
     modes,
     parameter,
     record,
-    result_slots,
     slot,
     using,
     value_of,
@@ -26,13 +27,41 @@ from ..devices.arrays import for_program
 from ..devices.discovery import get_backend, optimized
 from ..devices.interface import Program
 from ..ir.graph import Graph
-from ..node import Op, substitute
-from ..ops.cotangents import dense
+from ..node import Op, Type, substitute
+from ..ops.cotangents import Cotangent, dense, flagged, is_present, presence
 
-_PASS_ON = frozenset(
-    ["add", "assemble", "astype", "broadcast_to", "negative", "permute_dims", "reshape", "slice", "subtract", "where"]
-)
-"""Ops whose rules only move a cotangent about, so that zeros stay zeros in derivatives of any order."""
+
+class Certainty(IntEnum):
+    """At which calls a cotangent exists."""
+
+    NEVER, SOMETIMES, ALWAYS = range(3)
+
+
+def certainty(g: Cotangent | None) -> Certainty:
+    flag = presence(g)
+    return Certainty.ALWAYS if flag is True else Certainty.NEVER if flag is False else Certainty.SOMETIMES
+
+
+class Backward(NamedTuple):
+    """A backward pass. It takes the parameters, the seeds that exist, and then a flag for each that only may.
+
+    It gives cotangents and flags in the same way, with `certainties` for the parameters and the captured tensors.
+    """
+
+    subgraph: Subgraph
+    certainties: list[Certainty]
+
+
+def _packed(gs: Sequence[Cotangent | None]) -> list[Tensor]:
+    flags = [asarray(is_present(g)) for g in gs if certainty(g) is Certainty.SOMETIMES]
+    return [dense(g) for g in gs if g is not None] + flags
+
+
+def _unpacked(tensors: Sequence[Tensor], certainties: Sequence[Certainty]) -> dict[int, Cotangent]:
+    positions = [i for i, kind in enumerate(certainties) if kind]
+    flags = iter(tensors[len(positions) :])
+    found = {i: flagged(certainties[i] is Certainty.ALWAYS or next(flags), g) for i, g in zip(positions, tensors)}
+    return {i: g for i, g in found.items() if g is not None}
 
 
 class Subgraph:
@@ -56,7 +85,7 @@ class Subgraph:
         own = {slot(x) for x in parameters if x.requires_grad}
         self.captured = [x for key, x in self._tape.leaves.items() if key not in own and not self._is_local(x)]
         self.carries_gradient = [x.requires_grad for x in results]
-        self._pullbacks: dict[Any, tuple[Subgraph, list[int]]] = {}
+        self._backwards: dict[Any, Backward] = {}
 
     def _is_local(self, x: Tensor) -> bool:
         """Whether `x` is a leaf that the traced code made for itself."""
@@ -75,7 +104,8 @@ class Subgraph:
     def __call__(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         if modes.trace or any(is_symbolic(x) for x in arguments):
             bound = {x._value: value_of(argument) for x, argument in zip(self.parameters, arguments)}
-            return self.on_tape(arguments, substitute(self.values, bound, self.floor))
+            # Work that is shared with an earlier call would count as done before the branch that this call is in.
+            return self.on_tape(arguments, substitute(self.values, bound, self.floor, afresh=True))
         device = get_backend(self.backend).device
         return self.on_tape(arguments, self._program.run([for_program(x._value, device) for x in arguments]))
 
@@ -83,48 +113,44 @@ class Subgraph:
         """`values`, the results for `arguments`, as the outputs of one tape record."""
         return record(_CALL, [*arguments, *self.captured], {"subgraph": self}, values, self.carries_gradient)
 
-    def pullback(self, given: Sequence[bool], wanted: Sequence[Any]) -> tuple[Subgraph, list[int]]:
-        """The backward pass: from the parameters and the cotangents of the `given` results, to cotangents.
-
-        `wanted` covers the parameters and then the captured tensors; the list says which of them do get a cotangent.
-        """
-        key = tuple(given), tuple(map(bool, wanted))
-        if key not in self._pullbacks:
-            sources = {i: slot(x) for i, x in enumerate(self.parameters + self.captured) if wanted[i]}
-            seeds = [(x, parameter(x, requires_grad=True)) for x, has in zip(self.results, given) if has]
+    def backward(self, seeded: Sequence[Certainty], wanted: Sequence[Any]) -> Backward:
+        """The backward pass for such cotangents of the results. `wanted` covers the parameters and the captured."""
+        key = tuple(seeded), tuple(map(bool, wanted))
+        if key not in self._backwards:
+            sources = [slot(x) if want else None for x, want in zip(self.parameters + self.captured, wanted)]
+            seeds = [parameter(x, requires_grad=True) for x, kind in zip(self.results, seeded) if kind]
+            seeds += [parameter(Type((), dtypes.bool_)) for kind in seeded if kind is Certainty.SOMETIMES]
             trace = Trace(self.compiling)
             with trace.active(), using(recording=True):
-                found = self._tape.pull_back(seeds, set(sources.values()))
-                reached = [i for i, source in sources.items() if source in found]
-                results = [dense(found[sources[i]]) for i in reached]
+                pairs = [(self.results[i], g) for i, g in _unpacked(seeds, seeded).items()]
+                totals = self._tape.pull_back(pairs, set(sources) - {None})
+                found = [totals.get(source) for source in sources]
+                results = _packed(found)
             if trace.initial or trace.assigned:
                 raise located(GradientError, "a custom gradient in compiled code may use its arguments, not Variables")
-            parameters = self.parameters + [seed for _, seed in seeds]
-            self._pullbacks[key] = Subgraph(parameters, results, self.floor, self.compiling, self.backend), reached
-        return self._pullbacks[key]
+            subgraph = Subgraph(self.parameters + seeds, results, self.floor, self.compiling, self.backend)
+            self._backwards[key] = Backward(subgraph, [certainty(g) for g in found])
+        return self._backwards[key]
 
-    def ignores_zeros(self, given: Sequence[bool], idle: Iterable[int]) -> bool:
-        """Whether zero cotangents for the `idle` results surely change nothing in the pullback of the `given` ones.
+    def pull_back(
+        self, arguments: Sequence[Tensor], gs: Sequence[Cotangent | None], wanted: Sequence[Any]
+    ) -> dict[int, Cotangent]:
+        """The cotangents that those of the results give, by position among the parameters and the captured."""
+        subgraph, certainties = self.backward([certainty(g) for g in gs], wanted)
+        return _unpacked(subgraph([*arguments, *_packed(gs)]), certainties)
 
-        That is so if they are only moved about, until they reach a leaf or are added to a real cotangent.
-        """
-        real = {slot(x) for x, has in zip(self.results, given) if has}
-        zero = {slot(self.results[i]) for i in idle}
-        for entry in reversed(self._tape.records):
-            op, slots = entry.op, result_slots(entry)
-            if not op.joint_rule and entry in real:
-                real.update(slot(x) for x, rule in zip(entry.inputs, op.rules) if rule and carries_gradient(x))
-            elif any(key in zero and key not in real for key in slots):
-                if op.name not in _PASS_ON:
-                    return False
-                zero.update(slot(x) for x in entry.inputs if carries_gradient(x))
-        return True
+    def pullback(self, given: Sequence[bool], wanted: Sequence[Any]) -> tuple[Subgraph, list[int]]:
+        """`backward` without flags, for the `given` results; and the positions of the tensors that it reaches."""
+        full, certainties = self.backward([Certainty.ALWAYS if has else Certainty.NEVER for has in given], wanted)
+        reached = [i for i, kind in enumerate(certainties) if kind]
+        if len(reached) < len(full.results):
+            full = Subgraph(full.parameters, full.results[: len(reached)], self.floor, self.compiling, self.backend)
+        return full, reached
 
 
 def _call_rule(gs: list[Any], outs: list[Tensor], inputs: list[Tensor], wanted: list[Any], subgraph: Subgraph) -> list:
-    pullback, reached = subgraph.pullback([g is not None for g in gs], wanted)
-    found = dict(zip(reached, pullback([*inputs[: len(subgraph.parameters)], *(g for g in gs if g is not None)])))
+    found = subgraph.pull_back(inputs[: len(subgraph.parameters)], gs, wanted)
     return [found.get(i) for i in range(len(inputs))]
 
 
-_CALL = Op("call", joint_rule=_call_rule)
+_CALL = Op("call", joint_rule=_call_rule, takes_flags=True)

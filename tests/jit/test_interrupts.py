@@ -45,6 +45,8 @@ LOOPS = {
     "plain": lambda n: repeat(gd.cos, n),
     "inner": lambda n: repeat(lambda c: c + repeat(gd.cos, n), 2),
     "outer": lambda n: repeat(lambda c: c + repeat(gd.cos, gd.astype(c > 0, "int64")), n),
+    "while": lambda n: gd.while_loop(lambda c: c < n, lambda c: gd.cond(c > 1, lambda: c + 0, lambda: c + 1), 0),
+    "in a branch": lambda n: gd.cond(n > 0, lambda: repeat(gd.cos, n), lambda: gd.ones(())),
     "library": lambda n: repeat(lambda c: gd.sort(gd.stack([c, gd.cos(c)]))[0], n),
 }
 

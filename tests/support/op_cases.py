@@ -496,6 +496,48 @@ def _(d):
     return call(d.array(xs.shape[1:], xs.dtype, finite=True), xs, length, reverse=d.pick(False, True))
 
 
+def _halving(x, limit):
+    return gd.while_loop(lambda x: gd.any(abs(x) > limit), lambda x: x / 2, x, max_steps=6)
+
+
+def _halved(x, limit):
+    for _ in range(6):
+        x = x / 2 if np.any(abs(x) > limit) else x
+    return x
+
+
+@case("while_loop", function=_halving, reference=_halved)
+def _(d):
+    return call(d.array(d.shape(), d.pick("float32", "float64"), finite=True), np.asarray(0.3127))
+
+
+def _block(starts, sizes):
+    return tuple(slice(start, start + size) for start, size in zip(starts, sizes))
+
+
+def _some_block(d):
+    x = d.array(d.shape(1), d.pick(*DTYPES[:4]))
+    sizes = tuple(int(d.rng.integers(n + 1)) for n in x.shape)
+    return x, np.array([d.rng.integers(n - size + 1) for n, size in zip(x.shape, sizes)]), sizes
+
+
+def _with_block(x, update, starts):
+    x = x.copy()
+    x[_block(starts, update.shape)] = update
+    return x
+
+
+@case("dynamic_slice", reference=lambda x, starts, sizes: x[_block(starts, sizes)])
+def _(d):
+    return call(*_some_block(d))
+
+
+@case("dynamic_update_slice", reference=_with_block)
+def _(d):
+    x, starts, sizes = _some_block(d)
+    return call(x, d.array(sizes, x.dtype), starts)
+
+
 _generator = gd.random.Generator(0)
 
 
