@@ -49,7 +49,7 @@ def eager_while(step: Step, carries: list[Tensor], extent: Extent) -> list[Tenso
     if before:
         final, _ = _settled(step, before, carries, [], [])
     elif any(map(is_number, carries)):
-        with suppress(TraceError):
+        with suppress(Exception):  # the body was not to run, so its errors are not the caller's
             final = trace_step(step, carries, [], compiling=True).new
     return [asarray(x, like.dtype) for x, like in zip(carries, final)]
 

@@ -83,3 +83,25 @@ def test_a_branch_works_on_the_variables_themselves(kind, shape):
 
     graph = gd.compile(lambda x: gd.cond(x.sum() > 0, train, decay, x)).graph(np.ones((2, 64), "float32"))
     assert not large_launches(lower(graph).steps, w.size)
+
+
+@pytest.mark.parametrize("starts", [(0, 0, 0), (2, 1, 3), (-3, 0, -2), (1, -3, 0)])
+def test_blocks_with_traced_starts_are_numpys(run, starts):
+    x, update = np.arange(80.0).reshape(4, 4, 5), -np.arange(12.0).reshape(2, 3, 2)
+    block = tuple(slice(start % n, start % n + size) for start, n, size in zip(starts, x.shape, update.shape))
+    expected = x.copy()
+    expected[block] = update
+    assert_array_equal(run(lambda x, at: gd.dynamic_slice(x, at, update.shape))(x, np.array(starts)), x[block])
+    assert_array_equal(run(gd.dynamic_update_slice)(x, update, np.array(starts)), expected)
+    mixed = [np.array(starts[0]), starts[1], np.array(starts[2])]
+    assert_array_equal(run(gd.dynamic_update_slice)(x, update, mixed), expected)
+    gradient = run(gd.grad(lambda u, at: gd.sum(gd.dynamic_update_slice(x, u, at) * x)))(update, np.array(starts))
+    assert_array_equal(gradient, x[block])
+
+
+@pytest.mark.parametrize("start", [3, -1, -6])
+def test_a_block_that_does_not_fit_is_an_index_error(run, start):
+    with pytest.raises(IndexError, match="dynamic_slice"):
+        run(lambda i: gd.dynamic_slice(gd.arange(5), [i], [3]))(np.array(start))
+    with pytest.raises(IndexError, match="dynamic_update_slice"):
+        run(lambda i: gd.dynamic_update_slice(gd.zeros(5), gd.ones(3), [i]))(np.array(start))

@@ -518,7 +518,7 @@ def _block(starts, sizes):
 def _some_block(d):
     x = d.array(d.shape(1), d.pick(*DTYPES[:4]))
     sizes = tuple(int(d.rng.integers(n + 1)) for n in x.shape)
-    return x, np.array([d.rng.integers(n - size + 1) for n, size in zip(x.shape, sizes)]), sizes
+    return x, [int(d.rng.integers(n - size + 1)) for n, size in zip(x.shape, sizes)], sizes
 
 
 def _with_block(x, update, starts):

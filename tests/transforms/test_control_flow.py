@@ -128,7 +128,7 @@ def test_only_the_branch_taken_checks_assigns_and_draws(backend):
     assert count == 2
 
 
-def test_the_gradient_of_what_is_not_run_does_not_check_either(run):
+def test_the_gradient_of_what_is_not_run_does_not_check_either(backend):
     def loss(x, i):
         def look_up():
             return x[i] ** 2
@@ -136,7 +136,7 @@ def test_the_gradient_of_what_is_not_run_does_not_check_either(run):
         in_a_loop, _ = gd.scan(lambda c, _: (c * look_up(), None), x[0], x, gd.astype(i < 3, "int64"))
         return gd.cond(i < 3, look_up, lambda: x[1]) + in_a_loop
 
-    assert run(gd.grad(loss))(X, np.array(7)).tolist() == [1, 1, 0]
+    assert gd.compile(gd.grad(loss), backend=backend)(X, np.array(7)).tolist() == [1, 1, 0]
 
 
 def _skip_on_nan(loss, opt, count):
