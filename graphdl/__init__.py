@@ -26,6 +26,9 @@ from .guards.watch import pure
 from .jit.cache import RetraceWarning
 from .jit.function import Compiled, compile
 from .jit.static import Graph, placeholder
+from .ops.inspection import API_VERSIONS as _API_VERSIONS
+from .ops.inspection import __array_namespace_info__, can_cast, finfo, iinfo, isdtype
+from .ops.promotion import result_type
 from .ops.sparse import SparseMatrix
 from .transforms.branch import cond
 from .transforms.deferring import batched
@@ -37,6 +40,7 @@ from .transforms.recomputing import rematerialize
 e, inf, nan, pi, newaxis = math.e, math.inf, math.nan, math.pi, None
 
 __version__ = "0.1.0"
+__array_api_version__ = _API_VERSIONS[-1]
 
 __all__ = [
     "Compiled",
@@ -49,8 +53,10 @@ __all__ = [
     "Tensor",
     "TraceError",
     "Variable",
+    "__array_namespace_info__",
     "batched",
     "bool",
+    "can_cast",
     "checkpoint",
     "compile",
     "cond",
@@ -59,15 +65,18 @@ __all__ = [
     "device",
     "e",
     "export_onnx",
+    "finfo",
     "float32",
     "float64",
     "from_dlpack",
     "grad",
     "gradients",
     "hessian",
+    "iinfo",
     "inf",
     "int32",
     "int64",
+    "isdtype",
     "jacobian",
     "jvp",
     "linalg",
@@ -83,6 +92,7 @@ __all__ = [
     "random",
     "rematerialize",
     "restore",
+    "result_type",
     "save",
     "scan",
     "stop_at_non_finite",

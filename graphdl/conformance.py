@@ -20,8 +20,9 @@ from .base import tree
 Check = Callable[[str], None]
 CHECKS: list[Check] = []
 
-_UNARY = "negative abs sign floor sqrt exp expm1 log log1p sin cos tanh sigmoid erf"
+_UNARY = "negative abs sign floor sqrt exp expm1 log log1p sin cos tanh sigmoid erf log2 log10 lgamma"
 _BINARY = "add subtract multiply divide floor_divide remainder maximum minimum logaddexp equal less less_equal"
+_BINARY += " atan2 copysign nextafter"
 
 
 def _products(a: gd.Tensor, b: gd.Tensor) -> Any:
@@ -57,6 +58,18 @@ def _linear_algebra(a: gd.Tensor, b: gd.Tensor) -> Any:
     return gd.linalg.solve(square, b), gd.linalg.cholesky(square), gd.linalg.lstsq(square, b)[0]
 
 
+def _factorisations(a: gd.Tensor, b: gd.Tensor) -> Any:
+    """Squares, since the sign of a vector is up to the library."""
+    square = a @ a.T + 20 * gd.eye(len(a), dtype=a.dtype)
+    factors = *gd.linalg.eigh(square), *gd.linalg.svd(a, full_matrices=False), *gd.linalg.qr(b)
+    return [x**2 for x in factors], gd.linalg.slogdet(square), gd.linalg.solve_triangular(square, b)
+
+
+def _shifts(a: gd.Tensor, b: gd.Tensor) -> Any:
+    whole, counts = gd.astype(a * 100, gd.int32), gd.astype(b * 20, gd.int32)
+    return whole << counts, whole >> counts, a + b
+
+
 PROGRAMS: dict[str, Callable[[gd.Tensor, gd.Tensor], Any]] = {
     "unary": lambda a, b: [getattr(gd, name)(a) for name in _UNARY.split()],
     "binary": lambda a, b: [getattr(gd, name)(a, b[0]) for name in _BINARY.split()] + [abs(a) ** b],
@@ -66,11 +79,13 @@ PROGRAMS: dict[str, Callable[[gd.Tensor, gd.Tensor], Any]] = {
     "views": lambda a, b: (a.T.reshape(-1), a[::-2, 1:], gd.concat([a, b[:2]]), gd.pad(b, 1), a[:0] * 2),
     "rows": lambda a, b: (a[(i := gd.argmax(b, 0))], a.at[i].set(b[i] * 2), a.at[i].add(b[i])),
     "checks": _checks,
-    "sorting": lambda a, b: (gd.sort(a), gd.searchsorted(gd.sort(a[0]), b)),
+    "sorting": lambda a, b: (gd.sort(a), gd.searchsorted(gd.sort(a[0]), b), gd.topk(b, 3)),
+    "shifts": _shifts,
     "products": _products,
     "loops": _loops,
     "branches and loops that stop": _branches,
     "linear algebra": _linear_algebra,
+    "factorisations": _factorisations,
     "draws": lambda a, b: a * gd.random.uniform(a.shape, dtype=a.dtype) + gd.random.uniform(dtype=a.dtype),
 }
 """Functions of two matrices that between them use every primitive."""

@@ -7,6 +7,7 @@ so the uniform bits are the same eagerly, compiled, and at any number of threads
 from __future__ import annotations
 
 import math
+import operator
 import os
 import weakref
 from typing import Any
@@ -21,15 +22,32 @@ from .devices.discovery import accelerators
 from .node import Shape, Type, make, primitive
 from .ops.checks import check
 from .ops.creation import arange, zeros
-from .ops.elementwise import corrected, floating, isfinite, log, log1p, minimum, sqrt, where
+from .ops.elementwise import corrected, exp, floating, isfinite, log, log1p, minimum, sigmoid, sqrt, where
 from .ops.elementwise import cos as cosine
+from .ops.indexing import argsort, searchsorted, take
 from .ops.reductions import argmax, cumulative_sum
-from .ops.shapes import as_shape, broadcast_to, reshape
+from .ops.selecting import topk
+from .ops.shapes import as_shape, broadcast_to, normalize_axes, reshape
 from .ops.windows import gather, scatter
+from .sampling import log_of_gamma, up_to
 from .state import clock
 from .transforms.loop import scan
 
-__all__ = ["Generator", "bernoulli", "categorical", "default_generator", "multinomial", "normal", "seed", "uniform"]
+__all__ = [
+    "Generator",
+    "bernoulli",
+    "beta",
+    "categorical",
+    "choice",
+    "default_generator",
+    "gamma",
+    "integers",
+    "multinomial",
+    "normal",
+    "permutation",
+    "seed",
+    "uniform",
+]
 
 # Under `vmap` there is a counter for each example. Their axes are the first of `shape`.
 _UNIFORM = primitive(
@@ -38,7 +56,10 @@ _UNIFORM = primitive(
     batch=lambda node, x: make("uniform", x, shape=(x.shape[0], *node.attrs["shape"]), dtype=node.attrs["dtype"]),
 )
 _DRAWS_A_ROUND = 32
+_GAMMA_RANGE = "gamma: the shape must be positive and finite, and the scale not negative"
 _unseeded: weakref.WeakSet[Generator] = weakref.WeakSet()
+
+Size = int | Shape | None
 
 
 class Generator:
@@ -155,6 +176,90 @@ class Generator:
         (counts, _), _ = scan(draw_round, (zeros(rows * classes, dtypes.int64), 0), length=rounds)
         return reshape(counts, (*batch, classes))
 
+    def integers(
+        self, low: Operand, high: Operand | None = None, size: Size = None, dtype: Any = int, endpoint: bool = False
+    ) -> Tensor:
+        """Whole numbers from [low, high), or from [0, low) if there is no `high`. The bounds may be traced."""
+        low, high, dtype = *((0, low) if high is None else (low, high)), dtypes.supported(dtype)
+        low, last = _bound(low, 0, dtype), _bound(high, 0 if endpoint else 1, dtype)
+        check(low <= last, "integers: there is no number from low up to high")
+        shape, _, device = _layout(() if size is None else size, None, None, low, last)
+        low, last = asarray(low, dtypes.uint64), asarray(last, dtypes.uint64)
+        return asarray(low + up_to(last - low, lambda: self._unit(shape, dtypes.float64, device)), dtype)
+
+    def permutation(self, x: Operand, axis: int = 0) -> Tensor:
+        """`x` shuffled along `axis`, or for an integer the numbers below it in a random order."""
+        return self.choice(x, _population(x, axis, "permutation")[1], replace=False, axis=axis)
+
+    def choice(
+        self, a: Operand, size: Size = None, replace: bool = True, p: Operand | None = None, axis: int = 0
+    ) -> Tensor:
+        """Entries of `a` along `axis`, or numbers below an integer `a`. The weights `p` need not sum to 1."""
+        (entries, count), shape = _population(a, axis, "choice"), as_shape(() if size is None else size)
+        wanted, weights = math.prod(shape), None if p is None else _weights(p, count)
+        if wanted > count and not (replace and count):
+            raise located(ValueError, f"choice: cannot take {wanted} of {count} entries")
+        if replace and weights is None:
+            chosen = self.integers(max(count, 1), size=shape)
+        elif replace:
+            edges = cumulative_sum(weights)
+            chosen = searchsorted(edges / edges[-1], self._unit(shape, edges.dtype, _beside(edges)), "right")
+        else:
+            chosen = reshape(self._first_arrivals(count, wanted, weights), shape)
+        return chosen if entries is None else take(entries, chosen, axis)
+
+    def _first_arrivals(self, count: int, wanted: int, weights: Tensor | None) -> Tensor:
+        """Distinct indices: those whose exponential waiting times, at rates `weights`, end first."""
+        if weights is not None:
+            check((weights > 0).sum() >= wanted, f"choice: fewer than {wanted} entries have a positive weight")
+        times = self._unit((count,), dtypes.float64, None if weights is None else _beside(weights))
+        times = times if weights is None else log(-log1p(-times)) - log(weights)
+        return argsort(times) if wanted == count else topk(times, wanted, largest=False).indices
+
+    def gamma(self, shape: Operand, scale: Operand = 1, size: Size = None, *, dtype: Any = None) -> Tensor:
+        """Gamma draws, whose `shape` is the distribution's and not the result's. Gradients flow to both parameters."""
+        check(isfinite(shape) & (asarray(shape) > 0) & (asarray(scale) >= 0), _GAMMA_RANGE)
+        size, dtype, device = _layout(() if size is None else size, dtype, None, shape, scale)
+        return asarray(exp(self._log_of_gamma(shape, size, device)) * scale, dtype)
+
+    def beta(self, a: Operand, b: Operand, size: Size = None, *, dtype: Any = None) -> Tensor:
+        """Beta draws. Gradients flow to `a` and `b`."""
+        check(isfinite(a) & isfinite(b) & (minimum(a, b) > 0), "beta: a and b must be positive and finite")
+        size, dtype, device = _layout(() if size is None else size, dtype, None, a, b)
+        return asarray(sigmoid(self._log_of_gamma(a, size, device) - self._log_of_gamma(b, size, device)), dtype)
+
+    def _log_of_gamma(self, concentration: Operand, shape: Shape, device: str | None) -> Tensor:
+        spread = broadcast_to(asarray(concentration, dtypes.float64), shape)
+        return log_of_gamma(spread, lambda: self._unit(shape, dtypes.float64, device))
+
+
+def _bound(x: Operand, less: int, dtype: np.dtype) -> Tensor:
+    """x - less, which `dtype` must hold."""
+    if dtype.kind not in "iu" or (type(x) is not int and asarray(x).dtype.kind not in "iu"):
+        raise located(TypeError, "integers: the bounds and the dtype must be integers")
+    limits, x = np.iinfo(dtype), x if type(x) is int else asarray(x)
+    check((x >= limits.min + less) & (x <= limits.max + less), f"integers: the range is empty, or exceeds {dtype}")
+    return asarray(x - less, dtype)
+
+
+def _population(x: Operand, axis: int, caller: str) -> tuple[Tensor | None, int]:
+    """What is drawn from, or None for the numbers below `x`; and how many entries there are."""
+    entries = asarray(x)
+    if entries.ndim:
+        return entries, entries.shape[normalize_axes(axis, entries.ndim, caller)[0]]
+    if entries.dtype.kind not in "iu" or (count := operator.index(x)) < 0:
+        raise located(ValueError, f"{caller}: needs a tensor with an axis, or a count that is not negative")
+    return None, count
+
+
+def _weights(p: Operand, count: int) -> Tensor:
+    weights = asarray(p, dtypes.float64).detach()
+    if weights.shape != (count,):
+        raise located(ValueError, f"choice: needs a weight for each of {count} entries, not shape {weights.shape}")
+    total = weights.sum()
+    check((weights >= 0).all() & (total > 0) & isfinite(total), "choice: p must be finite, >= 0 and not all zero")
+    return weights
+
 
 def _refuse_numpys_order(caller: str, shape: Any, **parameters: Operand) -> None:
     """NumPy's shape comes last, so a call in its order would mean something else here."""
@@ -223,3 +328,8 @@ normal = default_generator.normal
 bernoulli = default_generator.bernoulli
 categorical = default_generator.categorical
 multinomial = default_generator.multinomial
+integers = default_generator.integers
+permutation = default_generator.permutation
+choice = default_generator.choice
+gamma = default_generator.gamma
+beta = default_generator.beta

@@ -85,6 +85,8 @@ _ANY = {
 }
 _FLOAT = _ANY | {
     **{name: name + "({0})" for name in ("floor", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf")},
+    **{name: name + "({0})" for name in ("log2", "log10", "lgamma")},
+    **{name: name + "({0}, {1})" for name in ("atan2", "copysign", "nextafter")},
     "add": "{0} + {1}",
     "subtract": "{0} - {1}",
     "multiply": "{0} * {1}",
@@ -108,6 +110,8 @@ _UNSIGNED = _ANY | {
     "floor_divide": "{1} ? {0} / {1} : 0",
     "remainder": "{1} ? {0} % {1} : 0",
     "bitwise_invert": "~{0}",
+    "bitwise_left_shift": "(u64){1} < 8 * sizeof({0}) ? (u64){0} << {1} : 0",
+    "bitwise_right_shift": "(u64){1} < 8 * sizeof({0}) ? {0} >> {1} : 0",
     "negative": "0 - (u64){0}",
     "abs": "{0}",
     "sign": "{0} != 0",
@@ -117,6 +121,7 @@ _UNSIGNED = _ANY | {
 _SIGNED = _UNSIGNED | {
     "floor_divide": "signed_quotient({0}, {1})",
     "remainder": "signed_rest({0}, {1})",
+    "bitwise_right_shift": "(u64){1} < 8 * sizeof({0}) ? {0} >> {1} : -({0} < 0)",
     "abs": "{0} < 0 ? 0 - (u64){0} : (u64){0}",
     "sign": "({0} > 0) - ({0} < 0)",
 }

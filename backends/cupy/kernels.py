@@ -28,6 +28,7 @@ SHARED_UFUNCS = (
 _COMPILED = (
     # CuPy has none of these, or other answers for zeros, infinities, NaN and integers.
     *("floor_divide", "remainder", "logaddexp", "sign", "floor", "sigmoid", "erf", "chain", "uniform"),
+    *("atan2", "copysign", "nextafter", "log2", "log10", "lgamma", "bitwise_left_shift", "bitwise_right_shift"),
     *("check", "check_range"),
     # Its indices wrap, its repeated writes and its sums come in any order, and its sparse matrices hold no integers.
     *("gather", "scatter", "assemble", "sparse_matmul", "sum", "max", "min", "argmax", "argmin", "cumulative_sum"),
@@ -118,6 +119,22 @@ def _argsort(x: Array, axis: int) -> Array:
     return cupy.argsort(x.astype(np.uint8) if x.dtype.kind == "b" else x, axis)  # it is always stable
 
 
+def _topk(x: Array, k: int, largest: bool) -> Array:
+    """CuPy has no selection that keeps ties in order, so this sorts."""
+    if not largest:
+        return _argsort(x, -1)[..., :k]
+    from_the_end = _argsort(x[..., ::-1], -1)[..., ::-1][..., :k]
+    return _ufunc("subtract", x.shape[-1] - 1, from_the_end)
+
+
+def _solve_triangular(a: Array, b: Array, lower: bool, unit_diagonal: bool) -> Array:
+    from cupyx.scipy.linalg import solve_triangular
+
+    if not unit_diagonal and not a.diagonal(0, -2, -1).all():  # cuBLAS would divide by it
+        raise np.linalg.LinAlgError("Singular matrix")
+    return solve_triangular(a, b, lower=lower, unit_diagonal=unit_diagonal)
+
+
 def _searchsorted(table: Array, x: Array, side: str) -> Array:
     dtype = np.result_type(table.dtype, x.dtype)
     return cupy.searchsorted(table.astype(dtype).copy(), x.astype(dtype), side)
@@ -128,8 +145,6 @@ def _linear_algebra(name: str, failure: str) -> Function:
 
     def kernel(*operands: Array, **attrs: Any) -> Any:
         OPS[name].infer(*[Type(x.shape, x.dtype) for x in operands], **attrs)  # type: ignore[misc]
-        if name == "pinv" and not cupy.isfinite(operands[0]).all():
-            raise np.linalg.LinAlgError(failure)
         try:
             with cupyx.errstate(linalg="raise"):
                 result = NUMPY[name](*[x.astype(np.float64, order="C") for x in operands], **attrs)
@@ -153,5 +168,10 @@ KERNELS: dict[str, Function] = {
     "searchsorted": _library("searchsorted", _searchsorted),
     "solve": _linear_algebra("solve", "Singular matrix"),
     "cholesky": _linear_algebra("cholesky", "Matrix is not positive definite"),
-    "pinv": _linear_algebra("pinv", "SVD did not converge"),
+    "topk": _library("topk", _topk),
+    "solve_triangular": _library("solve_triangular", _solve_triangular),
+    "svd": _linear_algebra("svd", "SVD did not converge"),
+    "eigh": _linear_algebra("eigh", "Eigenvalues did not converge"),
+    "qr": _linear_algebra("qr", "QR factorisation failed"),
+    "slogdet": _linear_algebra("slogdet", "LU factorisation failed"),
 }

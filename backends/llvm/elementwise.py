@@ -80,6 +80,15 @@ def _divmod(a: Register, b: Register) -> tuple[Register, Register]:
     return b.eq(0).select(a / b, whole), rest
 
 
+def _is_a_shift(count: Register) -> Register:
+    """Processors differ over any other count. In NumPy it shifts all bits out."""
+    return count.view(f"u{count.dtype.itemsize}") < 8 * count.dtype.itemsize
+
+
+def _right_shift(a: Register, count: Register) -> Register:
+    return _is_a_shift(count).select(a >> count, a >> (8 * a.dtype.itemsize - 1) if a.dtype.kind == "i" else 0)
+
+
 def _scramble(bits: Register) -> Register:
     for shift, factor in SCRAMBLE:
         bits = (bits ^ (bits >> shift)) * factor
@@ -112,6 +121,11 @@ ELEMENTWISE: dict[str, Callable[..., Register]] = {
     "bitwise_or": lambda a, b: a | b,
     "bitwise_xor": lambda a, b: a ^ b,
     "bitwise_invert": lambda x: ~x,
+    "bitwise_left_shift": lambda a, b: _is_a_shift(b).select(a << b, 0),
+    "bitwise_right_shift": _right_shift,
+    "copysign": lambda a, b: a.intrinsic("copysign", b),
+    "nextafter": lambda a, b: functions.from_c("nextafter", a, b),
+    "atan2": functions.atan2,
     "where": lambda condition, a, b: condition.select(a, b),
     "negative": lambda x: -x,
     "abs": lambda x: x.intrinsic("fabs") if x.dtype.kind == "f" else (x < 0).select(-x, x),
@@ -122,6 +136,9 @@ ELEMENTWISE: dict[str, Callable[..., Register]] = {
     "expm1": functions.expm1,
     "log": functions.log,
     "log1p": functions.log1p,
+    "log2": functions.log2,
+    "log10": lambda x: functions.from_c("log10", x),
+    "lgamma": lambda x: functions.from_c("lgamma", x),
     "sin": lambda x: functions.sine(x, 0),
     "cos": lambda x: functions.sine(x, 1),
     "tanh": functions.tanh,

@@ -68,17 +68,29 @@ def tanh(x: Register) -> Register:
     return (grown / (grown + 2)).intrinsic("copysign", x)
 
 
-def log(x: Register) -> Register:
-    info, (high, low) = np.finfo(x.dtype), _LOG_2[x.dtype.itemsize]
-    bits = x.view(_integer(x))
+def _log_parts(x: Register) -> tuple[Register, Register]:
+    """With x = m 2**n: n and log(m)."""
+    info, bits = np.finfo(x.dtype), x.view(_integer(x))
     exponent = (bits - x.like(math.sqrt(0.5)).view(_integer(x))) >> info.nmant
     mantissa = (bits - (exponent << info.nmant)).view(x.dtype)  # between sqrt(1/2) and sqrt(2)
     s = (mantissa - 1) / (mantissa + 1)
     series = s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(5 if x.dtype.itemsize == 4 else 11)])
-    n = exponent.convert("sitofp", x.dtype)
-    result = n.intrinsic("fmuladd", high, n.intrinsic("fmuladd", low, series))
+    return exponent.convert("sitofp", x.dtype), series
+
+
+def _with_log_edges(x: Register, result: Register) -> Register:
     result = (x < math.inf).select(result, x)
     return (x <= 0).select(x.eq(0).select(x.like(-math.inf), math.nan), result)
+
+
+def log(x: Register) -> Register:
+    (n, series), (high, low) = _log_parts(x), _LOG_2[x.dtype.itemsize]
+    return _with_log_edges(x, n.intrinsic("fmuladd", high, n.intrinsic("fmuladd", low, series)))
+
+
+def log2(x: Register) -> Register:
+    n, series = _log_parts(x)
+    return _with_log_edges(x, series.intrinsic("fmuladd", 1 / math.log(2), n))
 
 
 def log1p(x: Register) -> Register:
@@ -122,6 +134,20 @@ def sine(x: Register, quarter_turns: int) -> Register:
     with function.when(any_lane(x.intrinsic("fabs") > 1e6)):
         function.store(slot, (x.intrinsic("fabs") > 1e6).select(from_c(name, x), function.load(slot, x.dtype, x.lanes)))
     return function.load(slot, x.dtype, x.lanes)
+
+
+def atan2(y: Register, x: Register) -> Register:
+    """The series of atan, after the angle is brought within pi / 8 of zero."""
+    rise, run = y.intrinsic("fabs"), x.intrinsic("fabs")
+    is_steep = rise > run
+    slope = is_steep.select(run, rise) / is_steep.select(rise, run)
+    slope = rise.eq(run).select(rise.eq(0).select(y.like(0), 1), slope)  # two zeros, or two infinities
+    is_far = slope > math.tan(math.pi / 8)
+    t = is_far.select((slope - 1) / (slope + 1), slope)
+    angle = t * _polynomial(t * t, [(-1) ** k / (2 * k + 1) for k in range(9 if x.dtype.itemsize == 4 else 20)])
+    angle = is_far.select(angle + math.pi / 4, angle)
+    angle = is_steep.select(math.pi / 2 - angle, angle)
+    return (x.view(_integer(x)) < 0).select(math.pi - angle, angle).intrinsic("copysign", y)
 
 
 def any_lane(condition: Register) -> Register:

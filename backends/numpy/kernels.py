@@ -10,6 +10,8 @@ import numpy as np
 
 from graphdl.backend import dtypes, out_of_range
 
+from . import library
+
 Array = Any  # an array, a NumPy scalar or, for element-wise kernels, a Python number
 
 GOLDEN = 0x9E3779B97F4A7C15
@@ -47,6 +49,12 @@ def _erf(x: Array) -> Array:
     from scipy.special import erf
 
     return erf(x)
+
+
+def _lgamma(x: Array) -> Array:
+    from scipy.special import gammaln
+
+    return gammaln(np.where(x == -np.inf, -x, x) if np.result_type(x).kind == "f" else x)  # SciPy keeps that sign
 
 
 _power = _widening(np.power)
@@ -209,18 +217,16 @@ def _uniform(counter: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     return (top.astype(dtype) * 2.0**-precision).reshape(shape)
 
 
-def _pinv(a: Array, rcond: float) -> list[Array]:
-    left, singular, right = np.linalg.svd(a, full_matrices=False)
-    inverse = np.where(singular > rcond * singular[:1], 1 / singular, 0)
-    return [(right.T * inverse) @ left.T, singular]
-
-
 KERNELS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum")},
     **{name: getattr(np, name) for name in ("negative", "abs", "sign", "floor", "equal", "less", "less_equal")},
     **{name: getattr(np, name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert")},
     **{name: _floating(getattr(np, name)) for name in ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh")},
     **{name: _widening(getattr(np, name)) for name in ("floor_divide", "remainder", "logaddexp")},
+    **{name: _floating(getattr(np, name)) for name in ("log2", "log10")},
+    **{name: _widening(getattr(np, name)) for name in ("atan2", "copysign", "nextafter")},
+    **{name: _widening(getattr(np, name)) for name in ("bitwise_left_shift", "bitwise_right_shift")},
+    "lgamma": _floating(_lgamma),
     "sigmoid": _floating(_sigmoid),
     "erf": _floating(_erf),
     "pow": _pow,
@@ -245,9 +251,5 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "matmul": _matmul,
     "sparse_matmul": _sparse_matmul,
     "uniform": _uniform,
-    "argsort": lambda x, axis: np.argsort(x, axis, stable=True),
-    "searchsorted": lambda table, x, side: np.searchsorted(table, x, side),
-    "solve": np.linalg.solve,
-    "cholesky": np.linalg.cholesky,
-    "pinv": _pinv,
+    **library.KERNELS,
 }

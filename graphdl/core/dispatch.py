@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..base import dtypes
+from ..base.errors import located
 from ..base.source import unwatched
 from ..devices.arrays import dlpack_device, moved
 from ..devices.discovery import accelerators, cpu_kernels, eager_backend
@@ -87,8 +88,10 @@ class Converters:
     stack: Callable[[Sequence[Operand]], Tensor]  # for lists that hold tensors, whose gradients must be kept
 
 
-def asarray(x: Operand, dtype: Any = None, *, device: str | None = None) -> Tensor:
+def asarray(x: Operand, dtype: Any = None, *, device: str | None = None, copy: bool | None = None) -> Tensor:
     """`x` as a tensor: a Variable's current value, a copy of host data, or the tensor itself."""
+    if copy is False and not (isinstance(x, Tensor) and (dtype is None or x.dtype == dtype)):
+        raise located(ValueError, "asarray: host data and conversions are always copied; drop copy=False")
     if device is not None:
         return to(asarray(x, dtype), device)
     if isinstance(x, Tensor):

@@ -40,8 +40,10 @@ def tensor(data: Operand, dtype: Any = None, *, requires_grad: bool = False, dev
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
     """A tensor that holds a copy of another library's array, on that array's device unless `device` says otherwise."""
+    if isinstance(x, Tensor):
+        return tensor(x, device=device)
     refuse_sharing(copy)
-    return tensor(x, device=device) if isinstance(x, Tensor) else to(copy_from_library(x), device)
+    return to(copy_from_library(x), device)
 
 
 def is_leaf(x: Tensor) -> bool:

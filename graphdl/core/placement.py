@@ -90,7 +90,9 @@ def copy_from_library(x: Any) -> Tensor:
     return placed(shared.astype(dtypes.supported(shared.dtype), order="C"))
 
 
-def to_dlpack(x: Tensor, *, copy: bool | None = None, **options: Any) -> Any:
+def to_dlpack(
+    x: Tensor, /, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+) -> Any:
     refuse_sharing(copy)
     if modes.trace or is_symbolic(x):
         x._data("DLPack")  # which refuses, unless it is a constant
@@ -98,7 +100,7 @@ def to_dlpack(x: Tensor, *, copy: bool | None = None, **options: Any) -> Any:
         raise located(GradientError, "DLPack would drop this tensor's gradient; pass x.detach()")
     data = x._read()._value
     own = np.array(data, order="C") if device_of(data) == "cpu" else data.copy()
-    return own.__dlpack__(**options)
+    return own.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
 
 
 def dlpack_device_of(x: Tensor) -> tuple[int, int]:

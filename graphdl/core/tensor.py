@@ -130,6 +130,29 @@ class Tensor:
     argmin: Method
     any: Method
     all: Method
+    argsort: Method
+    conj: Method
+    copy: Method
+    cumprod: Method
+    cumsum: Method
+    diagonal: Method
+    dot: Method
+    flatten: Method
+    ravel: Method
+    repeat: Method
+    round: Method
+    searchsorted: Method
+    swapaxes: Method
+    take: Method
+    to_device: Method
+    trace: Method
+    transpose: Method
+    nonzero: Callable[..., tuple[Tensor, ...]]
+    real: Tensor
+    imag: Tensor
+    itemsize: int
+    nbytes: int
+    __array_namespace__: Callable[..., Any]
     __bool__: Callable[..., bool]
     __int__: Callable[..., int]
     __index__: Callable[..., int]
@@ -169,6 +192,10 @@ class Tensor:
     __ror__: Method
     __xor__: Method
     __rxor__: Method
+    __lshift__: Method
+    __rlshift__: Method
+    __rshift__: Method
+    __rrshift__: Method
 
 
 def is_symbolic(x: Tensor) -> bool:

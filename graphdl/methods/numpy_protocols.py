@@ -10,9 +10,19 @@ from .. import linalg
 from ..base import tree
 from ..core import Tensor
 from ..eager import functions
+from .array_methods import cumprod, cumsum
 
 _BY_NUMPY_NAME: dict[str, Callable[..., Any]] = {
-    **{name: getattr(module, name) for module in (functions, linalg) for name in module.__all__},
+    **{name: getattr(functions, name) for name in functions.__all__},
+    **{f"arc{name}": getattr(functions, f"a{name}") for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+    "around": functions.round,
+    "conjugate": functions.conj,
+    "cumprod": cumprod,
+    "cumsum": cumsum,
+    "gammaln": functions.lgamma,
+    "left_shift": functions.bitwise_left_shift,
+    "psi": functions.digamma,
+    "right_shift": functions.bitwise_right_shift,
     "absolute": functions.abs,
     "amax": functions.max,
     "amin": functions.min,
@@ -22,6 +32,7 @@ _BY_NUMPY_NAME: dict[str, Callable[..., Any]] = {
     "power": functions.pow,
     "transpose": functions.permute_dims,
 }
+_LINALG = {name: getattr(linalg, name) for name in linalg.__all__}
 
 
 def _array_ufunc(x: Tensor, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -37,7 +48,8 @@ def _array_function(x: Tensor, function: Callable[..., Any], types: Any, args: A
 
 
 def _call_from_numpy(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    ours = _BY_NUMPY_NAME.get(function.__name__)
+    in_linalg = getattr(function, "__module__", None) == "numpy.linalg"  # whose `trace`, say, is not `np.trace`
+    ours = (_LINALG if in_linalg else _BY_NUMPY_NAME).get(function.__name__)
     if ours is not None and "out" not in kwargs and _accepts(ours, args, kwargs):
         return ours(*args, **kwargs)
     return function(*_arrays(args), **_arrays(kwargs))

@@ -15,6 +15,7 @@ from ..eager import functions
 from ..eager.views import getitem
 from ..ops.cotangents import dense
 from ..ops.indexing import update_at
+from ..ops.selecting import extreme_at
 
 
 def _both_ways(name: str, function: Callable[..., Tensor], counts: bool = True) -> dict[str, Any]:
@@ -27,11 +28,6 @@ def _both_ways(name: str, function: Callable[..., Tensor], counts: bool = True) 
 def _equality(function: Callable[..., Tensor]) -> Callable[[Tensor, Any], Any]:
     compare = as_operator(function, counts=False)
     return lambda x, other: NotImplemented if other is None or isinstance(other, str) else compare(x, other)
-
-
-def _reshape(x: Tensor, *shape: Any) -> Tensor:
-    """`gd.reshape`, with the sizes in a tuple or one by one."""
-    return functions.reshape(x, shape[0] if len(shape) == 1 else shape)
 
 
 def _rows(x: Tensor) -> Iterator[Tensor]:
@@ -61,7 +57,7 @@ def _draw(x: Tensor, path: str | os.PathLike[str]) -> None:
 
 
 class _At:
-    """`x.at[index].set(v)` and `x.at[index].add(v)` give new tensors."""
+    """`x.at[index].set(v)` gives a new tensor, and so do `add`, `max` and `min`."""
 
     __slots__ = ("_index", "_tensor")
 
@@ -81,25 +77,14 @@ class _At:
         """A copy with `values` added at the index. Where an index repeats, every value is added."""
         return update_at(self._tensor, self._index, values, add=True)
 
+    def max(self, values: Operand) -> Tensor:
+        """A copy with the largest of each entry and the `values` that name it. Ties share the gradient."""
+        return extreme_at(self._tensor, self._index, values, largest=True)
 
-_SAME_NAME: list[Callable[..., Tensor]] = [
-    functions.astype,
-    functions.squeeze,
-    functions.clip,
-    functions.argmax,
-    functions.argmin,
-    functions.any,
-    functions.all,
-]
-_SAME_NAME += [
-    functions.sum,
-    functions.mean,
-    functions.max,
-    functions.min,
-    functions.var,
-    functions.std,
-    functions.prod,
-]
+    def min(self, values: Operand) -> Tensor:
+        """A copy with the smallest of each entry and the `values` that name it. Ties share the gradient."""
+        return extreme_at(self._tensor, self._index, values, largest=False)
+
 
 MEMBERS: dict[str, Any] = {
     **_both_ways("add", functions.add),
@@ -112,6 +97,8 @@ MEMBERS: dict[str, Any] = {
     **_both_ways("and", functions.bitwise_and, counts=False),
     **_both_ways("or", functions.bitwise_or, counts=False),
     **_both_ways("xor", functions.bitwise_xor, counts=False),
+    **_both_ways("lshift", functions.bitwise_left_shift, counts=False),
+    **_both_ways("rshift", functions.bitwise_right_shift, counts=False),
     "__matmul__": functions.matmul,
     "__rmatmul__": lambda x, other: functions.matmul(other, x),
     "__eq__": _equality(functions.equal),
@@ -128,8 +115,6 @@ MEMBERS: dict[str, Any] = {
     "__iter__": _rows,
     "__dlpack__": to_dlpack,
     "__dlpack_device__": dlpack_device_of,
-    **{function.__name__: function for function in _SAME_NAME},
-    "reshape": _reshape,
     "T": property(functions.permute_dims),
     "mT": property(functions.matrix_transpose),
     "at": property(_At),

@@ -31,6 +31,11 @@ def ones(shape: int | Shape, dtype: Any = None, *, device: str | None = None) ->
     return full(shape, 1.0, dtype, device=device)
 
 
+def empty(shape: int | Shape, dtype: Any = None, *, device: str | None = None) -> Tensor:
+    """A tensor of zeros, since none can be filled in later."""
+    return zeros(shape, dtype, device=device)
+
+
 def full_like(x: Operand, /, fill_value: Operand, dtype: Any = None, *, device: str | None = None) -> Tensor:
     """`full` with the shape and, by default, the dtype and device of `x`."""
     x = x if isinstance(x, Tensor) else asarray(x)
@@ -41,6 +46,11 @@ def full_like(x: Operand, /, fill_value: Operand, dtype: Any = None, *, device: 
 def zeros_like(x: Operand, /, dtype: Any = None, *, device: str | None = None) -> Tensor:
     """Zeros with the shape and, by default, the dtype and device of `x`."""
     return full_like(x, 0, dtype, device=device)
+
+
+def empty_like(x: Operand, /, dtype: Any = None, *, device: str | None = None) -> Tensor:
+    """The same as `zeros_like`, since no tensor can be filled in later."""
+    return zeros_like(x, dtype, device=device)
 
 
 def ones_like(x: Operand, /, dtype: Any = None, *, device: str | None = None) -> Tensor:

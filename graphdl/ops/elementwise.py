@@ -33,7 +33,7 @@ def declare_elementwise(name: str, signature: Signature, *rules: Callable[..., A
     return primitive(name, infer, *rules, signature=signature, batch=batch_elements, **fields)
 
 
-def _unary(name: str, doc: str, ufunc: np.ufunc, *rules: Callable[..., Any]) -> Unary:
+def unary(name: str, doc: str, ufunc: np.ufunc, *rules: Callable[..., Any]) -> Unary:
     op = declare_elementwise(name, _like(ufunc), *rules)
 
     def function(x: Operand, /) -> Tensor:
@@ -43,7 +43,7 @@ def _unary(name: str, doc: str, ufunc: np.ufunc, *rules: Callable[..., Any]) -> 
     return function
 
 
-def _binary(name: str, doc: str, ufunc: np.ufunc, *rules: Callable[..., Any]) -> Callable[[Operand, Operand], Tensor]:
+def binary(name: str, doc: str, ufunc: np.ufunc, *rules: Callable[..., Any]) -> Callable[[Operand, Operand], Tensor]:
     op = declare_elementwise(name, _like(ufunc), *rules)
 
     def function(x1: Operand, x2: Operand, /) -> Tensor:
@@ -53,7 +53,7 @@ def _binary(name: str, doc: str, ufunc: np.ufunc, *rules: Callable[..., Any]) ->
     return function
 
 
-def _slope(derivative: Callable[[Tensor, Tensor], Operand]) -> Callable[..., Tensor]:
+def slope(derivative: Callable[[Tensor, Tensor], Operand]) -> Callable[..., Tensor]:
     """The rule of a unary op whose derivative is `derivative(out, x)`."""
     return lambda g, out, x: chain(g, derivative(out, x))
 
@@ -93,63 +93,63 @@ def chain(g: Operand, derivative: Operand) -> Tensor:
     return apply(_CHAIN, g, derivative)
 
 
-add = _binary("add", "x1 + x2.", np.add, lambda g, out, a, b: g, lambda g, out, a, b: g)
-subtract = _binary("subtract", "x1 - x2.", np.subtract, lambda g, out, a, b: g, lambda g, out, a, b: -g)
-multiply = _binary(
+add = binary("add", "x1 + x2.", np.add, lambda g, out, a, b: g, lambda g, out, a, b: g)
+subtract = binary("subtract", "x1 - x2.", np.subtract, lambda g, out, a, b: g, lambda g, out, a, b: -g)
+multiply = binary(
     "multiply", "x1 * x2.", np.multiply, lambda g, out, a, b: chain(g, b), lambda g, out, a, b: chain(g, a)
 )
-divide = _binary(
+divide = binary(
     "divide",
     "x1 / x2.",
     np.divide,
     lambda g, out, a, b: chain(g, 1 / asarray(b, out.dtype)),
     lambda g, out, a, b: chain(g, -out / b),
 )
-floor_divide = _binary("floor_divide", "x1 // x2.", np.floor_divide)
-remainder = _binary(
+floor_divide = binary("floor_divide", "x1 // x2.", np.floor_divide)
+remainder = binary(
     "remainder", "x1 % x2.", np.remainder, lambda g, out, a, b: g, lambda g, out, a, b: -chain(g, floor_divide(a, b))
 )
-pow = _binary("pow", "x1 ** x2.", np.power, _pow_base, _pow_exponent)
-maximum = _binary(
+pow = binary("pow", "x1 ** x2.", np.power, _pow_base, _pow_exponent)
+maximum = binary(
     "maximum",
     "The larger of two values, or NaN if either is. A tie shares the gradient.",
     np.maximum,
     lambda g, out, a, b: _share(g, a < b, a == b),
     lambda g, out, a, b: _share(g, b < a, a == b),
 )
-minimum = _binary(
+minimum = binary(
     "minimum",
     "The smaller of two values, or NaN if either is. A tie shares the gradient.",
     np.minimum,
     lambda g, out, a, b: _share(g, a > b, a == b),
     lambda g, out, a, b: _share(g, b > a, a == b),
 )
-logaddexp = _binary(
+logaddexp = binary(
     "logaddexp",
     "log(exp(x1) + exp(x2)), without overflow.",
     np.logaddexp,
     _softmax_share,
     lambda g, out, a, b: _softmax_share(g, out, b, a),
 )
-bitwise_and = _binary("bitwise_and", "x1 & x2.", np.bitwise_and)
-bitwise_or = _binary("bitwise_or", "x1 | x2.", np.bitwise_or)
-bitwise_xor = _binary("bitwise_xor", "x1 ^ x2.", np.bitwise_xor)
-bitwise_invert = _unary("bitwise_invert", "~x.", np.invert)
+bitwise_and = binary("bitwise_and", "x1 & x2.", np.bitwise_and)
+bitwise_or = binary("bitwise_or", "x1 | x2.", np.bitwise_or)
+bitwise_xor = binary("bitwise_xor", "x1 ^ x2.", np.bitwise_xor)
+bitwise_invert = unary("bitwise_invert", "~x.", np.invert)
 
-negative = _unary("negative", "-x.", np.negative, lambda g, out, x: -g)
-abs = _unary("abs", "The absolute value. Its slope at 0 is 0.", np.absolute, _slope(lambda y, x: sign(x)))
-sign: Unary = _unary("sign", "-1, 0 or 1.", np.sign)
-floor = _unary("floor", "The largest whole number not above x.", np.floor)
-sqrt = _unary("sqrt", "The square root.", np.sqrt, _slope(lambda y, x: 0.5 / y))
-exp = _unary("exp", "e to the power x.", np.exp, _slope(lambda y, x: y))
-expm1 = _unary("expm1", "exp(x) - 1, accurate near 0.", np.expm1, _slope(lambda y, x: exp(x)))
-log = _unary("log", "The natural logarithm.", np.log, _slope(lambda y, x: 1 / x))
-log1p = _unary("log1p", "log(1 + x), accurate near 0.", np.log1p, _slope(lambda y, x: 1 / (1 + x)))
-sin = _unary("sin", "The sine.", np.sin, _slope(lambda y, x: cos(x)))
-cos: Unary = _unary("cos", "The cosine.", np.cos, _slope(lambda y, x: -sin(x)))
-tanh = _unary("tanh", "The hyperbolic tangent.", np.tanh, _slope(lambda y, x: 1 - y * y))
-sigmoid = _unary("sigmoid", "1 / (1 + exp(-x)), without overflow.", np.exp, _slope(lambda y, x: y * (1 - y)))
-erf = _unary("erf", "The error function.", np.exp, _slope(lambda y, x: 2 / math.sqrt(math.pi) * exp(-x * x)))
+negative = unary("negative", "-x.", np.negative, lambda g, out, x: -g)
+abs = unary("abs", "The absolute value. Its slope at 0 is 0.", np.absolute, slope(lambda y, x: sign(x)))
+sign: Unary = unary("sign", "-1, 0 or 1.", np.sign)
+floor = unary("floor", "The largest whole number not above x.", np.floor)
+sqrt = unary("sqrt", "The square root.", np.sqrt, slope(lambda y, x: 0.5 / y))
+exp = unary("exp", "e to the power x.", np.exp, slope(lambda y, x: y))
+expm1 = unary("expm1", "exp(x) - 1, accurate near 0.", np.expm1, slope(lambda y, x: exp(x)))
+log = unary("log", "The natural logarithm.", np.log, slope(lambda y, x: 1 / x))
+log1p = unary("log1p", "log(1 + x), accurate near 0.", np.log1p, slope(lambda y, x: 1 / (1 + x)))
+sin = unary("sin", "The sine.", np.sin, slope(lambda y, x: cos(x)))
+cos: Unary = unary("cos", "The cosine.", np.cos, slope(lambda y, x: -sin(x)))
+tanh = unary("tanh", "The hyperbolic tangent.", np.tanh, slope(lambda y, x: 1 - y * y))
+sigmoid = unary("sigmoid", "1 / (1 + exp(-x)), without overflow.", np.exp, slope(lambda y, x: y * (1 - y)))
+erf = unary("erf", "The error function.", np.exp, slope(lambda y, x: 2 / math.sqrt(math.pi) * exp(-x * x)))
 
 _EQUAL = declare_elementwise("equal", _like(np.equal))
 _LESS = declare_elementwise("less", _like(np.less))

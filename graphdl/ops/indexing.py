@@ -141,7 +141,7 @@ def view_cotangent(g: Tensor, x: Tensor, index: Any) -> Pieces:
     return Pieces(x, [(window, reshape(g, tuple(map(len, window))))])
 
 
-def _fitted(values: Tensor, shape: Shape) -> Tensor:
+def fitted_to(values: Tensor, shape: Shape) -> Tensor:
     while values.ndim > len(shape) and values.shape[0] == 1:
         values = values[0]
     return broadcast_to(values, shape)
@@ -169,7 +169,7 @@ def update_at(x: Operand, index: Any, values: Operand, add: bool) -> Tensor:
     parsed = _parse(x.shape, index, integers_as_arrays=type(index) is int)
     is_small_part = x.size > _LARGE and 8 * math.prod(parsed.shape) <= x.size
     if not parsed.arrays and not is_small_part:
-        part = reshape(_fitted(values, parsed.shape), tuple(map(len, parsed.window)))
+        part = reshape(fitted_to(values, parsed.shape), tuple(map(len, parsed.window)))
         placed = assemble([part], [parsed.window], x.shape)
         inside = assemble([ones(part.shape, bool)], [parsed.window], x.shape)
         return where(inside, x + placed if add else placed, x)
@@ -177,7 +177,7 @@ def update_at(x: Operand, index: Any, values: Operand, add: bool) -> Tensor:
         table, rows = _as_rows(reshape(x, parsed.shape), len(parsed.arrays)), _flat_rows(parsed)
     else:
         table, rows = _rows_written(x, parsed)
-    values = _as_rows(_fitted(values, rows.shape + table.shape[1:]), rows.ndim)
+    values = _as_rows(fitted_to(values, rows.shape + table.shape[1:]), rows.ndim)
     return reshape(scatter(table, reshape(rows, rows.size), values, add), x.shape)
 
 

@@ -18,6 +18,7 @@ from .creation import full, ones, zeros
 from .elementwise import corrected, exp, floating, isfinite, isnan, log, sqrt, where
 from .joining import concat, flip
 from .shapes import RESHAPE, Axes, broadcast_to, moveaxis, normalize_axes, reshape
+from .windows import along, assemble
 
 
 def _collapsed(shape: Shape, axes: tuple[int, ...]) -> Shape:
@@ -168,17 +169,40 @@ def all(x: Operand, /, axis: Axes | None = None, *, keepdims: bool = False) -> T
     return ~any(~asarray(asarray(x), bool), axis, keepdims=keepdims)
 
 
+def _running(x: Operand, axis: int | None, dtype: Any, caller: str) -> tuple[Tensor, int]:
+    x = _accumulated(x, dtype)
+    x = x if x.ndim else reshape(x, 1)
+    if axis is None and x.ndim > 1:
+        raise located(ValueError, f"{caller}: name the axis of shape {x.shape} to run along")
+    return x, normalize_axes(axis, x.ndim, caller)[0]
+
+
 def cumulative_sum(
     x: Operand, /, axis: int | None = None, *, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
     """Running sums along `axis`, which a 1-d tensor need not name."""
-    x = _accumulated(x, dtype)
-    x = x if x.ndim else reshape(x, 1)
-    if axis is None and x.ndim > 1:
-        raise located(ValueError, f"cumulative_sum: name the axis of shape {x.shape} to sum along")
-    (axis,) = normalize_axes(axis, x.ndim, "cumulative_sum")
+    x, axis = _running(x, axis, dtype, "cumulative_sum")
     sums = apply(_CUMULATIVE_SUM, x, axis=axis)
     return concat([zeros(_collapsed(x.shape, (axis,)), x.dtype), sums], axis) if include_initial else sums
+
+
+def cumulative_prod(
+    x: Operand, /, axis: int | None = None, *, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    """Running products along `axis`. They are taken in pairs, so that their derivatives are right at zeros."""
+    x, axis = _running(x, axis, dtype, "cumulative_prod")
+    rows = moveaxis(asarray(x, dtypes.float64) if x.dtype.kind == "f" else x, axis, 0)
+    products = moveaxis(asarray(_running_products(rows), x.dtype), 0, axis)
+    return concat([ones(_collapsed(x.shape, (axis,)), x.dtype), products], axis) if include_initial else products
+
+
+def _running_products(rows: Tensor) -> Tensor:
+    if (count := len(rows)) < 2:
+        return rows
+    at_odd = _running_products(rows[:-1:2] * rows[1::2])
+    at_even = at_odd[: (count - 1) // 2] * rows[2::2]
+    windows = [along(rows.shape, 0, places) for places in (range(1), range(1, count, 2), range(2, count, 2))]
+    return assemble([rows[:1], at_odd, at_even], windows, rows.shape, overlap=False)
 
 
 def _peak(x: Tensor, axis: Axes | None) -> Tensor:

@@ -82,11 +82,11 @@ def take_window(x: Tensor, window: Window) -> Tensor:
     return x if window == whole(x.shape) else apply(_SLICE, x, window=window)
 
 
-def assemble(parts: Sequence[Tensor], windows: Sequence[Window], shape: Shape) -> Tensor:
-    """Zeros of `shape`, with each part added at its window."""
+def assemble(parts: Sequence[Tensor], windows: Sequence[Window], shape: Shape, overlap: bool = True) -> Tensor:
+    """Zeros of `shape`, with each part added at its window. Without `overlap`, the caller knows that none meet."""
     if len(parts) == 1 and windows[0] == whole(shape):
         return parts[0]
-    return apply(_ASSEMBLE, *parts, windows=tuple(windows), shape=shape, overlap=_may_overlap(windows))
+    return apply(_ASSEMBLE, *parts, windows=tuple(windows), shape=shape, overlap=overlap and _may_overlap(windows))
 
 
 def _may_overlap(windows: Sequence[Window]) -> bool:

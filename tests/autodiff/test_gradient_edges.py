@@ -131,9 +131,9 @@ def test_a_nan_that_matters_reaches_the_gradient(run):
     assert all(np.isnan(g[0].item()) for g in found)
 
 
-def test_the_singular_values_of_lstsq_refuse_a_gradient(run):
-    with pytest.raises(gd.GradientError, match="singular values"):
-        run(gd.grad(lambda a: gd.linalg.lstsq(a, [1.0, 2.0])[3][0]))(np.eye(2))
+def test_the_singular_values_of_lstsq_have_a_gradient(run):
+    gradient = run(gd.grad(lambda a: gd.linalg.lstsq(a, [1.0, 2.0])[3][0]))(np.diag([1.0, -3.0]))
+    assert gradient.tolist() == [[0, 0], [0, -1]]
 
 
 def test_an_unselected_chain_of_nan_is_harmless_at_higher_orders(run):

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import graphdl as gd
 from graphdl.base import dtypes, tree
 from graphdl.node import OPS
+from support import more_op_cases  # noqa: F401  # it adds to CASES
 from support.op_cases import CASES, DTYPES, ELEMENTWISE, FUNCTIONS, SPARSE_FORMATS, Draw
 
 pytestmark = pytest.mark.cuda_host
@@ -22,9 +23,10 @@ pytestmark = pytest.mark.cuda_host
 ERRORS = (IndexError, TypeError, OverflowError, ValueError)
 EXAMPLES = settings().max_examples
 ONLY_RAISE = {"check", "check_range"}  # test_checks.py and the cases of indexing cover these
+SHAPED_BY_DATA = {"nonzero", *(name for name in FUNCTIONS if name.startswith("unique"))}  # see test_array_api.py
 WITHOUT_FLOAT_OPERANDS = {
     *(name for name in CASES if name.startswith("bitwise")),
-    *("zeros", "ones", "arange", "eye", "uniform"),
+    *("zeros", "ones", "arange", "eye", "empty", "uniform"),
 }
 
 
@@ -79,8 +81,12 @@ def assert_matches(function, args, expected, ulps=32):
             np.testing.assert_array_equal(result.numpy(), wanted)
 
 
+def examples(name, elementwise_share, share):
+    return max(EXAMPLES // (elementwise_share if name in ELEMENTWISE or CASES[name].is_brief else share), 2)
+
+
 def test_every_function_has_a_case():
-    assert not FUNCTIONS.keys() - ONLY_RAISE - CASES.keys(), "add cases to op_cases.py"
+    assert not FUNCTIONS.keys() - ONLY_RAISE - SHAPED_BY_DATA - CASES.keys(), "add cases to op_cases.py"
 
 
 def test_the_cases_reach_every_primitive():
@@ -90,7 +96,7 @@ def test_the_cases_reach_every_primitive():
     reached = {node.op.name for node in (*gradient.nodes, *checked.nodes)}
     for name in CASES:
 
-        @settings(max_examples=4, derandomize=True)
+        @settings(max_examples=1 if CASES[name].is_brief else 4, derandomize=True)
         @given(calls(name, smooth="bitwise" not in name))
         def trace(call):
             with contextlib.suppress(*ERRORS):
@@ -105,7 +111,7 @@ def test_the_cases_reach_every_primitive():
 def test_values_shapes_dtypes_and_errors(name):
     count = itertools.count()
 
-    @settings(max_examples=EXAMPLES // 4 if name in ELEMENTWISE else EXAMPLES)
+    @settings(max_examples=examples(name, 4, 1))
     @given(calls(name))
     def check(call):
         originals = copy.deepcopy(call.arrays)
@@ -137,7 +143,7 @@ def assert_slope(function, point, direction, slope):
 def test_first_and_second_derivatives(name):
     count = itertools.count()
 
-    @settings(max_examples=EXAMPLES // 5 if name in ELEMENTWISE else EXAMPLES // 2)
+    @settings(max_examples=examples(name, 5, 2))
     @given(calls(name, smooth=True))
     def check(call):
         expected = answer(call.apply, call.case.reference, call.arrays)

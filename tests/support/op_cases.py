@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 import scipy.sparse
 import scipy.special
 from hypothesis import strategies as st
@@ -17,15 +18,16 @@ from hypothesis.extra import numpy as hnp
 
 import graphdl as gd
 from graphdl import linalg, ops
-from graphdl.ops import indexing
+from graphdl.ops import indexing, selecting
 
-FUNCTIONS = {name: getattr(module, name) for module in (ops, linalg) for name in module.__all__}
-FUNCTIONS |= {"getitem": indexing.getitem, "update_at": indexing.update_at}
+FUNCTIONS = {name: getattr(module, name) for module in (linalg, ops) for name in module.__all__}
+FUNCTIONS |= {f"linalg.{name}": getattr(linalg, name) for name in ("diagonal", "outer", "trace")}
+FUNCTIONS |= {"getitem": indexing.getitem, "update_at": indexing.update_at, "extreme_at": selecting.extreme_at}
 
 DTYPES = ["float32", "float64", "int32", "int64", "uint8", "uint32", "uint64", "bool"]
 FLOATS = DTYPES[:2]
 SPARSE_FORMATS = ["csr", "csc", "coo", "lil", "dok", "bsr", "dia"]
-_SPELLINGS = {"sigmoid": "expit", "log_sigmoid": "log_expit"}
+_SPELLINGS = {"sigmoid": "expit", "log_sigmoid": "log_expit", "lgamma": "gammaln"}
 
 
 class Fixed(np.ndarray):
@@ -120,6 +122,7 @@ class Case(NamedTuple):
     reference: Callable
     call: Callable  # Draw -> (args, kwargs)
     ulps: float = 32
+    is_brief: bool = False  # a few ops with cases of their own, so that fewer examples do
 
 
 CASES = {}
@@ -130,15 +133,17 @@ def call(*args, **kwargs):
 
 
 def namesake(name):
+    if name.startswith("linalg."):
+        return getattr(np.linalg, name.removeprefix("linalg."))
     name = _SPELLINGS.get(name, name)
     return next((getattr(home, name) for home in (np, np.linalg, scipy.special) if hasattr(home, name)), None)
 
 
-def case(*names, reference=None, function=None, ulps=32):
+def case(*names, reference=None, function=None, ulps=32, brief=False):
     def register(draw_call):
         for name in names:
             own = function or FUNCTIONS[name]
-            CASES[name] = Case(own, reference or namesake(name), draw_call, ulps)
+            CASES[name] = Case(own, reference or namesake(name), draw_call, ulps, brief)
         return draw_call
 
     return register
@@ -149,14 +154,26 @@ def widened(function):
     return lambda x, **kwargs: function(np.asarray(x, None if np.result_type(x).kind == "f" else float), **kwargs)
 
 
+def _in_floats(function):
+    """In the dtype that NumPy's own functions would pick."""
+    return lambda x: function(np.asarray(x, np.promote_types(np.exp(x).dtype, "float32")))
+
+
+_UNLIKE_THEIR_NAMESAKES = {
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "log_sigmoid": widened(scipy.special.log_expit),
+    "lgamma": _in_floats(lambda x: np.where(np.isinf(x), abs(x), scipy.special.gammaln(x))),
+    "reciprocal": _in_floats(np.reciprocal),
+    "conj": np.asarray,
+}
+
+
 def _ufunc_of(name):
-    ufunc = {"softplus": lambda x: np.logaddexp(x, 0), "log_sigmoid": widened(scipy.special.log_expit)}.get(name)
+    ufunc = _UNLIKE_THEIR_NAMESAKES.get(name)
     arity = len(inspect.signature(FUNCTIONS[name]).parameters)
     found = namesake(name)
     if isinstance(found, np.ufunc) and not found.signature and found.nin == arity:
-        # In the dtype that NumPy's own functions would pick.
-        as_numpy = lambda x: found(np.asarray(x, np.promote_types(np.exp(x).dtype, "float32")))  # noqa: E731
-        ufunc = ufunc or (found if hasattr(np, name) else as_numpy)
+        ufunc = ufunc or (found if hasattr(np, name) else _in_floats(found))
     return ufunc and (ufunc, arity)
 
 
@@ -194,6 +211,7 @@ def _(d):
     return call(np.asarray(abs(d.array(finite=True))), d.dtype())
 
 
+@case("count_nonzero", brief=True)
 @case("sum", "prod", "mean", "max", "min", "any", "all")
 def _(d):
     x = d.array()
@@ -212,6 +230,7 @@ def _(d):
     return call(x, axis=d.pick(None, d.axis(x.ndim)), keepdims=d.pick(False, True))
 
 
+@case("cumulative_prod", brief=True)
 @case("cumulative_sum")
 def _(d):
     x = d.array(d.shape(1))
@@ -384,14 +403,14 @@ def _(d):
     return call(x, d.indices(shape, x.shape[axis]), axis=axis)
 
 
-def _order(x, axis, descending):
+def sorting_order(x, axis, descending):
     # The ranks of the values, which can be negated whatever their dtype.
     ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
     return np.argsort(-ranks if descending else ranks, axis, stable=True)
 
 
-@case("argsort", reference=_order)
-@case("sort", reference=lambda x, axis, descending: np.take_along_axis(x, _order(x, axis, descending), axis))
+@case("argsort", reference=sorting_order)
+@case("sort", reference=lambda x, axis, descending: np.take_along_axis(x, sorting_order(x, axis, descending), axis))
 def _(d):
     x = d.array(d.shape(1))
     return call(x, axis=d.pick(None, *[d.axis(x.ndim)] * 3), descending=d.pick(False, True))
@@ -404,7 +423,7 @@ def _(d):
     return call(table if extra else np.sort(table), d.array(), side=d.pick("left", "right"), **extra)
 
 
-def _well_conditioned(d, shape):
+def well_conditioned(d, shape):
     dtype = "float64" if d.smooth else d.pick(*FLOATS, "int64")
     return (d.array(shape, dtype, finite=True) + 5 * max(shape[-2:]) * np.eye(*shape[-2:])).astype(dtype)
 
@@ -413,13 +432,13 @@ def _well_conditioned(d, shape):
 def _(d):
     batch, n = d.shape()[:1], d.size()
     right = d.pick((n,), (*d.stretchable(batch), n + d.slip(), d.size()))
-    return call(_well_conditioned(d, (*batch, n, n)) * (not d.slip()), d.array(right, finite=True))
+    return call(well_conditioned(d, (*batch, n, n)) * (not d.slip()), d.array(right, finite=True))
 
 
 @case("cholesky")
 def _(d):
     n = d.size()
-    return call(_well_conditioned(d, (*d.shape()[:1], n, n)) * (-1 if d.slip() else 1), upper=d.pick(False, True))
+    return call(well_conditioned(d, (*d.shape()[:1], n, n)) * (-1 if d.slip() else 1), upper=d.pick(False, True))
 
 
 def _least_squares(a, b):
@@ -429,7 +448,7 @@ def _least_squares(a, b):
 
 @case("lstsq", function=lambda a, b: gd.linalg.lstsq(a, b)[:3], reference=_least_squares, ulps=256)
 def _(d):
-    a = _well_conditioned(d, (d.size(1), d.size(1)))
+    a = well_conditioned(d, (d.size(1), d.size(1)))
     return call(a, d.array((len(a) + d.slip(), *d.pick((), (d.size(1),))), finite=True))
 
 
@@ -440,6 +459,7 @@ def _(d):
     return call(x, axis=d.axes(x.ndim) or None, keepdims=d.pick(False, True), ord=order)
 
 
+@case("empty", reference=np.zeros, brief=True)
 @case("zeros", "ones")
 def _(d):
     return call(d.pick(d.shape(), d.size() - 2 * d.slip()), dtype=d.pick(None, d.dtype()))
@@ -452,6 +472,7 @@ def _(d):
     )
 
 
+@case("empty_like", reference=np.zeros_like, brief=True)
 @case("zeros_like", "ones_like")
 def _(d):
     return call(d.array(), dtype=d.pick(None, d.dtype()))

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 import cupy
-import cupyx
+import cupyx.scipy.linalg
 import numpy as np
 import pytest
 
@@ -18,7 +18,7 @@ from graphdl.base import dtypes
 from graphdl.node import OPS
 from support.cuda import host_cupy
 
-REAL = {"cupy": cupy, "cupyx": cupyx}
+REAL = {"cupy": cupy, "cupyx": cupyx, "cupyx.scipy.linalg": cupyx.scipy.linalg}
 
 
 def parameters(function):
@@ -69,7 +69,9 @@ def test_numpy_can_hand_these_calls_over():
     assert all(isinstance(getattr(cupy, name), cupy.ufunc) for name in host_cupy.UFUNCS)
     for function in host_cupy.FUNCTIONS:
         assert callable(functools.reduce(getattr, [*function.__module__.split(".")[1:], function.__name__], cupy))
-    assert "full_matrices" in parameters(cupy.linalg.svd)
+    assert {"full_matrices", "compute_uv"} <= set(parameters(cupy.linalg.svd))
+    assert parameters(cupy.linalg.qr) == ["a", "mode"]
+    assert "UPLO='L'" in str(inspect.signature(cupy.linalg.eigh))
 
 
 @pytest.mark.parametrize("name", [name for name in (*SHARED_UFUNCS, "pow") if name != "where"])

@@ -19,6 +19,7 @@ void __syncthreads();
     static inline double name(double x, double y) { return __builtin_##name(x, y); }
 UNARY(fabs) UNARY(floor) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p)
 UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(erf) BINARY(pow) BINARY(fmod) BINARY(copysign)
+UNARY(log2) UNARY(log10) UNARY(lgamma) BINARY(atan2) BINARY(nextafter)
 
 static inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 static inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }

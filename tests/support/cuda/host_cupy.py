@@ -38,6 +38,7 @@ UFUNCS = {
     *("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh"),
 }
 FUNCTIONS = {np.where, np.broadcast_to, np.result_type, np.linalg.solve, np.linalg.cholesky, np.linalg.svd}
+FUNCTIONS |= {np.linalg.eigh, np.linalg.eigvalsh, np.linalg.qr, np.linalg.slogdet}
 """What NumPy may hand over to a device array."""
 
 _MARGIN, _POISON = 256, 0xFF  # as floats these bytes are NaN
@@ -121,6 +122,9 @@ class ndarray:
     def transpose(self, axes):
         return self._view(self._array.transpose(axes))
 
+    def diagonal(self, offset=0, axis1=0, axis2=1):
+        return self._view(self._array.diagonal(offset, axis1, axis2))
+
     def __getitem__(self, index):
         index = index if isinstance(index, tuple) else (index,)
         assert all(x is ... or isinstance(x, int | slice) for x in index), "CuPy's index arrays wrap silently"
@@ -194,7 +198,9 @@ class ndarray:
             result = np.ones_like(args[-1]._array)
         if function is np.broadcast_to:
             return self._view(result)
-        return result if function is np.result_type else tuple(map(_new, result)) if keywords else _new(result)
+        if function is np.result_type:
+            return result
+        return tuple(map(_new, result)) if isinstance(result, tuple) else _new(result)
 
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
         assert dl_device in (None, (_CUDA, 0))
@@ -248,6 +254,14 @@ def argsort(a, axis=-1):
 def searchsorted(a, v, side="left"):
     assert a.dtype == v.dtype
     return _new(np.searchsorted(_host(a), _host(v), side))
+
+
+def solve_triangular(a, b, trans=0, lower=False, unit_diagonal=False):
+    """Like cuBLAS, it does not look for zeros on the diagonal."""
+    assert a.dtype == b.dtype and a.shape[:-1] == b.shape[:-1] and not trans
+    triangle = (np.tril if lower else np.triu)(_host(a))
+    triangle = np.where(np.eye(a.shape[-1], dtype=bool) & (unit_diagonal | (triangle == 0)), 1, triangle)
+    return _new(np.linalg.solve(triangle, _host(b)))
 
 
 @contextlib.contextmanager
@@ -316,7 +330,9 @@ def modules():
     runtime = types.SimpleNamespace(getDeviceCount=lambda: 1, getDevice=lambda: 0, deviceSynchronize=lambda: None)
     cupy.cuda = types.SimpleNamespace(runtime=runtime)
     cupyx.errstate = errstate
-    return {"cupy": cupy, "cupyx": cupyx}
+    linalg = types.ModuleType("cupyx.scipy.linalg")
+    linalg.solve_triangular = solve_triangular
+    return {"cupy": cupy, "cupyx": cupyx, linalg.__name__: linalg}
 
 
 def install():
