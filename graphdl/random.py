@@ -180,7 +180,8 @@ class Generator:
         self, low: Operand, high: Operand | None = None, size: Size = None, dtype: Any = int, endpoint: bool = False
     ) -> Tensor:
         """Whole numbers from [low, high), or from [0, low) if there is no `high`. The bounds may be traced."""
-        low, high, dtype = *((0, low) if high is None else (low, high)), dtypes.supported(dtype)
+        low, high = (0, low) if high is None else (low, high)
+        dtype = dtypes.supported(dtype)
         low, last = _bound(low, 0, dtype), _bound(high, 0 if endpoint else 1, dtype)
         check(low <= last, "integers: there is no number from low up to high")
         shape, _, device = _layout(() if size is None else size, None, None, low, last)

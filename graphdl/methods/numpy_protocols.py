@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import linalg
+from .. import linalg, ops
 from ..base import tree
 from ..core import Tensor
 from ..eager import functions
 from .array_methods import cumprod, cumsum
 
 _BY_NUMPY_NAME: dict[str, Callable[..., Any]] = {
-    **{name: getattr(functions, name) for name in functions.__all__},
+    **{name: getattr(functions, name) for name in ops.__all__ if name != "empty_like"},  # that is made to be filled
     **{f"arc{name}": getattr(functions, f"a{name}") for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
     "around": functions.round,
     "conjugate": functions.conj,

@@ -43,7 +43,9 @@ def unary(name: str, doc: str, ufunc: np.ufunc, *rules: Callable[..., Any]) -> U
     return function
 
 
-def binary(name: str, doc: str, ufunc: np.ufunc, *rules: Callable[..., Any]) -> Callable[[Operand, Operand], Tensor]:
+def binary(
+    name: str, doc: str, ufunc: np.ufunc, *rules: Callable[..., Any] | None
+) -> Callable[[Operand, Operand], Tensor]:
     op = declare_elementwise(name, _like(ufunc), *rules)
 
     def function(x1: Operand, x2: Operand, /) -> Tensor:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from ..core import ALIAS, Operand, Tensor, asarray, frozen, is_number, record
 from ..node import Op
 from .elementwise import chain
 
-Function = TypeVar("Function", bound=Callable[..., Tensor])
+Formula = Callable[..., Tensor]
 
 _WEAK = {"b": False, "i": 0, "f": 0.0}
 
@@ -37,7 +37,7 @@ def as_floats(*operands: Operand) -> list[Tensor]:
     return [asarray(x, dtype) for x in operands]
 
 
-def with_slopes(*slopes: Callable[..., Operand]) -> Callable[[Function], Function]:
+def with_slopes(*slopes: Callable[..., Operand]) -> Callable[[Formula], Formula]:
     """Decorate an element-wise formula on floats, whose derivatives are `slope(out, *operands)`.
 
     A formula that keeps its accuracy by cases and by signs would have the wrong slope where the cases meet.
@@ -48,13 +48,13 @@ def with_slopes(*slopes: Callable[..., Operand]) -> Callable[[Function], Functio
 
     op = Op(ALIAS, rules=[*map(rule_for, slopes), None])
 
-    def decorate(formula: Function) -> Function:
+    def decorate(formula: Formula) -> Formula:
         @functools.wraps(formula)
         def function(*operands: Operand) -> Tensor:
             inputs = as_floats(*operands)
             out = formula(*map(frozen, inputs))
             return record(op, [*inputs, out], {}, [out._value])[0] if any(x.requires_grad for x in inputs) else out
 
-        return cast(Function, function)
+        return function
 
     return decorate

@@ -32,8 +32,8 @@ def _tail(x: Any) -> Any:
 def _positive_digamma(x: Tensor) -> Tensor:
     """Each term is taken less its value at the root, so that nothing cancels there."""
     gap, far, far_root = (x - _ROOT) - _ROOT_REST, x + _STEPS, _ROOT + _STEPS
-    steps = sum((1 / (_ROOT + k) / (x + k) for k in range(1, _STEPS)), 0.5 / far_root / far)
-    return gap / x / _ROOT + gap * steps + log1p(gap / far_root) + (_tail(far_root) - _tail(far))
+    steps = sum((gap / (x + k) / (_ROOT + k) for k in range(1, _STEPS)), gap / x / _ROOT)
+    return steps + gap / far / (2 * far_root) + log1p(gap / far_root) + (_tail(far_root) - _tail(far))
 
 
 def digamma(x: Operand, /) -> Tensor:
@@ -41,6 +41,6 @@ def digamma(x: Operand, /) -> Tensor:
     (given,) = as_floats(x)
     x = asarray(given, dtypes.float64)
     right = _positive_digamma(where(x < 0, 1 - x, x))
-    angle = math.pi * (x - round(x))
+    angle = math.pi * where(x < 0, x - round(x), 0.5)
     reflected = where(angle == 0, math.nan, right - math.pi * cos(angle) / sin(angle))
     return asarray(where(x < 0, reflected, where(x == math.inf, math.inf, right)), given.dtype)

@@ -70,7 +70,7 @@ def atan(x: Operand, /) -> Tensor:
     return atan2(x, 1)
 
 
-@with_slopes(lambda out, x: cosh(x))
+@with_slopes(lambda out, x: hypot(out, 1))
 def sinh(x: Operand, /) -> Tensor:
     """The hyperbolic sine."""
     grown, root = expm1(abs(x)), exp(abs(x) / 2)  # exp(x) overflows a little before its half does

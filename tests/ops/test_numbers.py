@@ -181,6 +181,8 @@ ACCURACY = {
     "sigmoid": (scipy.special.expit, 4),
     "erf": (lambda x: scipy.special.erf(x.astype(float)), 5),
     "softplus": (lambda x: np.logaddexp(x, 0), 6),
+    **{name: (getattr(np, name), 6) for name in ("tan", "asin", "acos", "atan", "log2", "log10")},
+    **{name: (getattr(np, name), 6) for name in ("sinh", "cosh", "asinh", "acosh", "atanh")},
 }
 
 
