@@ -1,5 +1,6 @@
 """The array API standard's namespace, and the edges that the drawn cases of test_ops.py do not reach."""
 
+import functools
 import math
 
 import numpy as np
@@ -161,9 +162,11 @@ def test_other_libraries_code_differentiates_and_stays_compiled():
     def cost(use, x):
         return (use(x) ** 2).sum()
 
-    compiled = [
-        gd.compile(gd.value_and_grad(lambda x, use=use: gd.pure(runs.append)(1) or cost(use, x))) for use in uses
-    ]
+    def step(use, x):
+        runs.append(use)
+        return gd.value_and_grad(lambda x: cost(use, x))(x)
+
+    compiled = [gd.compile(functools.partial(step, use)) for use in uses]
     for _ in range(3):
         before, results = len(runs), [function(MATRIX) for function in compiled]
     assert len(runs) == before
