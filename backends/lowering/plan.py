@@ -13,6 +13,7 @@ from .fusion import fuse
 from .kernel import Repetition, Step
 from .schedule import schedule
 from .statements import Translation
+from .unrolling import unroll_tiny_kernels
 from .views import Buffer, View, padded_row_length
 
 ALIGNMENT = 64
@@ -46,7 +47,8 @@ def lower(graph: Graph, for_caches: bool = True) -> Plan:
         updates = {buffer: translation.result(value, buffer) for buffer, value in zip(state, new_state)}
         for buffer, value in zip(outputs, graph.outputs):
             translation.result(value, buffer).alias = buffer
-        return schedule(fuse(translation.statements, translation.kept, for_caches), updates, is_scratch)
+        steps = schedule(fuse(translation.statements, translation.kept, for_caches), updates, is_scratch)
+        return unroll_tiny_kernels(steps, state) if is_scratch and for_caches else steps
 
     results = Graph(graph.inputs, [*graph.outputs, *graph.updates.values()], checks=graph.checks)
     steps = steps_of(results, [x.view() for x in inputs], outputs, [variables[w] for w in graph.updates])

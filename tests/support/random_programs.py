@@ -45,6 +45,11 @@ PAIR_CELLS = [
     "((c[1] * {u}, gd.sin(c[0]) + x), x)",
     "((c[0] + c[1] @ {w}, x * {u}), c[1])",
 ]
+# Functions of v, which may also use a value u of its shape, for the two sides of a branch and the body of a loop.
+BRANCHES = [
+    *("v", "{u}", "v * {u}", "gd.tanh(v) + {u}", "gd.sin(v * {u})", "gd.flip(v) * 0.5", "gd.exp(-v * v)"),
+    "v + gd.random.uniform(v.shape, dtype=v.dtype)",
+]
 # A function of p and q, and its rule.
 CUSTOM = [
     ("gd.floor(p) + q", "g, g"),
@@ -353,6 +358,23 @@ class Program:
         if cell in PAIR_CELLS:
             loop = f"(lambda c, ys: (c[{rng.randrange(2)}], ys))(*{loop})"
         return rng.choice([f"{loop}[0]", f"{loop}[1]", f"(lambda c, ys: c + gd.sum(ys))(*{loop})"])
+
+    def _side(self, x, shape):
+        dtype = str(self.scope[x].dtype)
+        if "float" not in dtype:
+            raise _Unsuitable
+        return self.rng.choice(BRANCHES).format(u=self._operand(shape, dtype))
+
+    def _branch(self, x, shape):
+        taken = self._leaf((), "int64", "argument", 2)
+        return f"gd.cond({taken} < 0, lambda v: {self._side(x, shape)}, lambda v: {self._side(x, shape)}, {x})"
+
+    def _while(self, x, shape):
+        step = f"(lambda v: {self._side(x, shape)})(c[1])"
+        if self.rng.random() < 0.4:
+            step = f"gd.cond(c[0] % 2, lambda: {step}, lambda: (lambda v: {self._side(x, shape)})(c[1]))"
+        end = self._leaf((), "int64", "argument", 5)
+        return f"gd.while_loop(lambda c: c[0] < abs({end}), lambda c: (c[0] + 1, {step}), (0, {x}), 4)[1]"
 
     def _assign(self, x, shape):
         dtype = self.scope[x].dtype
