@@ -183,6 +183,8 @@ class Program:
         writers += [self._custom, self._sparse_product, self._compiled]
         x = rng.choice(self.values[-2:] if rng.random() < 0.7 else self.values)
         (write,) = rng.choices(writers, [4, 6, 4, 3, 4, 3, 2, 1.5, 2, 1, 1, 0.5, 1, 1, 1])
+        if rng.random() < 0.08:
+            write = rng.choice([self._branch, self._while])
         name = f"y{len(self.lines):02}"
         try:
             line = f"{name} = {write(x, self.scope[x].shape)}"

@@ -10,6 +10,8 @@ import graphdl as gd
 from graphdl import optim
 from graphdl.backends.lowering import Launch, Repetition, all_steps, lower
 
+pytestmark = pytest.mark.cuda_host
+
 SHAPE = (2, 3, 64, 16)
 NEW = np.arange(96.0).reshape(2, 3, 1, 16)
 
