@@ -7,13 +7,13 @@ with that axis too. An operand that all examples share arrives as a broadcast, w
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..base import dtypes
-from ..node import BROADCAST_TO, INPUT, Node, Shape, Value, ancestors, broadcast, constant, leaf, make, make_node
+from ..node import BROADCAST_TO, INPUT, Node, Shape, Value, broadcast, constant, leaf, make, make_node
 from .graph import Graph
 
 _LINEAR = frozenset(["add", "assemble", "negative", "permute_dims", "reshape", "slice", "subtract", "sum"])
@@ -75,6 +75,18 @@ def one_by_one(node: Node, *operands: Value) -> Sequence[Value]:
     return make_node("scan", constant(size, dtypes.int64), *operands, source=node.source, body=body, **attrs).outputs
 
 
+def computed_for(values: Iterable[Value], known: Container[Value], floor: int = 0) -> list[Node]:
+    """`ancestors`, but without those that only lead to values that are `known`."""
+    seen: set[Node] = set()
+    pending = list(values)
+    while pending:
+        x = pending.pop()
+        if x not in known and x.node not in seen and x.node.serial > floor:
+            seen.add(x.node)
+            pending += x.node.inputs
+    return sorted(seen, key=lambda node: node.serial)
+
+
 class Batch:
     """What the values of one example stand for among `size` examples. Those made up to serial `floor` are shared."""
 
@@ -82,22 +94,28 @@ class Batch:
         self.size, self._floor = size, floor
         self._mapped: dict[Value, Value] = {}  # these have the leading axis
         self._shared: dict[Value, Value] = {}
+        self._given: set[Value] = set()
         self._images: dict[Node, Sequence[Value]] = {}
 
     def copy(self) -> Batch:
         other = Batch(self.size, self._floor)
         other._mapped, other._shared, other._images = dict(self._mapped), dict(self._shared), dict(self._images)
+        other._given = set(self._given)
         return other
 
     def bind(self, example: Value, value: Value, is_mapped: bool) -> None:
         """Let `example` stand for each item of `value`, or for all of it. What is bound already stays so."""
+        self._given.add(example)
+        self._note(example, value, is_mapped)
+
+    def _note(self, example: Value, value: Value, is_mapped: bool) -> None:
         if example not in self._mapped and example not in self._shared:
             same = shared(value) if is_mapped else value
             (self._shared if same else self._mapped)[example] = same or value
 
     def extend(self, values: Iterable[Value]) -> None:
         """Work out these values, and all that they depend on."""
-        for node in ancestors(values, self._floor):
+        for node in computed_for(values, self._given, self._floor):
             if node in self._images:
                 continue
             is_mapped = any(x in self._mapped for x in node.inputs)
@@ -109,7 +127,7 @@ class Batch:
                 copy = node.with_inputs([self.common(x) for x in node.inputs])
                 self._images[node] = copy.outputs or [Value(copy)]
             for example, value in zip(node.outputs, self._images.get(node, ())):
-                self.bind(example, value, is_mapped)
+                self._note(example, value, is_mapped)
 
     def is_mapped(self, example: Value) -> bool:
         return example in self._mapped
@@ -157,7 +175,7 @@ class Batch:
     def _summed_early(self, examples: Sequence[Value]) -> dict[Node, None]:
         """In order, the nodes whose totals come from their operands, and not from the sum of their results."""
         wanted, found = set(examples), []
-        for node in reversed(ancestors(examples, self._floor)):
+        for node in reversed(computed_for(examples, self._given, self._floor)):
             if Value(node) in wanted and any(map(self.is_mapped, node.inputs)):
                 linear = self._linear_operands(node)
                 if linear or (node.op.name == "matmul" and all(map(self.is_mapped, node.inputs))):

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..devices.discovery import DEVICES, get_backend, optimized
 from ..devices.interface import Program
-from ..ir.batching import Batch
+from ..ir.batching import Batch, computed_for
 from ..ir.graph import Graph
 from ..ir.rewrites import scalar_of
 from ..node import CONSTANT, INPUT, Value, ancestors, leaf
@@ -30,17 +30,23 @@ class Stage:
     def __init__(
         self, given: Sequence[Value], fixed: Sequence[Value], outputs: Sequence[Value], checks: Sequence[Value], on: str
     ) -> None:
-        used = _reached([*outputs, *checks], {*given, *fixed})
-        self.given, self._fixed = [x for x in given if x in used], [x for x in fixed if x in used]
+        needed = _needed([*outputs, *checks], given)
+        # A weight's transpose is laid out once for all steps, and the rest is cheap or fuses.
+        self._transposed = [x for x in needed if _is_transpose(x) and x.node.inputs[0] in fixed]
+        used = set(_needed([*outputs, *checks], [*given, *self._transposed]))
+        self._given, self._fixed = ([x for x in values if x in used] for values in (given, [*fixed, *self._transposed]))
         self.outputs, self._checks, self._backend = outputs, checks, on
         self._programs: dict[int, Program] = {}
 
     def __call__(self, count: int, given: Arrays, fixed: Arrays) -> Arrays:
+        for x in self._transposed:
+            if x not in fixed:
+                fixed[x] = np.ascontiguousarray(fixed[x.node.inputs[0]].T)
         shared, chunks = [fixed[x] for x in self._fixed], []
         for start in range(0, count, _WIDTHS[-1]):
             size = min(count - start, _WIDTHS[-1])
             width = next(width for width in _WIDTHS if width >= size)
-            arrays = [given[x][start : start + size] for x in self.given]
+            arrays = [given[x][start : start + size] for x in self._given]
             if width > size:  # the last call is repeated, so the padding raises nothing new
                 rows = np.minimum(np.arange(width), size - 1)
                 arrays = [x.take(rows, 0) for x in arrays]
@@ -49,7 +55,7 @@ class Stage:
 
     def _program(self, width: int) -> Program:
         if width not in self._programs:
-            batch, inputs = _batch_of(width, self.given, self._fixed, [*self.outputs, *self._checks])
+            batch, inputs = _batch_of(width, self._given, self._fixed, [*self.outputs, *self._checks])
             graph = Graph(inputs, list(map(batch.each, self.outputs)), checks=batch.checks(self._checks))
             self._programs[width] = get_backend(self._backend).compile(optimized(graph))
         return self._programs[width]
@@ -115,11 +121,10 @@ class Stages:
     def totals(self, backward: Backward, count: int, factors: Arrays, fixed: Arrays) -> list[Any]:
         """The cotangents that are `summed`, from the factors of all calls: one product for each weight."""
         outputs = list(backward.summed.values())
-        used = _reached(outputs, {*factors, *fixed})
-        shared = {x: array for x, array in fixed.items() if x in used}
-        batch, inputs = _batch_of(count, list(factors), list(shared), outputs)
-        graph = Graph(inputs, batch.totals(outputs))
-        return get_backend(DEVICES["cpu"].eager).compile(graph).run([*factors.values(), *shared.values()])
+        shared = [x for x in _needed(outputs, backward.factors) if x in self._fixed]
+        batch, inputs = _batch_of(count, backward.factors, shared, outputs)
+        program = get_backend(DEVICES["cpu"].eager).compile(Graph(inputs, batch.totals(outputs)))
+        return program.run([*map(factors.get, backward.factors), *map(fixed.get, shared)])
 
 
 def _batch_of(
@@ -133,11 +138,11 @@ def _batch_of(
     return batch, inputs
 
 
-def _reached(outputs: Sequence[Value], known: set[Value]) -> set[Value]:
+def _needed(outputs: Sequence[Value], known: Sequence[Value]) -> list[Value]:
     """The values that `outputs` need, if those `known` need not be computed."""
-    found, pending = set(), list(outputs)
-    while pending:
-        if (x := pending.pop()) not in found:
-            found.add(x)
-            pending += () if x in known else x.node.inputs
-    return found
+    nodes = computed_for(outputs, set(known))
+    return list(dict.fromkeys([*outputs, *(x for node in nodes for x in node.inputs)]))
+
+
+def _is_transpose(x: Value) -> bool:
+    return x.node.op.name == "permute_dims" and x.node.attrs["axes"] == (1, 0)

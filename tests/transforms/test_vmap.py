@@ -47,6 +47,8 @@ FUNCTIONS = {
     "loop": lambda w, x: gd.scan(lambda c, z: (gd.tanh(c @ w + z), c), gd.ones(3), x)[1],
     "uneven loop": lambda w, x: gd.scan(lambda c, z: (gd.tanh(c @ w + z), c), x, w, gd.sum(x > 0))[1],
     "uneven reversed loop": lambda w, x: gd.scan(lambda c, z: (gd.sin(c) * z, c), x, w, gd.sum(x > 0), reverse=True)[0],
+    "branch": lambda w, x: gd.cond(x[0] > 0, lambda: gd.sqrt(x[0]) * x @ w, lambda: gd.log(-x[0]) * w[0]),
+    "while": lambda w, x: gd.while_loop(lambda c: gd.sum(c * c) < 30, lambda c: 2 * c + gd.tanh(c @ w), x, 6),
     "gradient": lambda w, x: gd.grad(lambda v: gd.sum(gd.sin(x @ v)))(w),
     "compiled": lambda w, x: gd.compile(lambda a, b: gd.cos(a @ b))(x, w),
 }
@@ -112,6 +114,25 @@ def test_checks_count_only_for_steps_that_an_example_takes(run):
     assert mapped(np.array([1, 4, -5]), np.array([1, 4, 0])).tolist() == [1, 4, -5]
     with pytest.raises(ValueError, match="too far"):
         mapped(np.array([1, 4, -5]), np.array([2, 4, 0]))
+
+
+def test_only_the_branch_that_an_example_takes_can_fail_or_run_for_ever(run):
+    def factor_or_count(x):
+        def count():
+            return gd.while_loop(lambda c: c[0] != 0, lambda c: (c[0] + 1, c[1] + 1), (x, 0 * x))[1]
+
+        return gd.cond(x > 0, lambda: gd.linalg.cholesky(x.reshape(1, 1))[0, 0], count)
+
+    assert run(gd.vmap(factor_or_count))(np.array([4.0, -3.0, 0.0, 9.0, -1.0])).tolist() == [2, 3, 0, 3, 1]
+    assert run(gd.vmap(factor_or_count))(np.zeros(0)).tolist() == []
+
+
+def test_rejection_sampling_draws_until_each_example_is_content(run):
+    def sample(bound):
+        return gd.while_loop(lambda u: u > bound, lambda u: gd.random.uniform(dtype="float64"), 1.0)
+
+    found = run(gd.vmap(sample))(np.full(200, 0.2)).numpy()
+    assert found.max() <= 0.2 and len(set(found)) == 200 and abs(found.mean() - 0.1) < 0.02
 
 
 def test_placeholders():
