@@ -1,6 +1,7 @@
-"""The work of `transforms.py`, written once for graphdl, JAX and PyTorch. Each task gives a function and its arguments."""
+"""The work of `transforms.py`, written once for graphdl, JAX and PyTorch."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ class Library(NamedTuple):
 
 
 Task = tuple[Callable[..., Any], tuple[Any, ...]]
+"""A function and its arguments."""
 
 
 def _normal(*shape: int, scale: float = 1.0) -> np.ndarray:
@@ -24,7 +26,7 @@ def _normal(*shape: int, scale: float = 1.0) -> np.ndarray:
 
 
 def _layers(*sizes: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    return [(_normal(m, n, scale=m**-0.5), _normal(n, scale=0.1)) for m, n in zip(sizes, sizes[1:])]
+    return [(_normal(m, n, scale=m**-0.5), _normal(n, scale=0.1)) for m, n in pairwise(sizes)]
 
 
 def _mlp(xp: Any, layers: list[Any], x: Any) -> Any:

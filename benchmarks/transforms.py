@@ -3,8 +3,8 @@
 python benchmarks/transforms.py                      everything
 python benchmarks/transforms.py hessian --seconds 1  one row
 
-Times are the best of several rounds. "check" sums the results' magnitudes, which should agree. "blocks" compares graphdl
-with itself, with and without `rematerialize`. "trees" is a training step on 32 trees, on one core.
+Times are the best of several rounds. "check" sums the results' magnitudes, which should agree. "blocks" compares
+graphdl with itself, with and without `rematerialize`. "trees" is a training step on 32 trees, on one core.
 """
 
 import argparse
@@ -21,7 +21,6 @@ import numpy as np
 import transform_tasks as tasks
 
 from graphdl.base import tree
-
 
 CONTENDERS = {
     "clipped_gradients": ["graphdl", "jax", "torch"],

@@ -140,5 +140,5 @@ class Agenda:
                 depths = np.full_like(depths, np.iinfo(np.int64).max)
             order = np.argsort(depths, stable=True)
             for chosen in np.split(order, np.flatnonzero(np.diff(depths[order])) + 1):
-                steps.append(Step(depths[chosen[0]], team, reads[:, chosen], writes[:, chosen]))
+                steps.append(Step(depths[chosen[0]], team, reads[:, chosen], writes[:, chosen], {}))
         return sorted(steps, key=lambda step: step.depth)

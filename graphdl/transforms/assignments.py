@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..autodiff.walk import Tape
-from ..core import ALIAS, Slot, Tensor, Variable, record
-from ..node import Op
+from ..core import ALIAS, Slot, Tensor, Variable, record, symbolic
+from ..node import Op, Value
 from .cell import TracedStep
 
 # Its rule never runs, since the read that leads to it is refused first.
@@ -20,6 +20,11 @@ def lost_gradients(traced: TracedStep, xs: list[Tensor]) -> dict[Variable, Tenso
         if sources:
             lost[w] = record(_DEPENDS, sources, {}, [sources[-1]._value])[0]
     return lost
+
+
+def assigned_from(cut: Tensor | None, value: Value) -> Tensor:
+    """A Variable's new `value`. It depends on the gradient that was `cut`, so that assigning it cuts that again."""
+    return symbolic(value) if cut is None else record(_DEPENDS, [cut], {}, [value])[0]
 
 
 def _sources(assigned: Tensor, traced: TracedStep, xs: list[Tensor]) -> list[Tensor]:

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 from ..base import tree
 from ..base.errors import GradientError, located
-from ..core import Tensor, Trace, Variable, asarray, get_grad, is_placed, is_symbolic, modes, parameter, symbolic
+from ..core import Tensor, Trace, Variable, asarray, assignments_set_aside, is_placed, is_symbolic, modes, parameter
 from ..devices.arrays import device_of, for_program
 from ..devices.claims import claim
 from ..devices.discovery import DEVICES, get_backend, optimized
 from ..ir.graph import Graph
 from ..node import Type, Value, ancestors, is_placeholder
 from ..ops.checks import keep_check
+from .assignments import assigned_from
 from .subgraph import Subgraph
 
 
@@ -46,13 +47,14 @@ def _traced(
     function: Callable[..., Any], arguments: Sequence[Tensor], types: Sequence[Type], caller: str, in_a_graph: bool
 ) -> Closure:
     trace = Trace(compiling=None if in_a_graph else True)
-    with trace.active():
+    with trace.active(), assignments_set_aside() as cut:
         parameters = [parameter(kind, x.requires_grad) for x, kind in zip(arguments, types)]
         leaves, structure = tree.flatten(function(list(parameters)))
-        results = [_result(x, caller) for x in leaves] + [symbolic(value) for value in trace.assigned.values()]
+        results = [_result(x, caller) for x in leaves]
+    results += [assigned_from(cut.get(w), value) for w, value in trace.assigned.items()]
     for x, gradient in trace.grads.items():
         is_local = is_symbolic(x) and x._value.node.serial > trace.floor and x not in set(parameters)
-        if not is_local and (gradient is not None or get_grad(x) is not None):
+        if not is_local and (gradient is not trace.initial_grads[x] or (gradient is not None and not trace.parent)):
             raise located(GradientError, f"{caller}: the function cannot use .grad or backward(); use gd.grad in it")
     body = Subgraph([*parameters, *trace.initial.values()], results, trace.floor, trace.compiling)
     return Closure(body, trace, structure, list(trace.initial), list(trace.assigned), in_a_graph)

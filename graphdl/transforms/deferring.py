@@ -6,7 +6,7 @@ import functools
 import operator
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -49,20 +49,39 @@ def batched(cell: Callable[..., Any]) -> Callable[..., Any]:
     def deferring(*args: Any, **kwargs: Any) -> Any:
         if modes.trace or not modes.compiles or modes.stand_ins:
             return cell(*args, **kwargs)
-        leaves, structure = tree.flatten((args, kwargs) if kwargs else args)
-        kinds = [x._grad[0].type if type(x) is Deferred else _kind_of(x) for x in leaves]
-        if None in kinds:
-            return cell(*args, **kwargs)
-        key = structure, bool(kwargs), modes.recording, *kinds
+        leaves: list[Any] = []
+        key: tuple[Any, ...] = modes.recording, _described(args, leaves)
+        if kwargs:
+            key += _described([kwargs], leaves)
         traced = traces.get(key)
         if traced.guards.failed() if traced else key not in traces:
             if len(traces) >= _MOST_TRACES:
                 traces.clear()
-            traced = _trace(cell, leaves, structure, bool(kwargs), kinds)
+            traced = _trace(cell, args, kwargs)
             traces[key] = traced if traced and traced.is_reusable else None
         return traced.defer(leaves) if traced else cell(*args, **kwargs)
 
     return deferring
+
+
+def _described(items: Iterable[Any], leaves: list[Any]) -> tuple[Any, ...]:
+    """A key for nested values, whose leaves are added to the list. It is `tree.flatten`, in half the time."""
+    key = []
+    for x in items:
+        kind = type(x)
+        if kind is Deferred:
+            key.append(x._grad[0].type)
+            leaves.append(x)
+        elif kind is tuple:
+            key.append(_described(x, leaves))
+        elif kind is int or kind is Tensor:
+            key.append(_kind_of(x))
+            leaves.append(x)
+        else:
+            inner, structure = tree.flatten(x)
+            key.append((list, structure, *map(_kind_of, inner)))
+            leaves += inner
+    return tuple(key)
 
 
 def _kind_of(x: Any) -> Any:
@@ -70,6 +89,8 @@ def _kind_of(x: Any) -> Any:
     kind = type(x)
     if kind is int or kind is float:
         return kind if kind is float or -(2**63) <= x < 2**63 else None
+    if kind is Deferred:
+        return x._grad[0].type
     if kind is Tensor:
         return None if is_symbolic(x) or is_number(x) else Type(x.shape, x.dtype)
     if (kind is np.ndarray or isinstance(x, np.generic)) and x.dtype in dtypes.SUPPORTED:
@@ -79,9 +100,13 @@ def _kind_of(x: Any) -> Any:
     return (id(x),) if kind is Variable or isinstance(x, Watched) else None
 
 
-def _trace(cell: Callable[..., Any], *call: Any) -> _Traced | None:
+def _trace(cell: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Traced | None:
+    leaves, structure = tree.flatten((args, kwargs))
+    kinds = list(map(_kind_of, leaves))
+    if None in kinds:
+        return None
     try:
-        traced = _Traced(cell, *call)
+        traced = _Traced(cell, leaves, structure, kinds)
     except TraceError:
         return None
     return traced if traced.can_wait else None
@@ -90,7 +115,7 @@ def _trace(cell: Callable[..., Any], *call: Any) -> _Traced | None:
 class _Traced:
     """The trace for one kind of call."""
 
-    def __init__(self, cell: Callable[..., Any], leaves: list, structure: Any, has_keywords: bool, kinds: list) -> None:
+    def __init__(self, cell: Callable[..., Any], leaves: list[Any], structure: Any, kinds: list[Any]) -> None:
         self._places = [i for i, kind in enumerate(kinds) if type(kind) in (Type, type)]
         self._types = [_NUMBERS.get(kinds[i], kinds[i]) for i in self._places]
         self._settings = [x for i, x in enumerate(leaves) if i not in self._places]  # kept, since their ids are keys
@@ -100,8 +125,7 @@ class _Traced:
             chosen = list(leaves)
             for i, x in zip(self._places, stand_ins):
                 chosen[i] = Number(as_number(x), kinds[i]) if kinds[i] in _NUMBERS else x
-            given = tree.unflatten(structure, chosen)
-            args, kwargs = given if has_keywords else (given, {})
+            args, kwargs = tree.unflatten(structure, chosen)
             return watch.run(lambda: cell(*args, **kwargs))
 
         trained = [type(kinds[i]) is Type and kinds[i].dtype.kind == "f" and modes.recording for i in self._places]
@@ -110,6 +134,7 @@ class _Traced:
         body, trace = closure.body, closure.trace
         self._count = len(body.results) - len(closure.written)
         self._carries = body.carries_gradient[: self._count]
+        self._gives_tuple = closure.structure == (tuple, None, (tree.LEAF,) * self._count)
         # A call takes its own counter along, so the counters come directly after the arguments.
         self._draws = {
             w: _steps_taken(trace.assigned[w], trace.initial[w]._value) for w in closure.read if w in trace.assigned
@@ -159,7 +184,7 @@ class _Traced:
             rows.append(table.rows)
             table.rows += 1
         group.calls += rows
-        return tree.unflatten(self._closure.structure, found)
+        return tuple(found) if self._gives_tuple else tree.unflatten(self._closure.structure, found)
 
     def _group(self, agenda: Agenda, group: Group | None) -> Group:
         """The group for the Variables as they are now: an update must not reach the calls that were made before it."""

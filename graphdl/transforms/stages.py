@@ -101,6 +101,7 @@ class Stages:
 
     def _split(self, given: tuple[bool, ...]) -> Backward:
         body = self._body
+        given += (False,) * (len(body.results) - len(given))  # the counters of draws
         pullback, reached = body.pullback(given, [x.requires_grad for x in body.parameters + body.captured])
         seeds = [x._value for x in pullback.parameters[len(self.parameters) :]]
         batch, _ = _batch_of(2, self._own + seeds, self._fixed, pullback.values)
@@ -124,7 +125,7 @@ class Stages:
         shared = [x for x in _needed(outputs, backward.factors) if x in self._fixed]
         batch, inputs = _batch_of(count, backward.factors, shared, outputs)
         program = get_backend(DEVICES["cpu"].eager).compile(Graph(inputs, batch.totals(outputs)))
-        return program.run([*map(factors.get, backward.factors), *map(fixed.get, shared)])
+        return program.run([factors[x] for x in backward.factors] + [fixed[x] for x in shared])
 
 
 def _batch_of(

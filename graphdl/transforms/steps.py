@@ -7,8 +7,9 @@ arrays, in place.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,85 +45,143 @@ class Step(NamedTuple):
     team: Team
     reads: np.ndarray  # (arguments, calls): rows of the tables
     writes: np.ndarray  # (results, calls)
+    kept: Arrays  # what the backward pass reads, once it has run on arrays
+    given: tuple[bool, ...] = ()  # in the backward pass, which results have a cotangent
+
+
+Place = tuple[Team, int]
+"""Names one of a team's weights."""
+
+Seeds = dict[int, Tensor]
 
 
 def run_steps(steps: list[Step], tables: list[Tensor]) -> list[Tensor]:
     """The tables after these steps."""
-    if accelerators:
-        return _in_ops(steps, tables, {})
-    teams = list(dict.fromkeys(step.team for step in steps))
-    arrays, fixed, kept = [np.array(x._value) for x in tables], {team: team.fixed() for team in teams}, []
-    for _, team, reads, writes in steps:
-        given = {team.stages.parameters[i]: arrays[table].take(reads[i], 0) for i, table in team.inputs.items()}
-        found = team.stages.forward(reads.shape[1], given, fixed[team])
-        for table, rows, value in zip(team.outputs, writes, team.stages.forward.outputs):
-            arrays[table][rows] = found[value]
-        kept.append(found | given)
-    places = [(team, i) for team in teams for i in team.weights]
+    places = [(team, i) for team in dict.fromkeys(step.team for step in steps) for i in team.weights]
     inputs = tables + [team.weights[i] for team, i in places]
-    return record(_STEPS, inputs, {"steps": steps, "places": places, "kept": kept}, arrays)
+    if accelerators:
+        with using(recording=False):
+            arrays = [x._value for x in _in_ops(steps, places, inputs)]
+    else:
+        arrays, steps = _forward(steps, tables)
+    return record(_STEPS, inputs, {"steps": steps, "places": places}, arrays)
 
 
-def _in_ops(steps: list[Step], tables: list[Tensor], sources: dict[tuple[Team, int], Tensor]) -> list[Tensor]:
-    """`sources` stand for weights."""
-    tables = list(tables)
-    for _, team, reads, writes in steps:
-        body, trace = team.closure.body, team.closure.trace
-        operands = {i: sources.get((team, i), weight) for i, weight in team.weights.items()}
-        operands |= {i: gather(tables[table], asarray(reads[i])) for i, table in team.inputs.items()}
+def _in_ops(steps: list[Step], places: list[Place], inputs: list[Tensor]) -> list[Tensor]:
+    """The inputs are the tables, and then the weights at these places."""
+    count = len(inputs) - len(places)
+    tables, weights = inputs[:count], dict(zip(places, inputs[count:]))
+    for step in steps:
+        team, body = step.team, step.team.closure.body
         mapped = tuple(i in team.inputs for i in range(len(body.parameters)))
-        call = Mapped(body, trace, mapped, (False,) * len(body.results), reads.shape[1])
-        results, _ = run_mapped(call, [operands[i] for i in range(len(mapped))], trace.checks, in_a_graph=False)
-        for table, rows, values in zip(team.outputs, writes, results):
-            tables[table] = scatter(tables[table], asarray(rows), values, add=False)
+        operands = [
+            gather(tables[team.inputs[i]], asarray(step.reads[i])) if is_mapped else weights[team, i]
+            for i, is_mapped in enumerate(mapped)
+        ]
+        call = Mapped(body, team.closure.trace, mapped, (False,) * len(body.results), step.reads.shape[1])
+        results, _ = run_mapped(call, operands, call.trace.checks, in_a_graph=False)
+        for i, (table, rows, x) in enumerate(zip(team.outputs, step.writes, results)):
+            is_idle = bool(step.given) and not step.given[i]
+            tables[table] = scatter(tables[table], asarray(rows), x.detach() if is_idle else x, add=False)
     return tables
 
 
-def _rule(
-    gs: list[Any], outs: Any, inputs: list[Tensor], wanted: Sequence[Any], steps: list[Step], places: list, kept: list
-) -> list:
-    if not (modes.recording or modes.trace or any(is_symbolic(g) for g in gs if g is not None)):
-        to_tables, to_weights = _backward(steps, kept, gs, inputs)
-        return to_tables + [to_weights.get(place) for place in places]
-    count = len(gs)
-    # What a cell has captured cannot be swapped for a source of its own, and is found where the tape leaves off.
-    is_captured = [False] * count + [i >= len(team.stages.parameters) for team, i in places]
+def _rule(gs: list, outs: list, inputs: list, wanted: Sequence[Any], steps: list[Step], places: list[Place]) -> list:
+    is_captured = [False] * len(gs) + [i >= len(team.stages.parameters) for team, i in places]
+    seeded = [i for i, g in enumerate(gs) if g is not None]
+
+    def in_ops(operands: list[Tensor]) -> list[Any]:
+        seeds = dict(zip(seeded, operands[len(inputs) :]))
+        forward = partial(_in_ops, _needed_steps(steps, seeds, outs), places)
+        return _pulled_back(forward, operands[: len(inputs)], is_captured, seeds, wanted)
+
+    operands = inputs + [gs[i] for i in seeded]
+    if accelerators or modes.trace or any(map(is_symbolic, operands)):
+        return in_ops(operands)
+    to_tables, to_weights = _backward(_needed_steps(steps, {i: gs[i] for i in seeded}, outs), gs, outs)
+    found = to_tables + [to_weights.get(place) for place in places]
+    if not modes.recording:
+        return found
+    present = [i for i, g in enumerate(found) if g is not None and wanted[i]]
+
+    def present_in_ops(operands: list[Tensor]) -> list[Any]:
+        cotangents = in_ops(operands)
+        return [cotangents[i] for i in present]
+
+    attrs = {"function": present_in_ops, "is_captured": is_captured + [False] * len(seeded)}
+    recorded = dict(zip(present, record(_SHORTCUT, operands, attrs, [dense(found[i])._value for i in present])))
+    return [recorded.get(i) for i in range(len(inputs))]
+
+
+def _pulled_back(
+    function: Callable[..., list], inputs: list[Tensor], is_captured: list[bool], gs: Seeds, wanted: Sequence[Any]
+) -> list[Any]:
+    """The cotangents of the inputs of `function`. What a cell has captured cannot be swapped for a fresh source."""
     sources = [fresh_source(x) if want and not stays else x for x, want, stays in zip(inputs, wanted, is_captured)]
     floor = next(serials)
     with using(recording=True, trace=None):
-        tables = _in_ops(steps, sources[:count], dict(zip(places, sources[count:])))
-    seeds = [(x, g) for x, g in zip(tables, gs) if g is not None]
-    found = Tape(tables, floor).pull_back(seeds, {slot(x) for x, want in zip(sources, wanted) if want})
+        results = function(sources)
+    seeds = [(results[i], g) for i, g in gs.items() if results[i] is not None]
+    found = Tape([x for x, _ in seeds], floor).pull_back(seeds, {slot(x) for x, want in zip(sources, wanted) if want})
     return [dense(found.pop(slot(x), None)) if want else None for x, want in zip(sources, wanted)]
 
 
+def _shortcut_rule(gs: list, outs: list, inputs: list, wanted: Sequence[Any], function: Any, is_captured: list) -> list:
+    return _pulled_back(function, inputs, is_captured, {i: g for i, g in enumerate(gs) if g is not None}, wanted)
+
+
 _STEPS = Op("batched", joint_rule=_rule)
+_SHORTCUT = Op("gradient of batched", joint_rule=_shortcut_rule)
 
 
-def _backward(steps: list[Step], kept: list[Arrays], gs: list[Any], starts: list[Tensor]) -> tuple[list, dict]:
-    """The cotangents of the tables as they started, and of the weights. Calls that no cotangent reaches are skipped."""
-    totals = [np.zeros(x.shape, x.dtype) if g is None else np.array(g._value) for g, x in zip(gs, starts)]
-    is_live = [x.any(tuple(range(1, x.ndim))) for x in totals]
-    passes, fixed = defaultdict(list), {team: team.fixed() for team in {step.team for step in steps}}
-    for (_, team, reads, writes), known in zip(reversed(steps), reversed(kept)):
-        carries = team.closure.body.carries_gradient
-        live = np.array([is_live[table][rows] & has for table, rows, has in zip(team.outputs, writes, carries)])
-        if not live.any():
-            continue
+def _needed_steps(steps: list[Step], gs: Seeds, tables: list[Tensor]) -> list[Step]:
+    """Only the calls that a cotangent reaches, since zeros would turn an infinity in any other into NaN."""
+    is_live: list[Any] = [np.full(len(x), i in gs) for i, x in enumerate(tables)]
+    for i, g in gs.items():
+        if not (is_symbolic(g) or (g.requires_grad and modes.recording)):
+            is_live[i] = g.numpy().any(tuple(range(1, g.ndim)))
+    needed = []
+    for step in reversed(steps):
+        team, reads, writes, kept = step.team, step.reads, step.writes, step.kept
+        live = np.array([is_live[table][rows] for table, rows in zip(team.outputs, writes)])
         if not (chosen := live.any(0)).all():
-            reads, writes, known = reads[:, chosen], writes[:, chosen], {x: a[chosen] for x, a in known.items()}
-        given = (*(bool(row.any()) for row in live), *(False,) * len(team.closure.written))
-        backward = team.stages.backward(given)
-        seeds = [totals[table].take(rows, 0) for table, rows, has in zip(team.outputs, writes, given) if has]
-        found = backward.stage(reads.shape[1], known | dict(zip(backward.seeds, seeds)), fixed[team])
-        for i, g in backward.own.items():
-            _add_rows(totals[team.inputs[i]], reads[i], found[g])
-            is_live[team.inputs[i]][reads[i]] = True
-        passes[team, given].append((reads.shape[1], found))
+            reads, writes, kept = reads[:, chosen], writes[:, chosen], {x: a[chosen] for x, a in kept.items()}
+        for i, table in team.inputs.items():
+            is_live[table][reads[i]] = True
+        if chosen.any():
+            given = tuple(bool(row.any()) and has for row, has in zip(live, team.closure.body.carries_gradient))
+            needed.append(Step(step.depth, team, reads, writes, kept, given))
+    return needed[::-1]
 
-    to_weights: dict[tuple[Team, int], Any] = {}
+
+def _forward(steps: list[Step], tables: list[Tensor]) -> tuple[list[np.ndarray], list[Step]]:
+    arrays, fixed, done = [np.array(x._value) for x in tables], cache(Team.fixed), []
+    for step in steps:
+        team, stage = step.team, step.team.stages.forward
+        given = {team.stages.parameters[i]: arrays[table].take(step.reads[i], 0) for i, table in team.inputs.items()}
+        found = stage(step.reads.shape[1], given, fixed(team))
+        for table, rows, value in zip(team.outputs, step.writes, stage.outputs):
+            arrays[table][rows] = found[value]
+        done.append(step._replace(kept=found | given))
+    return arrays, done
+
+
+def _backward(steps: list[Step], gs: list[Any], tables: list[Tensor]) -> tuple[list[Any], dict[Place, Any]]:
+    """The cotangents of the tables as they started, and of the weights."""
+    totals = [np.zeros(x.shape, x.dtype) if g is None else np.array(g._value) for g, x in zip(gs, tables)]
+    passes, fixed = defaultdict(list), cache(Team.fixed)
+    for _, team, reads, writes, kept, given in reversed(steps):
+        if any(given):
+            backward = team.stages.backward(given)
+            seeds = [totals[table].take(rows, 0) for table, rows, has in zip(team.outputs, writes, given) if has]
+            found = backward.stage(reads.shape[1], kept | dict(zip(backward.seeds, seeds)), fixed(team))
+            for i, g in backward.own.items():
+                _add_rows(totals[team.inputs[i]], reads[i], found[g])
+            passes[team, given].append((reads.shape[1], found))
+
+    to_weights: dict[Place, Any] = {}
     for (team, given), parts in passes.items():
-        for i, g in _to_weights(team, given, parts, fixed[team]).items():
+        for i, g in _to_weights(team, given, parts, fixed(team)).items():
             to_weights[team, i] = add_cotangents(to_weights.get((team, i)), g)
     return [Tensor(x) if x.dtype.kind == "f" else None for x in totals], to_weights
 

@@ -63,6 +63,7 @@ def test_second_derivatives_and_compiling(run):
     assert_close(run(lambda: second(gd.batched))(), second(plain))
 
 
+@pytest.mark.cpu_only
 def test_independent_calls_share_a_step(monkeypatch):
     seen = []
     monkeypatch.setattr("graphdl.transforms.agenda.run_steps", lambda *a: seen.extend(a[0]) or steps.run_steps(*a))
@@ -72,7 +73,7 @@ def test_independent_calls_share_a_step(monkeypatch):
     assert [step.reads.shape[1] for step in seen] == [12, 4, 2, 2, 20]
 
 
-@pytest.mark.parametrize("differentiate", ["backward", "grad", "jacobian"])
+@pytest.mark.parametrize("differentiate", ["backward", "grad", "jacobian", "hessian"])
 def test_weights_as_arguments_or_captured_and_a_graph_with_shared_nodes(differentiate):
     def cost(wrap, w, xs):
         doubled = 2 * w
@@ -108,6 +109,7 @@ def test_a_call_sees_everything_as_it_was_at_the_time():
     assert [y.requires_grad for y in results] == [True, True, True, False]
 
 
+@pytest.mark.cpu_only
 def test_training_follows_the_plain_loop():
     nets = [first := TreeNet().eval(), copy.deepcopy(first)]
     for net, wrap in zip(nets, (plain, gd.batched)):
@@ -123,7 +125,7 @@ def test_a_result_that_nobody_uses_cannot_spoil_a_gradient():
     cell = gd.batched(lambda x: x @ w)
     used, _ = cell(np.ones(2)), cell(np.full(2, np.inf))
     used.sum().backward()
-    assert w.grad.tolist() == [[1, 1], [1, 1]]
+    assert w.grad.tolist() == gd.gradients(used.sum(), [w])[0].tolist() == [[1, 1], [1, 1]]
 
 
 def test_calls_that_cannot_wait_are_made_at_once():

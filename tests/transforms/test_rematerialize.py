@@ -44,6 +44,12 @@ def test_the_backward_pass_uses_the_weights_that_the_forward_pass_saw():
     assert w.grad.item() == 12
 
 
+def test_an_assignment_that_cuts_a_gradient_is_still_refused(run):
+    w = gd.Variable(X, trainable=False)
+    with pytest.raises(gd.GradientError, match="through assign"):
+        run(gd.grad(lambda x: gd.rematerialize(lambda x: w.assign(x * 2).sum() * 0)(x).detach() + w.sum()))(X)
+
+
 def test_an_unused_check_still_raises(run):
     with pytest.raises(ValueError, match="negative"):
         run(gd.rematerialize(lambda x: gd.check(x > 0, "negative") or x))(X)
