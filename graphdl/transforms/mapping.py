@@ -16,7 +16,7 @@ from ..ir.batching import Batch
 from ..node import INPUT, OPS, Op, Type, Value, leaf
 from ..ops.shapes import moveaxis, normalize_axes
 from .closure import evaluate, keep_checks, trace_closure
-from .subgraph import Subgraph
+from .subgraph import Subgraph, certainty, unpacked
 
 _ARRAYS = (Tensor, np.ndarray)
 
@@ -153,16 +153,19 @@ def run_mapped(
 
 
 def _vmap_rule(gs: list[Any], outs: list[Tensor], inputs: list[Tensor], wanted: Sequence[Any], call: Mapped) -> list:
-    pullback, reached = call.body.pullback([g is not None for g in gs], wanted)
+    pullback, certainties = call.body.backward([certainty(g) for g in gs], wanted)
+    reached = [i for i, kind in enumerate(certainties) if kind]
+    flags = (False,) * (len(pullback.results) - len(reached))
     seeds = [(g, not is_summed) for g, is_summed in zip(gs, call.summed) if g is not None]
     operands = inputs[: len(call.mapped)] + [g for g, _ in seeds]
     backward = call._replace(
         body=pullback,
         mapped=call.mapped + tuple(is_mapped for _, is_mapped in seeds),
-        summed=tuple(i >= len(call.mapped) or not call.mapped[i] for i in reached),
+        summed=tuple(i >= len(call.mapped) or not call.mapped[i] for i in reached) + flags,
     )
     results, _ = run_mapped(backward, operands, (), bool(modes.trace or call.known) or any(map(is_symbolic, operands)))
-    found = dict(zip(reached, results))
+    # A cotangent exists if it does for any example.
+    found = unpacked(results[: len(reached)] + [flag.any() for flag in results[len(reached) :]], certainties)
     return [found.get(i) for i in range(len(inputs))]
 
 

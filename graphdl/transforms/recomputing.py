@@ -13,7 +13,7 @@ from ..core import Tensor, Trace, asarray, is_number, is_symbolic, modes, record
 from ..node import Op, Type, Value, ancestors, make, substitute
 from ..ops.windows import whole
 from .closure import evaluate, keep_checks, trace_closure
-from .subgraph import Subgraph
+from .subgraph import Subgraph, certainty, packed, unpacked
 
 
 def rematerialize(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,11 +72,11 @@ def _disguised(x: Value) -> Value:
 def _rule(
     gs: list[Any], outs: list[Tensor], inputs: list[Tensor], wanted: Sequence[Any], body: Subgraph, trace: Trace
 ) -> list:
-    pullback, reached = body.pullback([g is not None for g in gs], wanted)
-    operands = inputs[: len(body.parameters)] + [g for g in gs if g is not None]
+    pullback, certainties = body.backward([certainty(g) for g in gs], wanted)
+    operands = inputs[: len(body.parameters)] + packed(gs)
     in_a_graph = bool(modes.trace) or any(map(is_symbolic, operands + outs))
-    found = dict(zip(reached, _run(pullback, trace, operands, (), in_a_graph, again=True)))
+    found = unpacked(_run(pullback, trace, operands, (), in_a_graph, again=True), certainties)
     return [found.get(i) for i in range(len(inputs))]
 
 
-_RECOMPUTED = Op("rematerialize", joint_rule=_rule)
+_RECOMPUTED = Op("rematerialize", joint_rule=_rule, takes_flags=True)

@@ -52,12 +52,13 @@ class Backward(NamedTuple):
     certainties: list[Certainty]
 
 
-def _packed(gs: Sequence[Cotangent | None]) -> list[Tensor]:
+def packed(gs: Sequence[Cotangent | None]) -> list[Tensor]:
+    """Cotangents as a `Backward` takes and gives them."""
     flags = [asarray(is_present(g)) for g in gs if certainty(g) is Certainty.SOMETIMES]
     return [dense(g) for g in gs if g is not None] + flags
 
 
-def _unpacked(tensors: Sequence[Tensor], certainties: Sequence[Certainty]) -> dict[int, Cotangent]:
+def unpacked(tensors: Sequence[Tensor], certainties: Sequence[Certainty]) -> dict[int, Cotangent]:
     positions = [i for i, kind in enumerate(certainties) if kind]
     flags = iter(tensors[len(positions) :])
     found = {i: flagged(certainties[i] is Certainty.ALWAYS or next(flags), g) for i, g in zip(positions, tensors)}
@@ -122,10 +123,10 @@ class Subgraph:
             seeds += [parameter(Type((), dtypes.bool_)) for kind in seeded if kind is Certainty.SOMETIMES]
             trace = Trace(self.compiling)
             with trace.active(), using(recording=True):
-                pairs = [(self.results[i], g) for i, g in _unpacked(seeds, seeded).items()]
+                pairs = [(self.results[i], g) for i, g in unpacked(seeds, seeded).items()]
                 totals = self._tape.pull_back(pairs, set(sources) - {None})
                 found = [totals.get(source) for source in sources]
-                results = _packed(found)
+                results = packed(found)
             if trace.initial or trace.assigned:
                 raise located(GradientError, "a custom gradient in compiled code may use its arguments, not Variables")
             subgraph = Subgraph(self.parameters + seeds, results, self.floor, self.compiling, self.backend)
@@ -137,7 +138,7 @@ class Subgraph:
     ) -> dict[int, Cotangent]:
         """The cotangents that those of the results give, by position among the parameters and the captured."""
         subgraph, certainties = self.backward([certainty(g) for g in gs], wanted)
-        return _unpacked(subgraph([*arguments, *_packed(gs)]), certainties)
+        return unpacked(subgraph([*arguments, *packed(gs)]), certainties)
 
     def pullback(self, given: Sequence[bool], wanted: Sequence[Any]) -> tuple[Subgraph, list[int]]:
         """`backward` without flags, for the `given` results; and the positions of the tensors that it reaches."""

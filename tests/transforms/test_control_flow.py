@@ -96,6 +96,16 @@ def test_a_compiled_branch_on_an_eager_tape_gives_no_gradient_to_the_other_side(
     assert (a.grad.tolist(), b.grad) == ([2], None)
 
 
+@pytest.mark.parametrize("transform", [gd.rematerialize, gd.vmap])
+def test_an_untaken_branch_gives_no_gradient_through_a_transform(run, transform):
+    w, x = gd.Variable(2.0), gd.Variable(np.ones(2))
+    step = run(lambda p: transform(lambda x: gd.cond(p, lambda: x * w, lambda: x))(x).sum().backward())
+    step(NO)
+    assert (w.grad, x.grad.tolist()) == (None, [1, 1])
+    step(YES)
+    assert (w.grad.item(), x.grad.tolist()) == (2, [3, 3])
+
+
 def test_a_length_that_does_not_reach_an_input_gives_it_no_cotangent(run):
     def loss(x, n):
         return gd.scan(lambda c, _: (c[::-1], None), (x, x @ np.full((1, 1), np.inf)), gd.arange(3), n)[0][0].sum()
