@@ -75,6 +75,22 @@ def one_by_one(node: Node, *operands: Value) -> Sequence[Value]:
     return make_node("scan", constant(size, dtypes.int64), *operands, source=node.source, body=body, **attrs).outputs
 
 
+def running_sums(node: Node) -> dict[int, Value]:
+    """What a step adds to each carry that is a sum, such as a weight's gradient, if `node` is a backward loop.
+
+    After its own results, the rule of such a loop gives what each of these has grown by, summed over the examples.
+    """
+    if not node.attrs.get("backward"):
+        return {}
+    pairs = zip(node.attrs["body"].inputs[: node.attrs["carries"]], node.attrs["body"].outputs)
+    adds = {i: (old, new.node.inputs) for i, (old, new) in enumerate(pairs) if new.node.op.name == "add"}
+    return {i: terms[1] for i, (old, terms) in adds.items() if terms[0] == old and old.dtype.kind == "f"}
+
+
+def zeros_like(x: Value) -> Value:
+    return broadcast(constant(0, x.dtype), x.shape)
+
+
 def computed_for(values: Iterable[Value], known: Container[Value], floor: int = 0) -> list[Node]:
     """`ancestors`, but without those that only lead to values that are `known`."""
     seen: set[Node] = set()
@@ -144,19 +160,22 @@ class Batch:
         """What must run for these values to raise as they would."""
         return [value for x in examples for value in self._images.get(x.node, [x])]
 
-    def totals(self, examples: Sequence[Value]) -> list[Value]:
-        """Each value summed over the examples. Sums are taken early, so a weight's gradient is one product."""
+    def totals(self, examples: Sequence[Value], among: Value | None = None) -> list[Value]:
+        """Each value summed over the examples, or over those for which `among` is true.
+
+        Sums are taken early, so that a weight's gradient is one product.
+        """
         found: dict[Value, Value] = {}
 
         def total(x: Value) -> Value:
-            return found.get(x) or self._plain_total(x)
+            return found.get(x) or self._plain_total(x, among)
 
         for node in self._summed_early(examples):
             name, inputs, linear = node.op.name, node.inputs, self._linear_operands(node)
             if name == "matmul":
-                found[Value(node)] = _summed_products(*map(self.each, inputs))
+                found[Value(node)] = _summed_products(*(self._counted(x, among) for x in inputs))
             elif name == "scatter":
-                rows, values = (merged(self.each(x)) for x in inputs[1:])
+                rows, values = merged(self.each(inputs[1])), merged(self._counted(inputs[2], among))
                 found[Value(node)] = Value(node.with_inputs([total(inputs[0]), rows, values]))
             else:
                 found[Value(node)] = Value(
@@ -191,10 +210,17 @@ class Batch:
         scales = name in _SCALINGS and not self.is_mapped(node.inputs[1])
         return node.inputs[:1] if scales or (name == "scatter" and node.attrs["add"]) else ()
 
-    def _plain_total(self, x: Value) -> Value:
-        if self.size and not self.is_mapped(x):
+    def _counted(self, x: Value, among: Value | None) -> Value:
+        values = self.each(x)
+        return make("where", by_example(among, values.shape), values, zeros_like(values)) if among else values
+
+    def _plain_total(self, x: Value, among: Value | None) -> Value:
+        if self.is_mapped(x) and not among and x not in self._given and x.position in running_sums(x.node):
+            growths = dict(zip(running_sums(x.node), self._images[x.node][len(x.node.types) :]))
+            return make("add", *self.totals([x.node.inputs[1 + x.position]]), growths[x.position])
+        if self.size and not (among or self.is_mapped(x)):
             return make("multiply", self.common(x), broadcast(constant(self.size, x.dtype), x.shape))
-        return reshaped(make("sum", self.each(x), axes=(0,)), x.shape)
+        return reshaped(make("sum", self._counted(x, among), axes=(0,)), x.shape)
 
 
 def _summed_products(a: Value, b: Value) -> Value:

@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ..base import dtypes
 from ..node import INPUT, Node, Value, broadcast, constant, leaf, make, make_node
-from .batching import Batch, axis_moved, by_example, repeated, reshaped, shared
+from .batching import Batch, axis_moved, by_example, repeated, reshaped, running_sums, shared, zeros_like
 from .graph import Graph
+
+
+class _Loop(NamedTuple):
+    """The parts of the new loop."""
+
+    operands: list[Value]
+    inputs: list[Value]  # of its body
+    outputs: list[Value]
+    carries: int
 
 
 def batch_loop(node: Node, steps: Value, *operands: Value) -> Sequence[Value]:
@@ -30,9 +40,8 @@ def batch_loop(node: Node, steps: Value, *operands: Value) -> Sequence[Value]:
         return _uneven_loop(node, steps, operands)
     stacked = [mapped[i] if i in carries else batch.is_mapped(x) for i, x in enumerate(body.outputs)]
     outputs = [batch.each(x) if has_axis else batch.common(x) for x, has_axis in zip(body.outputs, stacked)]
-    attrs = {**node.attrs, "body": Graph(inputs, outputs, checks=batch.checks(body.checks))}
-    loop = make_node(node.op.name, length, *_operands(node, operands, mapped), source=node.source, **attrs)
-    return _results(node, loop.outputs, stacked, size) or [Value(loop)]
+    loop = _Loop([length, *_operands(node, operands, mapped)], inputs, outputs, len(carries))
+    return _results(node, loop, batch, stacked, among=None)
 
 
 def _uneven_loop(node: Node, steps: Value, operands: Sequence[Value]) -> Sequence[Value]:
@@ -52,17 +61,16 @@ def _uneven_loop(node: Node, steps: Value, operands: Sequence[Value]) -> Sequenc
     stepping = active(position, lengths, inputs)
     batch = _through(body, _harmless(body, inputs, mapped, stepping), mapped, size)
     results = [batch.each(x) for x in body.outputs]
-    idle = [*inputs[:count], *(broadcast(constant(0, y.dtype), y.shape) for y in results[count:])]
+    idle = [*inputs[:count], *(zeros_like(y) for y in results[count:])]
     results = [make("where", by_example(stepping, x.shape), x, old) for x, old in zip(results, idle)]
 
     longest, stride = _largest(steps), _integer(-1 if node.attrs["reverse"] else 1)
     first = make("add", longest, stride) if node.attrs["reverse"] else _integer(0)
     following = make("add", position, stride)
     outputs = [_largest(active(following, lengths, results)), following, lengths, *results]
-    attrs = {**node.attrs, "body": Graph(own + inputs, outputs, checks=batch.checks(body.checks)), "carries": count + 3}
     start = [_largest(active(first, steps, operands)), first, steps, *_operands(node, operands, mapped)]
-    loop = make_node(node.op.name, longest, *start, source=node.source, **attrs)
-    return _results(node, loop.outputs[3:], [True] * len(results), size) or [Value(loop)]
+    loop = _Loop([longest, *start], own + inputs, outputs, len(own) + count)
+    return _results(node, loop, batch, [True] * len(results), among=stepping)
 
 
 def _largest(x: Value) -> Value:
@@ -102,9 +110,18 @@ def _operands(node: Node, operands: Sequence[Value], mapped: Sequence[bool]) -> 
     return [new if is_mapped else shared(x) or x for x, new, is_mapped in zip(operands, laid_out, mapped)]
 
 
-def _results(node: Node, outputs: Sequence[Value], stacked: Sequence[bool], size: int) -> list[Value]:
-    count = node.attrs["carries"]
-    return [
-        repeated(x, size) if not has_axis else x if i < count else axis_moved(x, 1, 0)
-        for i, (x, has_axis) in enumerate(zip(outputs, stacked))
-    ]
+def _results(node: Node, loop: _Loop, batch: Batch, stacked: Sequence[bool], among: Value | None) -> list[Value]:
+    """Those of `node`, and its `running_sums`. Each sum is carried both ways, and a rewrite drops what is not used."""
+    terms = batch.totals(list(running_sums(node).values()), among)
+    sums, count = [leaf(INPUT, *x.type) for x in terms], loop.carries
+    inputs = [*loop.inputs[:count], *sums, *loop.inputs[count:]]
+    outputs = [*loop.outputs[:count], *(make("add", *pair) for pair in zip(sums, terms)), *loop.outputs[count:]]
+    operands = [*loop.operands[: 1 + count], *map(zeros_like, terms), *loop.operands[1 + count :]]
+    body = Graph(inputs, outputs, checks=batch.checks(node.attrs["body"].checks))
+    attrs = {**node.attrs, "body": body, "carries": count + len(sums)}
+    new = make_node(node.op.name, *operands, source=node.source, **attrs)
+
+    carries, ys = new.outputs[count - node.attrs["carries"] : count], new.outputs[count + len(sums) :]
+    ys = [axis_moved(y, 1, 0) if has_axis else y for y, has_axis in zip(ys, stacked[len(carries) :])]
+    results = [x if has_axis else repeated(x, batch.size) for x, has_axis in zip(carries + ys, stacked)]
+    return results + new.outputs[count : count + len(sums)] or [Value(new)]

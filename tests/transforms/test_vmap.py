@@ -74,11 +74,23 @@ def test_variables_get_their_summed_gradient_and_never_go_stale(run):
         w.assign(w * 2)
 
 
-def test_no_gradient_of_a_shared_weight_is_made_for_each_example():
-    w, table = gd.Variable(np.ones((7, 11))), gd.Variable(np.ones((13, 7)))
-    step = gd.compile(lambda i: gd.gradients(gd.vmap(lambda i: gd.tanh(table[i] @ w))(i).sum(), [w, table]))
-    sizes = [np.prod(node.types[0].shape) for node in step.graph(np.arange(5)).nodes]
-    assert max(sizes) == table.size
+@pytest.mark.parametrize(
+    "within",
+    [
+        lambda i, f: f(),
+        lambda i, f: gd.cond(i > 1, f, lambda: gd.zeros(())),
+        lambda i, f: gd.scan(lambda c, x: (f(c), None), gd.zeros(()), gd.ones(2))[0],
+        lambda i, f: gd.scan(lambda c, x: (f(c), None), gd.zeros(()), gd.ones(2), i % 3)[0],
+    ],
+)
+def test_no_gradient_of_a_shared_weight_is_made_for_each_example(within):
+    w, table = gd.Variable(np.ones((17, 19))), gd.Variable(np.ones((23, 17)))
+
+    def loss(i):
+        return within(i, lambda shift=0: gd.tanh((table[i] + shift) @ w).sum())
+
+    step = gd.compile(lambda i: gd.gradients(gd.vmap(loss)(i).sum(), [w, table]))
+    assert max(np.prod(kind.shape) for node in step.graph(np.arange(5)).nodes for kind in node.types) == table.size
 
 
 def test_each_example_draws_for_itself(run):
