@@ -10,19 +10,31 @@ Array = Any
 
 
 def _topk(x: Array, k: int, largest: bool) -> Array:
-    """A partition finds each row's k-th value. Only what reaches that is sorted."""
+    """Only the entries that could be among the first `k` are sorted."""
     if not k or not x.size:
         return np.zeros((*x.shape[:-1], k), np.int64)
     size = x.shape[-1]
-    rows, place = x.reshape(-1, size), size - k if largest else k - 1
-    edge = np.partition(rows, place)[:, place, None]
+    rows = np.ascontiguousarray(x).reshape(-1, size)
+    edge = _reached_k_times(rows, k, largest)
     found = np.flatnonzero(~(rows < edge if largest else rows > edge))  # with the ties, and any NaN
-    bounds = np.searchsorted(found, np.arange(len(rows) + 1) * size)
-    # The sort is stable and ascending, so for the largest it gets the entries backwards and is read backwards.
-    row, column = np.divmod(found[::-1] if largest else found, size)
-    ranked = column[np.lexsort((rows[row, column], row))]
-    picks = bounds[1:, None] - 1 - np.arange(k) if largest else bounds[:-1, None] + np.arange(k)
-    return ranked[picks].reshape(*x.shape[:-1], k)
+    # One integer holds row, rank and column. NumPy sorts those many times faster than it sorts stably.
+    distinct, rank = np.unique(rows.take(found), return_inverse=True)
+    row = found // size
+    keys = (row * len(distinct) + (len(distinct) - 1 - rank if largest else rank)) * size + (found - row * size)
+    keys.sort()
+    starts = row.searchsorted(np.arange(len(rows)))
+    return (keys[starts[:, None] + np.arange(k)] % size).reshape(*x.shape[:-1], k)
+
+
+def _reached_k_times(rows: Array, k: int, largest: bool) -> Array:
+    """For each row, a value that at least `k` entries reach, and seldom many more."""
+    count, size = rows.shape
+    groups = max(8 * k, 128)
+    if size >= 4 * groups:  # the best of each group will do, and takes one quick pass to find
+        grouped = rows[:, : size - size % groups].reshape(count, -1, groups)
+        rows = (np.maximum if largest else np.fmin).reduce(grouped, 1)
+    place = -k if largest else k - 1
+    return np.partition(rows, place)[:, place, None]
 
 
 def _solve_triangular(a: Array, b: Array, lower: bool, unit_diagonal: bool) -> Array:

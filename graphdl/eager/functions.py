@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from .. import ops
 from ..core import Operand, Tensor
 from ..ops import *  # noqa: F403
+from ..ops.selecting import TopK, topk_indices
 from .fusing import composite, elementwise, fused, unary
 
 if not TYPE_CHECKING:  # a type checker would take this for an empty list
@@ -106,3 +107,12 @@ def stack(arrays: Sequence[Operand], /, axis: int = 0) -> Tensor:  # type: ignor
         if type(arrays) in (list, tuple) and len(arrays) <= _MOST_PARTS
         else ops.stack(arrays, axis)
     )
+
+
+_topk_indices = fused(topk_indices)
+
+
+def topk(x: Operand, k: int, /, axis: int = -1, *, largest: bool = True) -> TopK:  # type: ignore[no-redef]
+    """The `k` largest values along `axis`, or the smallest, and their indices, in the order that `sort` gives."""
+    indices = _topk_indices(x, k, axis, largest)
+    return TopK(take_along_axis(x, indices, axis), indices)

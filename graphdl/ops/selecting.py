@@ -46,13 +46,17 @@ class UniqueInverse(NamedTuple):
 _TOPK = primitive("topk", lambda x, k, largest: Type((*x.shape[:-1], k), dtypes.int64), batch=along_later_axes)
 
 
-def topk(x: Operand, k: int, /, axis: int = -1, *, largest: bool = True) -> TopK:
-    """The `k` largest values along `axis`, or the smallest, and their indices, in the order that `sort` gives."""
+def topk_indices(x: Operand, k: int, axis: int, largest: bool) -> Tensor:
     x, k = asarray(x), operator.index(k)
     (axis,) = normalize_axes(axis, x.ndim, "topk")
     if not 0 <= k <= x.shape[axis]:
         raise located(ValueError, f"topk: axis {axis} of shape {x.shape} does not have {k} entries")
-    indices = moveaxis(apply(_TOPK, moveaxis(x, axis, -1), k=k, largest=bool(largest)), -1, axis)
+    return moveaxis(apply(_TOPK, moveaxis(x, axis, -1), k=k, largest=bool(largest)), -1, axis)
+
+
+def topk(x: Operand, k: int, /, axis: int = -1, *, largest: bool = True) -> TopK:
+    """The `k` largest values along `axis`, or the smallest, and their indices, in the order that `sort` gives."""
+    indices = topk_indices(x, k, axis, largest)
     return TopK(take_along_axis(x, indices, axis), indices)
 
 

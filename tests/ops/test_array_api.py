@@ -118,7 +118,7 @@ def test_zeros_and_ties_in_running_products_and_extremes(run):
 
 
 def test_topk_of_long_rows_with_ties_and_nan(run):
-    x = np.random.default_rng(0).integers(0, 40, (5, 700)).astype("float32")
+    x = np.random.default_rng(0).integers(0, 40, (5, 1100)).astype("float32")
     x[0, [5, 9]], x[1], x[2, 3:] = NAN, 7, NAN
     largest, smallest = run(lambda x: (gd.topk(x, 30), gd.topk(x, 30, largest=False)))(x)
     assert largest.indices.tolist() == np.argsort(-np.nan_to_num(x, nan=99), stable=True)[:, :30].tolist()

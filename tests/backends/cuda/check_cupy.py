@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 import cupy
-import cupyx.scipy.linalg
+import cupyx
 import numpy as np
 import pytest
 
@@ -18,7 +18,7 @@ from graphdl.base import dtypes
 from graphdl.node import OPS
 from support.cuda import host_cupy
 
-REAL = {"cupy": cupy, "cupyx": cupyx, "cupyx.scipy.linalg": cupyx.scipy.linalg}
+REAL = {"cupy": cupy, "cupyx": cupyx}
 
 
 def parameters(function):
@@ -53,8 +53,8 @@ def test_every_name_in_the_backend_exists():
 
 
 def test_the_stand_in_offers_nothing_that_cupy_lacks():
-    for package, module in host_cupy.modules().items():
-        for name, x in vars(module).items():
+    for package in REAL:
+        for name, x in vars(host_cupy.modules()[package]).items():
             if callable(x) and name not in host_cupy.UFUNCS:
                 assert_called_alike(x, getattr(REAL[package], name))
     for kind, real in (("ndarray", cupy), ("RawModule", cupy), ("MemoryPointer", cupy.cuda)):
@@ -63,6 +63,17 @@ def test_the_stand_in_offers_nothing_that_cupy_lacks():
                 theirs = getattr(getattr(real, kind), name)
                 if inspect.isfunction(x) and (name[0] != "_" or name == "__dlpack__"):
                     assert_called_alike(x, theirs)
+
+
+def test_the_triangular_solve_is_called_as_its_source_says():
+    """Importing it would load cuBLAS."""
+    folder = Path(cupyx.__file__).parent / "scipy" / "linalg"
+    assert "import solve_triangular" in (folder / "__init__.py").read_text()
+    source = (folder / "_solve_triangular.py").read_text()
+    (function,) = [x for x in ast.parse(source).body if getattr(x, "name", "") == "solve_triangular"]
+    ours = parameters(host_cupy.solve_triangular)
+    assert [x.arg for x in function.args.args][: len(ours)] == ours
+    assert "trsmBatched" in source
 
 
 def test_numpy_can_hand_these_calls_over():
