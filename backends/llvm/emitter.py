@@ -27,6 +27,7 @@ from .sizes import constant_value, derived, is_fixed
 from .target import Target
 
 _PARAMETERS = "ptr %table, ptr %operands, i64 %begin, i64 %end, ptr noalias %scratch"
+_ENOUGH_UNITS = 64
 _VARYING = ("gather", "root", "store", "check_range")
 _COSTS = {"divide": 8, "sqrt": 12, "uniform": 16, "gather": 8, "load": 2, "store": 3, "exp": 12, "sigmoid": 20}
 _COSTS |= dict.fromkeys(("expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "logaddexp"), 24)
@@ -106,6 +107,20 @@ class Emitter:
             f.loop(f.argument("begin"), f.argument("end"), 1, decode)
         return math.prod(sizes)
 
+    def _for_each_position(self, sizes: Sequence[int], visit: Callable[..., None]) -> int:
+        """Like `for_each_unit`, but a unit loops over the last axes if the others make enough, to spare divisions."""
+        outer = len(sizes)
+        while outer > 1 and is_fixed(units := math.prod(sizes[: outer - 1])) and units >= _ENOUGH_UNITS:
+            outer -= 1
+
+        def descend(*position: Index) -> None:
+            if len(position) == len(sizes):
+                visit(*position)
+            else:
+                self.function.loop(0, sizes[len(position)], 1, lambda i: descend(*position, i))
+
+        return self.for_each_unit(sizes[:outer], descend)
+
     def sweep(self, lanes: int, block: int, visit: Callable[[list[Index], Lanes], None]) -> int:
         """Visit `kernel.shape` a vector at a time. A unit is `block` positions of the last axis."""
         f, shape = self.function, self.kernel.shape
@@ -132,7 +147,7 @@ class Emitter:
                 with f.when(is_last or f.constant(True, np.dtype(bool))):
                     visit([*outer, whole], Lanes(axis, lanes, size - whole))
 
-        return self.for_each_unit([*shape[:-1], blocks], unit)
+        return self._for_each_position([*shape[:-1], blocks], unit)
 
     def in_vectors(
         self,

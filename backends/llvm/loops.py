@@ -17,6 +17,7 @@ from .sizes import is_fixed
 
 _BLOCK = 1024
 _STRIPE = 64
+_MOST_UNROLLED = 40  # instructions, as of a pooling window
 _COMBINE = {"sum": add, "cumulative_sum": add, "max": maximum, "min": minimum}
 
 
@@ -126,6 +127,10 @@ class _Reduction:
     ) -> Register:
         if not sizes:
             return visit(position, total)
+        if is_fixed(terms := math.prod(sizes)) and terms * len(self.kernel.prologue) <= _MOST_UNROLLED:
+            for i in range(sizes[0]):
+                total = self._over(sizes[1:], [*position, i], total, visit)
+            return total
         loop = self.function.loop
         return loop(0, sizes[0], 1, lambda i, total: [self._over(sizes[1:], [*position, i], total, visit)], [total])[0]
 

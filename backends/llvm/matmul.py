@@ -15,11 +15,13 @@ from .emitter import Emitter, Lanes, Work, cycles_of, lanes_for
 from .ir import Index
 from .registers import Register
 from .sizes import derived, is_fixed
-from .tiles import Packing, Tile
+from .tiles import PANEL_BYTES, Packing, Tile
 
 _DEPTH_BYTES = 4096  # the most of a row of A that one pass takes; longer sums go in blocks
 _BLOCK_BYTES = 512 * 1024  # a block of A's rows should stay in the second-level cache
 _ROWS_WORTH_PACKING = 48
+_MOST_POINTERS = 9  # to rows, in general registers
+_TILES_A_PANEL = 8  # so many rows of tiles ask for the next panel between them
 _FAR_BYTES = 512  # processors do not foresee strides this long, so we prefetch
 
 
@@ -58,29 +60,41 @@ class _Product:
     def __init__(self, emitter: Emitter) -> None:
         self.emitter, self.function, kernel = emitter, emitter.function, emitter.kernel
         *self.batch, self.rows, self.columns = kernel.shape
-        (self.depth,), self.dtype = kernel.reduced, kernel.accesses[0].dtype
-        self.a_row, _, self.a_step = kernel.accesses[0].strides[-3:]
-        _, self.b_column, self.b_step = kernel.accesses[1].strides[-3:]
+        self.depth, self.dtype = math.prod(kernel.reduced), kernel.accesses[0].dtype
+        self.in_runs, self.run = len(kernel.reduced) == 2, kernel.reduced[-1]  # see `lowering.overlaps.in_runs`
+        self.a_row, *_, self.a_step = kernel.accesses[0].strides[len(self.batch) :]
+        _, self.b_column, *_, self.b_step = kernel.accesses[1].strides[len(self.batch) :]
         registers, itemsize = emitter.target.registers, self.dtype.itemsize
 
         self.lanes = lanes_for(self.columns, emitter.target.vector_bits // (8 * itemsize))
         needed = -(-self.columns // self.lanes)
         vectors = derived(_vectors, self.rows, needed, registers)
-        self.one_pass = bool(self.depth * itemsize <= _DEPTH_BYTES)
-        passes = -(-self.depth * itemsize // _DEPTH_BYTES)
-        self.pass_depth = self.depth if self.one_pass else -(-self.depth // (16 * passes)) * 16
-        self.ways = int(derived(_ways, self.rows * vectors, self.pass_depth))
+        # With few rows, fetching a large B takes as long as the arithmetic. Short passes each ask for the next panel.
+        is_large = (self.b_column == 1) & (self.depth * self.columns * itemsize >= _BLOCK_BYTES)
+        streams = bool(is_large & (self.rows >= 16) & (self.rows <= 256))
+        pass_bytes = _DEPTH_BYTES // 4 if streams else _DEPTH_BYTES
+        self.one_pass = bool(self.depth * itemsize <= pass_bytes)
+        passes = -(-self.depth * itemsize // pass_bytes)
+        grain = self.run if self.in_runs else 32 if streams else 16
+        self.pass_depth = self.depth if self.one_pass else -(-self.depth // (grain * passes)) * grain
+        self.ways = 1 if self.in_runs else int(derived(_ways, self.rows * vectors, self.pass_depth))
         # The shape of a tile does not touch the order of a sum, so general code may take that for many rows.
         rows = self.rows if is_fixed(self.rows) else 8
         vectors = int(derived(_vectors, rows, needed, registers))
         self.panel = vectors * self.lanes
-        self.tile_rows = min(rows, 8 // self.ways, (registers - vectors - 1) // vectors) or 1
+        tallest = rows if self.in_runs and rows <= _MOST_POINTERS else 8 // self.ways
+        self.tile_rows = min(rows, tallest, (registers - vectors - 1) // vectors) or 1
         self.panels = -(-self.columns // self.panel)
 
         b_is_far = abs(self.b_step) * itemsize >= derived(max, _FAR_BYTES, _BLOCK_BYTES // (2 * self.depth))
         must_pack = self.b_column != 1 or not is_fixed(self.columns)
         self.packs = bool(must_pack or derived(_packs, self.rows, self.tile_rows, self.panels, b_is_far))
         self.prefetches = not self.packs and bool(b_is_far)
+        self.tile_width = self.panel
+        wide = min(PANEL_BYTES // itemsize, zeros.VECTORS * self.lanes)
+        if self.packs and self.panel < wide and b_is_far & (self.b_column == 1) & (self.columns % wide == 0):
+            self.panel, self.panels = wide, self.columns // wide
+        self.looks_ahead = self.packs and self.ways == 1 and self.panel * itemsize == PANEL_BYTES and streams
 
         batch = math.prod(self.batch)
         padded = batch * self.rows * derived(max, self.columns, 64 // itemsize)
@@ -96,7 +110,7 @@ class _Product:
         )
         self.band = zeros.VECTORS * self.lanes
         large = (self.rows >= 32) & (self.columns >= self.band) & (self.depth >= zeros.STEPS) & (self.cycles > 4e4)
-        self.skips_zeros = bool(large & (self.a_step == 1))
+        self.skips_zeros = not self.in_runs and bool(large & (self.a_step == 1))
 
     def emit(self) -> Work:
         def unit(*position: Index) -> None:
@@ -149,48 +163,68 @@ class _Product:
         self, batch: list[Index], start: Index, stop: Index, column: Index, width: Index, made: _Sums | None
     ) -> None:
         f, dtype = self.function, self.dtype
-        vectors = self.panel // self.lanes if isinstance(width, Register) else int(-(-width // self.lanes))
-        ways = int(derived(_ways, vectors, self.pass_depth)) if is_fixed(self.rows, 1) else self.ways
+        if isinstance(width, Register) or self.tile_width < self.panel:
+            vectors = self.tile_width // self.lanes
+        else:
+            vectors = int(-(-width // self.lanes))
+        ways = (
+            int(derived(_ways, vectors, self.pass_depth)) if is_fixed(self.rows, 1) and not self.in_runs else self.ways
+        )
 
-        def multiply(routine: Packing | Tile, arguments: list[str | Register]) -> None:
+        def multiply(routine: Packing | Tile, arguments: list[str]) -> None:
             with f.when(~made.found) if made else nullcontext():
                 f.call_routine(routine, arguments)
 
         def one_pass(k: Index, depth: int, is_last: bool) -> None:
-            b, b_step, loaded = self.emitter.address(1, [*batch, 0, column, k]), self.b_step, width
+            along = [0, k] if self.in_runs else [k]
+            b, b_step, loaded = self.emitter.address(1, [*batch, 0, column, *along]), self.b_step, width
             if self.packs:
                 packing = Packing(dtype, self.lanes, width, depth, self.b_column, self.b_step, self.panel)
                 multiply(packing, [f"ptr {b}", f"ptr {self.packed}"])
                 b, b_step, loaded = self.packed, self.panel, vectors * self.lanes
             assert isinstance(loaded, int)
+            steps, stretch = self.run if self.in_runs else depth, _TILES_A_PANEL * self.panel // self.tile_width
+            stretch *= self.looks_ahead and ways == 1 and bool(steps % stretch == 0)
             layout = (
                 ways,
                 loaded,
-                depth,
+                steps,
+                self.in_runs,
+                depth // self.run if self.in_runs else 1,
                 self.a_row,
                 self.a_step,
                 b_step,
                 self.panel,
                 not self.one_pass,
                 self.prefetches,
+                stretch,
+                self.b_step if stretch else 0,
             )
 
+            run = f.index(k) / self.run if self.in_runs else 0
             heights = {self.tile_rows, self.rows % self.tile_rows} - {0} if is_fixed(self.rows) else set()
 
             def one_tile(row: Index) -> None:
                 count = f.least(stop - row, self.tile_rows) if heights != {self.tile_rows} else self.tile_rows
                 sums = f.offset(self.sums, dtype, 0 if self.one_pass else (row - start) * self.panel)
-                arguments: list[str | Register] = [
-                    f"ptr {self.emitter.address(0, [*batch, row, 0, k])}",
-                    f"ptr {b}",
-                    f"ptr {sums}",
-                    f.index(k),
-                ]
-                for rows in heights:
-                    with f.when(f.index(count).eq(rows)):
-                        multiply(Tile(dtype, self.lanes, rows, rows, *layout), arguments)
-                if not heights:
-                    multiply(Tile(dtype, self.lanes, self.tile_rows, count, *layout), arguments)
+                a = self.emitter.address(0, [*batch, row, 0, 0 if self.in_runs else k])
+                tables = [f"ptr {self.emitter.address(i, [*batch, row, 0, run])}" for i in (2, 3) if self.in_runs]
+
+                def across(j: Index) -> None:
+                    pointers = a, f.offset(b, dtype, j), f.offset(sums, dtype, j)
+                    arguments = [*(f"ptr {x}" for x in pointers), str(f.index(k)), *tables]
+                    if stretch:
+                        turn = f.index(row - start) / self.tile_rows % _TILES_A_PANEL * self.panel + j
+                        ahead = turn / self.tile_width * (depth // stretch) + (0 if is_last else k + depth)
+                        place = [*batch, 0, column + self.panel * is_last, *along[:-1], ahead]
+                        arguments.append(f"ptr {self.emitter.address(1, place)}")
+                    for rows in heights:
+                        with f.when(f.index(count).eq(rows)):
+                            multiply(Tile(dtype, self.lanes, rows, rows, *layout), arguments)
+                    if not heights:
+                        multiply(Tile(dtype, self.lanes, self.tile_rows, count, *layout), arguments)
+
+                f.loop(0, self.panel, self.tile_width, across)
 
                 def finish(i: Index) -> None:
                     place = f.offset(sums, dtype, i * self.panel)

@@ -1,15 +1,22 @@
 """The two inner routines of a matrix product. Products of one module that need the same routine share it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+from graphdl.backend import dtypes
 
 from .ir import Function, Index
 from .registers import Register
 from .sizes import is_fixed
 from .transpose import Square
 
+PANEL_BYTES = 256
+"""A shorter piece of a far row of B takes as long to fetch, so narrower tiles share a panel of this width."""
+
 _STEPS_AHEAD = 16
+_SHORT_RUN = 3  # so few steps are written out
 
 
 class Tile(NamedTuple):
@@ -22,23 +29,56 @@ class Tile(NamedTuple):
     ways: int  # how many neighbouring steps get sums of their own
     width: int
     depth: int
+    in_runs: bool  # whether two tables of offsets say where each row starts, and where in a row each run does
+    runs: int  # of `depth` steps each
     a_row: int  # strides, in elements
     a_step: int
     b_step: int
     sums_row: int
     continues: bool  # whether to add to the sums if the last argument is not zero
     prefetches: bool
+    stretch: int  # unless 0, it asks for another row of the next panel after so many steps
+    ahead_step: int
 
     def parameters(self) -> str:
-        return "ptr %a, ptr %b, ptr %sums, i64 %done"
+        tables, ahead = ", ptr %row_starts, ptr %run_starts" * self.in_runs, ", ptr %ahead" * bool(self.stretch)
+        return f"ptr %a, ptr %b, ptr %sums, i64 %done{tables}{ahead}"
 
     def define(self, f: Function) -> None:
         dtype, lanes, ways = self.dtype, self.lanes, self.ways
         columns = range(0, self.width, lanes)
-        rows = [f.offset("%a", dtype, f.least(self.real_rows - 1, i) * self.a_row) for i in range(self.rows)]
+
+        def entry(table: str, i: Index) -> Register:
+            return f.load(f.offset(table, dtypes.int64, i), dtypes.int64)
+
+        real = [f.least(self.real_rows - 1, i) for i in range(self.rows)]
+        rows = [f.offset("%a", dtype, entry("%row_starts", i) if self.in_runs else i * self.a_row) for i in real]
 
         def step(k: Index, *sums: Register) -> list[Register]:
-            along, b = k * self.a_step, f.offset("%b", dtype, k * self.b_step)
+            return multiply(k * self.a_step, f.offset("%b", dtype, k * self.b_step), sums)
+
+        def run(i: Index, *sums: Register) -> Sequence[Register]:
+            start, first = entry("%run_starts", i) if self.in_runs else f.constant(0), i * self.depth
+
+            def step(k: Index, along: Register, *sums: Register) -> list[Register]:
+                return [along + self.a_step, *multiply(along, f.offset("%b", dtype, (first + k) * self.b_step), sums)]
+
+            def stretch(k: Index, *carried: Register) -> list[Register]:
+                row = f.offset("%ahead", dtype, f.index(first + k) / self.stretch * self.ahead_step)
+                for j in range(0, PANEL_BYTES, 64):
+                    f.prefetch(f.offset(row, dtypes.uint8, j))
+                return f.loop(0, self.stretch, 1, lambda j, *carried: step(k + j, *carried), carried)
+
+            carried = [start, *sums]
+            if self.stretch:
+                return f.loop(0, self.depth, self.stretch, stretch, carried)[1:]
+            if not is_fixed(self.depth) or self.depth > _SHORT_RUN:
+                return f.loop(0, self.depth, 1, step, carried)[1:]
+            for k in range(self.depth):
+                carried = step(k, *carried)
+            return carried[1:]
+
+        def multiply(along: Index, b: str, sums: Sequence[Register]) -> list[Register]:
             right = [f.load(f.offset(b, dtype, j), dtype, lanes, min(lanes, self.width - j)) for j in columns]
             for j in range(0, self.width if self.prefetches else 0, 64 // dtype.itemsize):
                 f.prefetch(f.offset(b, dtype, self.b_step * _STEPS_AHEAD + j))
@@ -52,9 +92,11 @@ class Tile(NamedTuple):
             return [total for i in range(ways) for total in step(k + i, *sums[i * count : (i + 1) * count])]
 
         count, whole = self.rows * len(columns), self.depth - self.depth % ways
-        sums = f.loop(
-            0, whole, ways, steps, [f.constant(0, dtype).splat(lanes)] * (count * ways), may_be_empty=ways > 1
-        )
+        sums = [f.constant(0, dtype).splat(lanes)] * (count * ways)
+        if self.in_runs or self.stretch:
+            sums = f.loop(0, self.runs, 1, run, sums)
+        else:
+            sums = f.loop(0, whole, ways, steps, sums, may_be_empty=ways > 1)
         if ways > 1:
             sums = [sum(sums[i + count :: count], sums[i]) for i in range(count)]
             sums = f.loop(whole, self.depth, 1, step, sums, may_be_empty=True)

@@ -1,5 +1,7 @@
 """Primitives that need no kernel of their own, rewritten as others that fuse; and long float32 sums, made accurate."""
 
+import math
+
 import numpy as np
 
 from graphdl.backend import (
@@ -18,6 +20,7 @@ from graphdl.backend import (
 )
 
 _LONG_PRODUCT, _PRODUCT_BLOCK = 2**16, 2**13
+_TALL, _ROWS_A_BLOCK = 2048, range(128, 15, -1)
 
 
 def _filled(like: Value, number: float, dtype: np.dtype | None = None) -> Value:
@@ -78,6 +81,20 @@ def long_product(node: Node) -> Value | None:
     return make("add", total, make("matmul", _part(a, rank + 1, tail), _part(b, rank, tail))) if rest else total
 
 
+@matches("sum")
+def tall_sum(node: Node) -> Value | None:
+    """The sums of very many short rows, by blocks of rows. Each block stays in one core's cache."""
+    (x,), axes = node.inputs, node.attrs["axes"]
+    rows, width = math.prod(x.shape[: len(axes)]), math.prod(x.shape[len(axes) :])
+    if axes != tuple(range(len(axes))) or rows < _TALL or not 1 < width <= _TALL // 8 or x.dtype.kind != "f":
+        return None
+    block = next((size for size in _ROWS_A_BLOCK if rows % size == 0), None)
+    if block is None:
+        return None
+    parts = make("sum", make("reshape", x, shape=(rows // block, block, width)), axes=(1,))
+    return make("reshape", make("sum", parts, axes=(0,)), shape=node.types[0].shape)
+
+
 def _part(x: Value, axis: int, positions: range) -> Value:
     return make("slice", x, window=tuple(positions if i == axis else range(size) for i, size in enumerate(x.shape)))
 
@@ -95,7 +112,7 @@ def small_powers(node: Node) -> Value | None:
     return make("divide", _filled(x, 1), x) if power == -1 and x.dtype.kind == "f" else None
 
 
-EXPANSIONS: list[Rule] = [position_of_extreme, sparse_product, long_scatter, long_product, small_powers]
+EXPANSIONS: list[Rule] = [position_of_extreme, sparse_product, long_scatter, long_product, tall_sum, small_powers]
 
 
 def expanded(graph: Graph) -> Graph:

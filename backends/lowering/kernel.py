@@ -45,6 +45,7 @@ class Kernel(NamedTuple):
 
     A root "sum", "max" or "min" combines the last value of `prologue` over the `reduced` axes. "cumulative_sum" writes
     its running totals to access 0. "matmul" multiplies accesses 0 and 1, and then `shape` ends with rows and columns.
+    If it has two reduced axes, accesses 2 and 3 hold offsets that are added to access 0. Only CPUs are given that form.
     """
 
     shape: Shape

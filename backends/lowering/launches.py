@@ -95,13 +95,12 @@ def launch_of(prologue: list[Statement], root: Statement | None, body: list[Stat
     if root is None:
         shape = body[-1].target.squeezed().shape
     elif root.op == "matmul":
-        a, b = root.operands
-        rank = len(a.shape)
-        space = (
-            a.with_axis(rank - 1, b.shape[-1]),
-            b.permuted([*range(rank - 2), rank - 1, rank - 2]).with_axis(rank - 2, a.shape[-2]),
-        )
-        shape, reduced = (*[size for size in a.shape[:-2] if size != 1], *root.target.shape[-2:]), a.shape[-1:]
+        a, b, *tables = root.operands
+        *batch, rows, columns = root.target.shape
+        rank = len(batch)
+        space = [view.with_axis(rank + 1, columns) for view in (a, *tables)]
+        space.insert(1, b.permuted([*range(rank), -1, *range(rank, len(b.shape) - 1)]).with_axis(rank, rows))
+        shape, reduced = (*[size for size in batch if size != 1], rows, columns), a.shape[rank + 1 :]
         for view in space:
             accesses.add(view, _real_axes(shape + reduced))
     else:

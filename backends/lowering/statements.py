@@ -13,7 +13,8 @@ from graphdl.backend import CONSTANT, VARIABLE, Graph, Node, Shape, Storage, Val
 
 from .expansions import expanded
 from .kernel import HostCall, Loop, Step, While
-from .views import Buffer, View, padded_row_length
+from .overlaps import in_runs, side_by_side
+from .views import Buffer, View, margins_of, padded_row_length
 
 REDUCTIONS = ("sum", "max", "min", "cumulative_sum")
 _NEAR_BYTES = 64 * 1024
@@ -57,6 +58,7 @@ class Translation:
         self.kept: set[Buffer] = set()  # results, which must reach memory
         self._variables, self._lower_body, self._for_caches = variables, lower_body, for_caches
         self._own: set[Buffer] = set()
+        self._overlapping: dict[Buffer, View] = {}  # copies that are larger than their originals, which products avoid
         self._node: Node | None = None
         # A value that will replace a Variable is made in that Variable's layout.
         self._layouts = {value.node: buffer for value, buffer in destinations.items() if buffer.row_length}
@@ -130,7 +132,12 @@ class Translation:
         return condition
 
     def _reshape(self, shape: Shape, dtype: np.dtype, x: View) -> View:
-        return x.reshaped(shape) or self._reshape(shape, dtype, self._copy(x))
+        if view := x.reshaped(shape):
+            return view
+        copy = self._copy(x)
+        if x.size > math.prod(x.buffer.shape):
+            self._overlapping[copy.buffer] = x
+        return self._reshape(shape, dtype, copy)
 
     def _permute_dims(self, shape: Shape, dtype: np.dtype, x: View, axes: tuple[int, ...]) -> View:
         return x.permuted(axes)
@@ -142,8 +149,13 @@ class Translation:
         return x.window(window)
 
     def _assemble(self, shape: Shape, dtype: np.dtype, *parts: View, windows: Any, overlap: bool) -> View:
+        if joined := side_by_side(parts, windows, shape):
+            return self._reshape(shape, dtype, joined)
         covered = not overlap and sum(part.size for part in parts) == math.prod(shape)
-        result = self._new(shape, dtype) if covered else self._started_from(_zeros(shape, dtype))
+        is_padding = len(parts) == 1 and parts[0].size > _NEAR_BYTES and all(r.step == 1 for r in windows[0])
+        result = self._new(shape, dtype) if covered or is_padding else self._started_from(_zeros(shape, dtype))
+        for margin in margins_of(windows[0], shape) if is_padding else ():
+            self._write("copy", result.window(margin), _zeros(tuple(map(len, margin)), dtype), defines=False)
         for part, window in zip(parts, windows):
             self._write("copy", result.window(window), part, defines=False, adds=overlap)
         return result
@@ -175,6 +187,9 @@ class Translation:
             return _zeros(shape, dtype)
         is_dot = columns == 1 or (rows == 1 and b.strides[-1] != 1)
         if dtype.kind == "f" and inner > 1 and not is_dot:
+            original = self._overlapping.get(a.buffer) if self._for_caches else None
+            if operands := original and in_runs(a, b, original):
+                return self._define("matmul", shape, dtype, *operands)
             if self._for_caches and _is_strided(a) and min(rows, inner) >= 16 and _spans(a) > _NEAR_BYTES:
                 a = self._copy(a)  # each tile would take a cache miss for every column
             return self._define("matmul", shape, dtype, a, b)

@@ -85,11 +85,11 @@ class View(NamedTuple):
         strides = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides)]
         return View(self.buffer, shape, (0,) * (len(shape) - len(strides)) + tuple(strides), self.offset)
 
-    def with_axis(self, position: int, size: int) -> View:
-        """Repeated `size` times along a new axis."""
+    def with_axis(self, position: int, size: int, stride: int = 0) -> View:
+        """Repeated `size` times along a new axis, each time `stride` further on."""
         shape, strides = list(self.shape), list(self.strides)
         shape.insert(position, size)
-        strides.insert(position, 0)
+        strides.insert(position, stride)
         return self._replace(shape=tuple(shape), strides=tuple(strides))
 
     def window(self, ranges: tuple[range, ...]) -> View:
@@ -129,3 +129,12 @@ def merge_axes(shape: Shape, layouts: list[tuple[int, ...]]) -> tuple[Shape, lis
             sizes.append(size)
             kept.append(axis)
     return tuple(sizes), [tuple(strides[axis] for axis in kept) for strides in layouts]
+
+
+def margins_of(window: tuple[range, ...], shape: Shape) -> list[tuple[range, ...]]:
+    """Windows that together hold the rest of `shape`. `window` has steps of 1."""
+    return [
+        (*window[:axis], side, *map(range, shape[axis + 1 :]))
+        for axis, inside in enumerate(window)
+        for side in (range(inside.start), range(inside.stop, shape[axis]))
+    ]

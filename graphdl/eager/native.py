@@ -27,6 +27,7 @@ Strategy = Callable[[Call, Sequence[Tensor], tuple[bool, ...]], Runner | None]
 # Below these sizes the gain would not repay the time to compile.
 _FLAT_ELEMENTS = 2048
 _SHAPED_ELEMENTS = 1536
+_PRODUCT_ROWS, _PRODUCT_TERMS = 16, 2**21
 
 _ANY_LENGTH = 10_007
 _WORTH_KEEPING = ("matmul", "sum", "max", "min")  # the backward pass works all else out again
@@ -69,6 +70,14 @@ def shaped_programs(call: Call, inputs: Sequence[Tensor], wanted: tuple[bool, ..
     if max(x.size for x in inputs) < _SHAPED_ELEMENTS:
         return None
     return _runner(call, tuple(Type(x.shape, x.dtype) for x in inputs), wanted, is_flat=False)
+
+
+def large_products(call: Call, inputs: Sequence[Tensor], wanted: tuple[bool, ...]) -> Runner | None:
+    """`shaped_programs`, for a function of rows and a matrix. BLAS would take threads of its own, and fuse nothing."""
+    x, matrix = inputs[0], inputs[min(1, len(inputs) - 1)]
+    if matrix.ndim != 2 or x.size < _PRODUCT_ROWS * len(matrix) or x.size * matrix.shape[1] < _PRODUCT_TERMS:
+        return None
+    return shaped_programs(call, inputs, wanted)
 
 
 def _runner(call: Call, types: tuple[Type, ...], wanted: tuple[bool, ...], is_flat: bool) -> Runner:

@@ -1,5 +1,6 @@
 """Dense layers and dropout."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,6 +10,7 @@ from ..base.errors import located
 from ..core import Operand, Tensor, Variable, asarray
 from ..devices.discovery import accelerators
 from ..eager.fusing import fused
+from ..eager.native import large_products
 from ..ops.elementwise import floating, where
 from ..ops.products import matmul
 from ..ops.shapes import normalize_axes, reshape
@@ -47,7 +49,7 @@ def linear(input: Operand, weight: Operand, bias: Operand | None = None) -> Tens
     return _linear(input, weight if isinstance(weight, Tensor) else asarray(weight), bias, "linear")
 
 
-@fused
+@functools.partial(fused, native=large_products)
 def _linear(x: Operand, weight: Tensor, bias: Operand | None, layer: str) -> Tensor:
     x = x.astype(weight.dtype) if is_sparse(x) else asarray(x, weight.dtype)
     if x.shape[-1:] != weight.shape[:1]:

@@ -42,23 +42,33 @@ def sweep_over(size: int, taps: int, stride: int, margins: tuple[int, int], dila
     return Sweep(taps, (room - reach) // stride + 1, -margins[0], stride, dilation)
 
 
-def patches_of(x: Tensor, sweeps: Sequence[Sweep], fill: float = 0) -> Tensor:
-    """(batch, *steps, *taps, channels) from (batch, *sizes, channels). Positions outside `x` read as `fill`.
+def windows_of(x: Tensor, sweeps: Sequence[Sweep], fill: float = 0) -> Tensor:
+    """`x` with each spatial axis replaced by two, of steps and of taps. Positions outside `x` read as `fill`.
 
     Compiled code makes no copy of a stack of evenly spaced slices, so this costs it the padding alone.
     """
     margins = [(max(-s.start, 0), max(s.start + s.span - size, 0)) for s, size in zip(sweeps, x.shape[1:])]
     x = pad(x, [(0, 0), *margins, (0, 0)], constant_values=fill) if any(map(any, margins)) else x
-    for axis, sweep in enumerate(sweeps, start=1):
+    for axis, sweep in reversed(list(enumerate(sweeps, start=1))):
         first = max(sweep.start, 0)
         if sweep.taps == sweep.stride and sweep.dilation == 1:  # side by side, so the gradient needs no sums either
             x = take_window(x, along(x.shape, axis, range(first, first + sweep.span)))
-            x = moveaxis(reshape(x, (*x.shape[:axis], sweep.steps, sweep.taps, *x.shape[axis + 1 :])), axis + 1, -2)
+            x = reshape(x, (*x.shape[:axis], sweep.steps, sweep.taps, *x.shape[axis + 1 :]))
             continue
         starts = range(first, first + sweep.taps * sweep.dilation, sweep.dilation)
         reads = [range(start, start + (sweep.steps - 1) * sweep.stride + 1, sweep.stride) for start in starts]
-        x = stack([take_window(x, along(x.shape, axis, positions)) for positions in reads], -2)
+        x = stack([take_window(x, along(x.shape, axis, positions)) for positions in reads], axis + 1)
     return x
+
+
+def tap_axes(rank: int) -> tuple[int, ...]:
+    """Where `windows_of` puts the taps."""
+    return tuple(range(2, 2 * rank + 1, 2))
+
+
+def patches_of(x: Tensor, sweeps: Sequence[Sweep]) -> Tensor:
+    """(batch, *steps, *taps, channels) from (batch, *sizes, channels)."""
+    return moveaxis(windows_of(x, sweeps), tap_axes(len(sweeps)), tuple(range(-len(sweeps) - 1, -1)))
 
 
 def per_axis(value: Sizes, rank: int, name: str, caller: str, least: int = 1) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from ..ops.elementwise import floating
 from ..ops.joining import concat
 from ..ops.windows import along, take_window
 from .module import Module
-from .patches import Sizes, Sweep, as_batch, patches_of, per_axis, sweep_over
+from .patches import Sizes, Sweep, as_batch, per_axis, sweep_over, tap_axes, windows_of
 
 OutputSize = int | Sequence[int | None]
 
@@ -108,7 +108,7 @@ def _max_pool(
     given, caller = floating(input), f"max_pool{rank}d"
     x = as_batch(given, rank, caller)
     sweeps = _sweeps(x, kernel_size, stride, padding, dilation, ceil_mode, caller)
-    y = patches_of(x, sweeps, -math.inf).max(tuple(range(-rank - 1, -1)))
+    y = windows_of(x, sweeps, -math.inf).max(tap_axes(rank))
     return y if given.ndim == x.ndim else y[0]
 
 
@@ -130,7 +130,7 @@ def _avg_pool(
         starts, first = sweep.start + sweep.stride * np.arange(sweep.steps), sweep.start if count_include_pad else 0
         inside = np.minimum(starts + sweep.taps, size - first) - np.maximum(starts, first)
         counts = counts[..., None] * (inside[:1] if inside.min() == inside.max() else inside).astype(x.dtype)
-    y = patches_of(x, sweeps).sum(tuple(range(-rank - 1, -1))) / counts[..., None]
+    y = windows_of(x, sweeps).sum(tap_axes(rank)) / counts[..., None]
     return y if given.ndim == x.ndim else y[0]
 
 

@@ -99,6 +99,16 @@ def products_with_zeros(a, b, a_transposed, b_transposed):
     return products(gd.where(a > 1, a, 0), b, gd.where(a_transposed > 1, a_transposed, 0), b_transposed)[:3]
 
 
+def convolutions(x, w):
+    """Products that read overlapping patches in place, by rows and by columns."""
+    y, pullback = gd.vjp(lambda x, w: gd.nn.conv2d(x, w, None, (1, 2), 1, groups=x.shape[-1] // w.shape[-2]), x, w)
+    return [y, *pullback(gd.sign(y))]
+
+
+def streams(a, b):
+    return [a @ b, gd.sum(gd.pad(b.reshape(-1, 16), ((1, 15), (2, 0))), 0)]
+
+
 def scatters(x):
     rows = gd.arange(len(x)) % 9 * 7 % 9
     return [gd.zeros((9, x.shape[1]), x.dtype).at[rows].add(x * x), x[:9].at[rows].set(x), x.at[rows].add(x[::-1]).T]
@@ -127,6 +137,8 @@ def samples():
         yield Sample(products, (m, k), (k, n), (k, m), (n, k), dtype=dtype)
     for m, k, n, dtype in [(37, 131, 350, "float32"), (33, 583, 133, "float64")]:
         yield Sample(products_with_zeros, (m, k), (k, n), (k, m), (n, k), dtype=dtype)
+    yield Sample(convolutions, (2, 7, 9, 6), (3, 3, 3, 38))
+    yield Sample(streams, (17, 544), (544, 256))
     for shape, dtype in [((19, 37), "float32"), ((3, 1029), "float64"), ((17, 5), "uint8"), ((5, 3), "bool")]:
         yield Sample(walks, shape, dtype=dtype)
     for shape, dtype in [((45, 50), "float32"), ((45, 192), "float64"), ((11, 128), "uint8")]:
@@ -163,6 +175,7 @@ def families():
     yield products_with_zeros, [[(m, k), (k, n), (k, m), (n, k)] for m, k, n in sizes]
     yield walks, [[shape] for shape in [(19, 37), (21, 40), (5, 3), (35, 7), (4, 2100)]]
     yield scatters, [[shape] for shape in [(45, 50), (47, 41), (45, 192), (50, 256)]]
+    yield convolutions, [[(count, 5, 7, 5), (3, 2, 5, 11)] for count in (2, 3, 4)]
     yield attention, [[(2, length, 16)] * 2 for length in (11, 12, 3, 37)]
 
 

@@ -77,3 +77,18 @@ def test_a_profile_names_kernels_and_lines_and_changes_nothing():
     assert all(kernel.bytes >= 4 * 20 * 30 and __file__ in kernel.sources[0] for kernel in products)
     assert "GFLOP/s" in str(profile)
     np.testing.assert_array_equal(net.weight.numpy(), before)
+
+
+def test_a_convolution_and_its_gradients_hold_no_copy_of_the_patches():
+    for stride in 1, 2:
+        gradients = gd.grad(lambda x, w, stride=stride: gd.sum(nn.conv2d(x, w, None, stride, 3) ** 2), (0, 1))
+        image = 4 * 32 * 32 * 8 * 4
+        assert plan_of(gradients, (4, 32, 32, 8), (7, 7, 8, 8)).arena_size < 6 * image  # the patches are 12 or 49
+
+
+def test_a_concatenation_of_shifted_slices_is_read_in_place():
+    def by_hand(x, w):
+        return gd.concat([x[i : i + 9, j : j + 7] for i in range(3) for j in range(4)], -1) @ w
+
+    (product,) = plan_of(by_hand, (11, 10, 5), (60, 3)).steps
+    assert product.kernel.reduced == (3, 20)
