@@ -13,7 +13,7 @@ Parameters = dict[str, gd.Variable]
 
 
 def linear(p: Parameters, name: str, x: Any) -> Tensor:
-    return x @ p[name] + p[f"{name}_bias"]
+    return nn.linear(x, p[name], p[f"{name}_bias"])
 
 
 def stack_of_layers(p: Parameters, x: Any, activation: Callable[[Tensor], Tensor]) -> Tensor:
@@ -53,14 +53,7 @@ def pinn(task: PINN, p: Parameters, points: np.ndarray, ends: np.ndarray) -> Ten
 
 
 def layer_norm(p: Parameters, name: str, x: Tensor) -> Tensor:
-    centred = x - x.mean(-1, keepdims=True)
-    return centred / gd.sqrt((centred * centred).mean(-1, keepdims=True) + 1e-5) * p[name] + p[f"{name}_bias"]
-
-
-def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    length, size = q.shape[-2:]
-    scores = q @ gd.matrix_transpose(k) * size**-0.5
-    return gd.softmax(gd.where(np.tri(length, dtype=bool), scores, -gd.inf), -1) @ v
+    return nn.layer_norm(x, x.shape[-1:], p[name], p[f"{name}_bias"])
 
 
 def transformer(task: Transformer, p: Parameters, text: np.ndarray, following: np.ndarray) -> Tensor:
@@ -68,28 +61,17 @@ def transformer(task: Transformer, p: Parameters, text: np.ndarray, following: n
     for i in range(task.depth):
         qkv = linear(p, f"qkv{i}", layer_norm(p, f"norm{2 * i}", x)).reshape(*text.shape, 3, task.heads, -1)
         q, k, v = gd.permute_dims(qkv, (2, 0, 3, 1, 4))
-        x = x + linear(p, f"mix{i}", gd.permute_dims(causal_attention(q, k, v), (0, 2, 1, 3)).reshape(x.shape))
+        attended = nn.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + linear(p, f"mix{i}", gd.permute_dims(attended, (0, 2, 1, 3)).reshape(x.shape))
         x = x + linear(p, f"down{i}", nn.relu(linear(p, f"up{i}", layer_norm(p, f"norm{2 * i + 1}", x))))
     logits = linear(p, "head", layer_norm(p, f"norm{2 * task.depth}", x))
     return nn.cross_entropy(logits.reshape(-1, task.words), following)
 
 
-def conv2d(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    _, height, width, _ = x.shape
-    padded = gd.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
-    patches = gd.concat([padded[:, i : i + height, j : j + width] for i in range(3) for j in range(3)], -1)
-    return patches @ weight.reshape(-1, len(bias)) + bias
-
-
-def max_pool2d(x: Tensor) -> Tensor:
-    count, height, width, channels = x.shape
-    return x.reshape(count, height // 2, 2, width // 2, 2, channels).max((2, 4))
-
-
 def cnn(task: CNN, p: Parameters, images: np.ndarray, y: np.ndarray) -> Tensor:
     x = gd.asarray(images)
     for name in ("conv0", "conv1"):
-        x = max_pool2d(nn.relu(conv2d(x, p[name], p[f"{name}_bias"])))
+        x = nn.max_pool2d(nn.relu(nn.conv2d(x, p[name], p[f"{name}_bias"], padding=1)), 2)
     return nn.cross_entropy(linear(p, "head", x.reshape(len(x), -1)), y)
 
 
@@ -108,15 +90,16 @@ LOSSES: dict[type, Callable[..., Tensor]] = {
 }
 
 
-def prepare(task: Workload, weights: Weights) -> Callable[..., float]:
+def prepare(task: Workload, weights: Weights, compiled: bool = False) -> Callable[..., float]:
     """A function that takes one training step on a batch, and returns its loss. It uses `weights` up."""
     p = {name: gd.Variable(weights.pop(name), sparse=isinstance(task, Factorisation)) for name in list(weights)}
     opt, loss_of = optim.Adam(p.values(), lr=RATE), LOSSES[type(task)]
 
-    def step(*batch: Any) -> float:
+    def step(*batch: Any) -> Tensor:
         loss = loss_of(task, p, *batch)
         loss.backward()
         opt.step()
-        return loss.item()
+        return loss
 
-    return step
+    run = gd.compile(step) if compiled else step
+    return lambda *batch: run(*batch).item()

@@ -101,7 +101,7 @@ def as_parameter(values: np.ndarray, is_a_layer: bool) -> torch.nn.Parameter:
     return torch.nn.Parameter(weight)
 
 
-def prepare(task: Workload, weights: Weights) -> Callable[..., float]:
+def prepare(task: Workload, weights: Weights, compiled: bool = False) -> Callable[..., float]:
     """A function that takes one training step on a batch, and returns its loss."""
     torch.set_flush_denormal(True)
     p = {name: as_parameter(values, f"{name}_bias" in weights) for name, values in weights.items()}
@@ -110,7 +110,7 @@ def prepare(task: Workload, weights: Weights) -> Callable[..., float]:
         opt = torch.optim.SparseAdam(list(p.values()), lr=RATE)
     else:
         opt = torch.optim.Adam(p.values(), lr=RATE, fused=True)
-    loss_of = LOSSES[type(task)]
+    loss_of = torch.compile(LOSSES[type(task)]) if compiled else LOSSES[type(task)]
 
     def step(*batch: Any) -> float:
         loss = loss_of(task, p, *[torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in batch])
