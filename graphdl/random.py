@@ -214,7 +214,8 @@ class Generator:
         if weights is not None:
             check((weights > 0).sum() >= wanted, f"choice: fewer than {wanted} entries have a positive weight")
         times = self._unit((count,), dtypes.float64, None if weights is None else _beside(weights))
-        times = times if weights is None else log(-log1p(-times)) - log(weights)
+        if weights is not None:
+            times = where(weights > 0, log(-log1p(-times)) - log(where(weights > 0, weights, 1)), math.inf)
         return argsort(times) if wanted == count else topk(times, wanted, largest=False).indices
 
     def gamma(self, shape: Operand, scale: Operand = 1, size: Size = None, *, dtype: Any = None) -> Tensor:

@@ -7,7 +7,8 @@ import numpy as np
 
 from .base import dtypes
 from .core import Tensor, asarray
-from .ops.elementwise import cos, exp, expm1, isnan, log, log1p, sqrt, where
+from .ops.creation import zeros_like
+from .ops.elementwise import cos, exp, expm1, log, log1p, sqrt, where
 from .ops.promotion import with_slopes
 from .ops.reductions import sum as sum_of
 from .ops.special import digamma
@@ -41,14 +42,14 @@ def _by_rejection(concentration: Tensor, unit: Source) -> Tensor:
     """Marsaglia and Tsang's method, for concentrations from 1 on. The number of draws does not depend on the data."""
     centre = concentration - 1 / 3
 
-    def try_again(found: Tensor, _: None) -> tuple[Tensor, None]:
+    def try_again(kept: Tensor, _: None) -> tuple[Tensor, None]:
         normal = sqrt(-2 * log1p(-unit())) * cos(2 * math.pi * unit())
-        log_ratio = 3 * log1p(normal / sqrt(9 * centre))
-        accepted = log(unit()) < normal**2 / 2 + centre * (log_ratio - expm1(log_ratio))
-        return where(isnan(found) & accepted, log_ratio, found), None
+        step = normal / sqrt(9 * centre)
+        log_ratio = 3 * log1p(where(step > -1, step, 0))
+        accepted = (step > -1) & (log1p(-unit()) < normal**2 / 2 + centre * (log_ratio - expm1(log_ratio)))
+        return where(accepted, log_ratio, kept), None
 
-    found, _ = scan(try_again, centre * math.nan, length=_ROUNDS)
-    return log(centre) + where(isnan(found), 0, found)
+    return log(centre) + scan(try_again, zeros_like(centre), length=_ROUNDS)[0]
 
 
 def _slope_at_a_fixed_quantile(y: Tensor, concentration: Tensor, _: Tensor) -> Tensor:

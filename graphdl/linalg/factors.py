@@ -1,5 +1,6 @@
 """Factorisations, with gradient rules that can be differentiated in turn."""
 
+import math
 from typing import Any, NamedTuple
 
 from ..base.errors import located
@@ -50,8 +51,8 @@ def _mixing(vectors: Tensor, g: Tensor, gaps: Tensor) -> Tensor:
     Where two values are equal their vectors are arbitrary. That gives NaN or infinity, unless neither is used.
     """
     overlaps, is_used = vectors.mT @ g, reductions.any(g, -2)
-    is_idle = eye(gaps.shape[-1], dtype=bool) | ((gaps == 0) & ~is_used[..., :, None] & ~is_used[..., None, :])
-    return where(is_idle, 0, (overlaps - overlaps.mT) / gaps)
+    turns, gaps = overlaps - overlaps.mT, where(eye(gaps.shape[-1], dtype=bool), math.inf, gaps)
+    return where(is_used[..., :, None] | is_used[..., None, :], turns / gaps, chain(turns, 1 / gaps))
 
 
 def _eigh_rule(gs: list[Any], outs: list[Tensor], inputs: list[Tensor], wanted: Any, vectors: bool) -> list[Tensor]:
@@ -74,7 +75,7 @@ def _left_vectors_share(u: Tensor, s: Tensor, g: Tensor) -> Tensor:
     """What a matrix gets from the cotangent of its left singular vectors, before the product with the right ones."""
     row, column = s[..., None, :], s[..., :, None]
     g = _first_columns(g, s.shape[-1], "pass full_matrices=False to svd")
-    inside = u @ (_mixing(u, g, row - column) * where(row == 0, 0, row / (row + column)))
+    inside = u @ (_mixing(u, g, row - column) * where(row + column == 0, 1, row / (row + column)))
     return inside + chain(g - u @ (u.mT @ g), 1 / row) if u.shape[-2] > u.shape[-1] else inside
 
 

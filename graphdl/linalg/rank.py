@@ -33,7 +33,7 @@ def _pseudo_inverse(a: Tensor, rtol: Operand | None) -> tuple[Tensor, Tensor, Te
     """With the singular values, and which of them count."""
     u, singular, vh = svd(a, full_matrices=False)
     counts = _counts(singular, a, rtol)
-    inverse = (vh.mT * where(counts, 1 / singular, 0)[..., None, :]) @ u.mT
+    inverse = (vh.mT * (1 / where(counts, singular, np.inf))[..., None, :]) @ u.mT
     return _as_inverse_of(a, frozen(inverse)), singular, counts
 
 

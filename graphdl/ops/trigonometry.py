@@ -6,7 +6,7 @@ import numpy as np
 
 from ..core import Operand, Tensor
 from .digits import copysign
-from .elementwise import binary, chain, cos, exp, expm1, isinf, log, log1p, maximum, sin, sqrt, where
+from .elementwise import binary, chain, cos, exp, expm1, isinf, log, log1p, maximum, minimum, sin, sqrt, where
 from .promotion import as_floats, with_slopes
 
 _LARGE = 2.0**28  # from here on, x * x + 1 rounds to x * x
@@ -87,9 +87,9 @@ def cosh(x: Operand, /) -> Tensor:
 @with_slopes(lambda out, x: 1 / hypot(x, 1))
 def asinh(x: Operand, /) -> Tensor:
     """The inverse hyperbolic sine."""
-    size = abs(x)
-    near = log1p(size + x * x / (1 + sqrt(1 + x * x)))
-    return copysign(where(size > _LARGE, log(size) + math.log(2), near), x)
+    small, large = minimum(abs(x), _LARGE), maximum(abs(x), _LARGE)
+    near = log1p(small + small**2 / (1 + sqrt(1 + small**2)))
+    return copysign(where(large > _LARGE, log(large) + math.log(2), near), x)
 
 
 @with_slopes(lambda out, x: 1 / (sqrt(x - 1) * sqrt(x + 1)))

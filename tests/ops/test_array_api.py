@@ -133,7 +133,15 @@ def test_equal_values_spoil_only_the_gradients_of_their_own_vectors(run):
     defined, arbitrary = run(gradients)(np.diag([1.0, 1, 2]))
     expected = [np.eye(3), np.eye(3), -np.outer([1, 1, 0.5], [1, 1, 0.5]), np.zeros((3, 3))]
     np.testing.assert_allclose([g.numpy() for g in defined], expected, atol=1e-12)
-    assert not np.isfinite(arbitrary.numpy()).all()
+    tangent = gd.jvp(lambda a: gd.linalg.eigh(a)[1], (np.eye(2),), (np.ones((2, 2)),))[1]
+    assert not np.isfinite(arbitrary.numpy()).all() and not np.isfinite(tangent.numpy()).all()
+
+
+def test_the_cases_that_a_formula_does_not_take_raise_no_alarm():
+    with gd.stop_at_non_finite():
+        assert gd.asinh(np.array([0, 1e300])).tolist() == pytest.approx([0, math.asinh(1e300)])
+        assert gd.linalg.pinv(np.diag([2.0, 0])).tolist() == [[0.5, 0], [0, 0]]
+        assert gd.random.gamma(1, size=2000).min() > 0 == gd.random.choice(2, replace=False, p=[1, 0])
 
 
 def test_gradients_that_do_not_exist_are_refused(run):
