@@ -44,6 +44,9 @@ class Deferred(Tensor):
         self.__class__, self._grad = Tensor, None  # type: ignore[assignment]
         return self
 
+    def __repr__(self) -> str:
+        return repr(self._read())
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._read().__reduce_ex__(protocol)
 

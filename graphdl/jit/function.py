@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
@@ -13,6 +12,7 @@ import numpy as np
 from ..base import tree
 from ..base.errors import TraceError, located
 from ..base.interrupts import report_progress, run_steps
+from ..base.wrapper import Wrapper
 from ..core import Tensor, modes
 from ..devices.discovery import get_backend
 from ..devices.profile import Profile
@@ -23,12 +23,11 @@ from .static import Graph
 from .variant import Outdated, Uncompilable, Variant
 
 
-class Compiled:
+class Compiled(Wrapper):
     """A function that runs as a static graph. Made by `gd.compile`."""
 
     def __init__(self, function: Callable[..., Any], backend: str | None, static: Sequence[int | str]) -> None:
-        functools.update_wrapper(self, function, updated=())
-        self.function = function
+        super().__init__(function, backend, tuple(static))
         self.backend = backend
         if backend:
             get_backend(backend)
@@ -174,13 +173,6 @@ class Compiled:
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else BoundCompiled(self, instance)
-
-    def __reduce__(self) -> Any:
-        name = getattr(self, "__qualname__", "")
-        module = sys.modules.get(getattr(self, "__module__", ""))
-        if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) is self:
-            return name
-        return Compiled, (self.function, self.backend, tuple(self._static))
 
 
 def _stacked(step: Callable[[int], Any], steps: int) -> Any:

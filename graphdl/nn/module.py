@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ..base.errors import located
+from ..base.wrapper import Wrapper
 from ..core import AllOrNothing, Operand, Tensor, Variable, conform
 from ..devices.discovery import check_device
-from ..jit.function import BoundCompiled, Compiled
+from ..jit.function import BoundCompiled
 from ..state import Watched, namespace_of
 from .torch_layout import converted
 
@@ -28,9 +29,9 @@ def parts_of(x: Any) -> Parts:
 
 
 def _module_behind(x: Any) -> Any:
-    """A compiled module, or a module's method, counts as that module: its weights must be trained and saved too."""
+    """A transformed module, or a module's method, counts as that module: its weights must be trained and saved."""
     inner = x
-    while isinstance(inner, Compiled):
+    while isinstance(inner, Wrapper):
         inner = inner.function
     owner = inner.__self__ if isinstance(inner, types.MethodType | BoundCompiled) else inner
     return owner if isinstance(owner, Module) else x

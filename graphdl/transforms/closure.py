@@ -86,4 +86,6 @@ def evaluate(
     used = set(ancestors([*outputs, *checks]))
     given = {value: x for value, x in zip(inputs, operands) if value.node in used}
     program = get_backend(DEVICES[device].eager).compile(optimized(Graph(list(given), outputs, checks=checks)))
-    return program.run([for_program(x._value, device) for x in given.values()])
+    # As one kernel, whose results `stop_at_non_finite` can look at.
+    arrays = [for_program(x._value, device) for x in given.values()]
+    return modes.run_kernel(lambda *operands: program.run(list(operands)), *arrays)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 import threading
 import weakref
@@ -13,6 +12,7 @@ import numpy as np
 
 from ..base import dtypes, tree
 from ..base.errors import TraceError
+from ..base.wrapper import Wrapper
 from ..core import Deferred, Number, Tensor, Variable, as_number, asarray, is_number, is_symbolic, modes
 from ..core.leaves import tensor
 from ..guards.guard import Guard
@@ -35,6 +35,7 @@ class _Waiting(threading.local):
 
 
 _waiting = _Waiting()
+_classes_with_cells: weakref.WeakSet[type] = weakref.WeakSet()  # their instances are settings, as modules are
 
 
 def batched(cell: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,10 +44,19 @@ def batched(cell: Callable[..., Any]) -> Callable[..., Any]:
     Values, draws and gradients are those of plain calls. A call that cannot be batched, such as one that branches on
     its data, is made at once.
     """
-    traces: dict[tuple[Any, ...], _Traced | None] = {}
+    return _Batched(cell)
 
-    @functools.wraps(cell, updated=())
-    def deferring(*args: Any, **kwargs: Any) -> Any:
+
+class _Batched(Wrapper):
+    def __init__(self, cell: Callable[..., Any]) -> None:
+        super().__init__(cell)
+        self._traces: dict[tuple[Any, ...], _Traced | None] = {}
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        _classes_with_cells.add(owner)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        cell, traces = self.function, self._traces
         if modes.trace or not modes.compiles or modes.stand_ins:
             return cell(*args, **kwargs)
         leaves: list[Any] = []
@@ -60,8 +70,6 @@ def batched(cell: Callable[..., Any]) -> Callable[..., Any]:
             traced = _trace(cell, args, kwargs)
             traces[key] = traced if traced and traced.is_reusable else None
         return traced.defer(leaves) if traced else cell(*args, **kwargs)
-
-    return deferring
 
 
 def _described(items: Iterable[Any], leaves: list[Any]) -> tuple[Any, ...]:
@@ -97,7 +105,8 @@ def _kind_of(x: Any) -> Any:
         return Type(x.shape, x.dtype)
     if kind is str or kind is bool:
         return x
-    return (id(x),) if kind is Variable or isinstance(x, Watched) else None
+    is_setting = kind is Variable or isinstance(x, Watched) or any(base in _classes_with_cells for base in kind.__mro__)
+    return (id(x),) if is_setting else None
 
 
 def _trace(cell: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Traced | None:

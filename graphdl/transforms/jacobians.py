@@ -9,7 +9,7 @@ from typing import Any
 from ..autodiff.derivatives import named_vjp, restrict
 from ..base import tree
 from ..base.errors import located
-from ..core import Tensor, asarray
+from ..core import Tensor, asarray, using
 from ..ops.creation import arange, zeros_like
 from ..ops.shapes import reshape
 from .mapping import map_examples
@@ -38,7 +38,9 @@ def jvp(
 
     # The pullback is linear, so its own pullback is the derivative itself.
     _, push_forward = named_vjp(transposed, ([zeros_like(y) for y in outputs if _is_float(y)],), False, "jvp")
-    found = iter(push_forward(tuple(tangents))[0])
+    is_nested = any(asarray(x).requires_grad for x in outputs + directions)
+    with using(recording=is_nested):
+        found = iter(push_forward(tuple(tangents))[0])
     return result, tree.unflatten(nesting, [next(found) if _is_float(y) else zeros_like(y) for y in outputs]), *aux
 
 

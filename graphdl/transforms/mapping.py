@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from ..base import dtypes, tree
 from ..base.errors import TraceError, located
+from ..base.wrapper import Wrapper
 from ..core import Tensor, Trace, Variable, apply, asarray, is_symbolic, modes, record, value_of
 from ..guards.watch import run_once_for_all
 from ..ir.batching import Batch
@@ -28,9 +28,12 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
     value for all, or a tuple with an entry an argument, which may be nested as that argument is. `out_axes` says in the
     same way where the results get that axis. Arrays that are passed by keyword are mapped along their first axis.
     """
+    return _Vmapped(function, in_axes, out_axes)
 
-    @functools.wraps(function, updated=())
-    def mapped(*args: Any, **kwargs: Any) -> Any:
+
+class _Vmapped(Wrapper):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        function, (in_axes, out_axes) = self.function, self._settings
         leaves, structure = tree.flatten((args, kwargs))
         axes = _axis_of_each_leaf(tuple(in_axes) if type(in_axes) is list else in_axes, args, "in_axes")
         axes += [0 if isinstance(x, _ARRAYS) else None for x in leaves[len(axes) :]]
@@ -44,8 +47,6 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
             return run_once_for_all(function, lambda: function(*positional, **named), "the function of gd.vmap")
 
         return map_examples(one_example, batches, out_axes)
-
-    return mapped
 
 
 def _axis_of_each_leaf(axes: Any, values: Any, name: str) -> list[int | None]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..base import tree
+from ..base.wrapper import Wrapper
 from ..core import Tensor, Trace, asarray, is_number, is_symbolic, modes, record, value_of
 from ..node import Op, Type, Value, ancestors, make, substitute
 from ..ops.windows import whole
@@ -21,19 +21,24 @@ def rematerialize(function: Callable[..., Any]) -> Callable[..., Any]:
 
     Its Python runs once a call, on traced tensors. Its draws come out the same again, and it assigns Variables once.
     """
+    return _Rematerialized(function)
 
-    @functools.wraps(function, updated=())
-    def forgetful(*args: Any, **kwargs: Any) -> Any:
+
+class _Rematerialized(Wrapper):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not modes.recording:
-            return function(*args, **kwargs)
+            return self.function(*args, **kwargs)
         leaves, structure = tree.flatten((args, kwargs))
         places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor | np.ndarray) and not is_number(x)]
         arguments = [asarray(leaves[i]) for i in places]
 
+        returned: list[Any] = []  # the leaves of the result, of which plain values stay as they are, and its structure
+
         def on_stand_ins(stand_ins: list[Tensor]) -> Any:
             chosen = dict(enumerate(leaves)) | dict(zip(places, stand_ins))
             positional, named = tree.unflatten(structure, chosen.values())
-            return function(*positional, **named)
+            returned[:] = tree.flatten(self.function(*positional, **named))
+            return [x for x in returned[0] if isinstance(x, Tensor)]
 
         closure = trace_closure(on_stand_ins, arguments, [Type(x.shape, x.dtype) for x in arguments], "rematerialize")
         operands = arguments + [w._read() for w in closure.read]
@@ -41,9 +46,8 @@ def rematerialize(function: Callable[..., Any]) -> Callable[..., Any]:
         count = len(results) - len(closure.written)
         for w, value in zip(closure.written, results[count:]):
             w.assign(value)
-        return tree.unflatten(closure.structure, results[:count])
-
-    return forgetful
+        tensors = iter(results)
+        return tree.unflatten(returned[1], [next(tensors) if isinstance(x, Tensor) else x for x in returned[0]])
 
 
 def _run(

@@ -1,5 +1,8 @@
 """functional_call against the same network written as a function."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
@@ -51,3 +54,15 @@ def test_refusals():
     layer.forward = lambda: layer.bias.assign(0)
     with pytest.raises(ValueError, match="assigns"):
         nn.functional_call(layer, {"bias": np.ones(3)})
+
+
+@pytest.mark.parametrize("transform", [gd.vmap, gd.rematerialize, gd.batched])
+def test_a_transformed_layer_is_still_part_of_its_module(transform, run):
+    net = nn.Sequential(transform(layer := nn.Linear(2, 2, dtype="float64")))
+    assert [name for name, _ in net.named_parameters()] == ["0.weight", "0.bias"]
+    assert_close(run(net)(TASKS[0]), layer(TASKS[0]))
+    for twin in copy.deepcopy(net), pickle.loads(pickle.dumps(net)):
+        twin.load_state_dict({"0.weight": np.eye(2), "0.bias": np.zeros(2)})
+        assert_close(twin(TASKS[0]), TASKS[0])
+    assert_close(nn.functional_call(net, twin.state_dict(), TASKS[0]), TASKS[0])
+    assert_close(net(TASKS[0]), layer(TASKS[0]))

@@ -120,6 +120,20 @@ def test_training_follows_the_plain_loop():
     assert_close(*(net.state_dict() for net in nets))
 
 
+def test_a_method_of_any_class_waits_too():
+    class Scaler:
+        factor = 2
+
+        @gd.batched
+        def scaled(self, x):
+            return x * self.factor
+
+    scaler = Scaler()
+    first = scaler.scaled(3)
+    scaler.factor = 5
+    assert type(first) is not gd.Tensor and (first.item(), scaler.scaled(3).item()) == (6, 15)
+
+
 def test_a_result_that_nobody_uses_cannot_spoil_a_gradient():
     w = gd.Variable(np.eye(2))
     cell = gd.batched(lambda x: x @ w)

@@ -53,6 +53,12 @@ def test_a_variable_gets_a_gradient_through_a_jacobian(run):
     assert_close(gd.gradients(penalty(X), [w])[0], 2 * A)
 
 
+def test_results_carry_no_gradient_unless_something_outside_has_one():
+    results = [*gd.jvp(gd.sin, (X,), (V,)), gd.jacobian(gd.sin)(X), gd.hessian(gd.sin)(X)]
+    assert not any(x.requires_grad for x in results)
+    assert_close(gd.grad(lambda v: gd.jvp(gd.sin, (X,), (v,))[1].sum())(V), np.cos(X))
+
+
 def test_refusals():
     with pytest.raises(ValueError, match=r"\(2,\).*\(3,\)"):
         gd.jvp(gd.sin, (X,), (V[:2],))

@@ -50,6 +50,11 @@ def test_an_assignment_that_cuts_a_gradient_is_still_refused(run):
         run(gd.grad(lambda x: gd.rematerialize(lambda x: w.assign(x * 2).sum() * 0)(x).detach() + w.sum()))(X)
 
 
+def test_plain_values_pass_through():
+    y, *others = gd.rematerialize(lambda x, name: (x * 2, len(x), name, None))(X, "name")
+    assert others == [4, "name", None] and y.tolist() == (2 * X).tolist()
+
+
 def test_an_unused_check_still_raises(run):
     with pytest.raises(ValueError, match="negative"):
         run(gd.rematerialize(lambda x: gd.check(x > 0, "negative") or x))(X)

@@ -147,6 +147,11 @@ def test_rejection_sampling_draws_until_each_example_is_content(run):
     assert found.max() <= 0.2 and len(set(found)) == 200 and abs(found.mean() - 0.1) < 0.02
 
 
+def test_the_stop_at_nan_sees_the_results():
+    with gd.stop_at_non_finite(), pytest.raises(FloatingPointError, match=__file__):
+        gd.vmap(gd.log)(X)
+
+
 def test_placeholders():
     w, xs = gd.Variable(W), gd.placeholder((5, 3), "float64")
     cost = gd.vmap(lambda x: x @ w)(xs).sum() + gd.vmap(lambda row: row * xs[0])(W).sum()
