@@ -170,7 +170,8 @@ class NativeProgram(Program):
             failed = self._runtime.run_once(workspace.address, (*inputs, *outputs))
         if failed:
             self._raise(workspace)
-        self._idle.append(workspace)
+        if self.keeps_memory:
+            self._idle.append(workspace)
         return outputs
 
     def scan(self, inputs: list[np.ndarray], stepped: Sequence[bool], steps: int) -> list[np.ndarray]:

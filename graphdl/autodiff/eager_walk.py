@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base.errors import GradientError, located
-from ..core import REFUSAL, Pieces, Record, Slot, Tensor, beside, gradient_slots, result_slots, slot
+from ..core import REFUSAL, Pieces, Record, Slot, Tensor, beside, check_passable, gradient_slots, result_slots, slot
 from ..devices.discovery import cpu_kernels
 from ..ops.cotangents import Cotangent, add_cotangents, dense
 from .rules import apply_raw_rules, apply_rules
@@ -77,7 +76,7 @@ class ArrayWalk:
         self._newest_first: list[tuple[int, Record]] = []  # a record is complete once all newer ones are done
         self._queued: set[Record] = set()  # those of several results, which must join the queue only once
 
-    def pull_back(self, seeds: Iterable[tuple[Tensor, Tensor]]) -> dict[Slot, Any]:
+    def pull_back(self, seeds: Collection[tuple[Tensor, Tensor]]) -> dict[Slot, Any]:
         """The cotangents of the leaves and the targets, as arrays or `Pieces`."""
         queue, needed, add, take = self._newest_first, self._needed, self._add, self._take
         with np.errstate(all="ignore"):
@@ -88,6 +87,8 @@ class ArrayWalk:
                 entry = heapq.heappop(queue)[1]
                 if needed is None:
                     entry.is_walked = True
+                    if entry.is_converted or entry.op is REFUSAL:
+                        check_passable(entry, (output for output, _ in seeds))
                 elif needed.isdisjoint(gradient_slots(entry)):
                     continue
                 parts = entry.pullback(take(entry)) if entry.pullback else self._by_rules(entry)
@@ -130,8 +131,6 @@ class ArrayWalk:
             gs = [self._take(entry)]
             if (parts := apply_raw_rules(entry, gs[0])) is not None:
                 return parts
-        elif entry.op is REFUSAL:
-            raise located(GradientError, entry.attrs["reason"])
         else:
             gs = [self._take(key) for key in result_slots(entry)]
         wanted = [key is not None and (self._needed is None or key in self._needed) for key in gradient_slots(entry)]

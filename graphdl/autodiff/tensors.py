@@ -18,7 +18,7 @@ from ..core import (
     is_symbolic,
     modes,
     no_grad,
-    set_grad,
+    set_grads,
     slot,
 )
 from ..devices.discovery import accelerators
@@ -64,8 +64,8 @@ def backward(output: Tensor, gradient: Operand | None = None, *, inputs: Iterabl
         else:
             found = _leaf_cotangents(seeds, inputs)
         totals = [(x, add_cotangents(get_grad(x), g.detach())) for x, g in found.items()]
-    for x, total in totals:
-        set_grad(x, total if is_from_variable(x) else dense(total))  # an optimiser can use a gradient in pieces
+    # An optimiser can use a gradient in pieces.
+    set_grads([(x, total if is_from_variable(x) else dense(total)) for x, total in totals])
 
 
 def _leaf_cotangents(seeds: Seeds, inputs: Iterable[Tensor] | None) -> dict[Tensor, Cotangent]:

@@ -6,7 +6,6 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..base.errors import GradientError, located
 from ..base.source import backward_pass
 from ..core import (
     REFUSAL,
@@ -14,6 +13,7 @@ from ..core import (
     Slot,
     Tensor,
     carries_gradient,
+    check_passable,
     gradient_slots,
     is_symbolic,
     modes,
@@ -57,8 +57,8 @@ class Tape:
     def pull_back(self, seeds: Seeds, targets: set[Slot]) -> dict[Slot, Cotangent]:
         """The cotangents of those `targets` that any reaches."""
         for entry in self.records:
-            if entry.op is REFUSAL:
-                raise located(GradientError, entry.attrs["reason"])
+            if entry.op is REFUSAL or entry.is_converted:
+                check_passable(entry, (output for output, _ in seeds))
         needed, steps = self._leading_to(targets)
         if needs_no_tensors(seeds):
             found = ArrayWalk(needed, targets).pull_back(seeds)

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import _thread
 import functools
+import gc
 import io
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -47,6 +49,18 @@ class Changed(io.IOBase):
                 return function(*args, **kwargs)
 
         return cast(Function, decorated)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Most objects of a compilation die with it. Collecting meanwhile only ages them, which brings full collections."""
+    collects = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if collects:
+            gc.enable()
 
 
 if sys.version_info >= (3, 14):

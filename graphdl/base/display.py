@@ -31,6 +31,12 @@ def is_percent_formatting(frame: FrameType) -> bool:
     return _instructions(frame.f_code)[frame.f_lasti].argrepr in ("%", "%=")
 
 
+def is_users_membership_test(frame: FrameType) -> bool:
+    """Whether `frame` is outside graphdl, and running `x in container`."""
+    is_ours = frame.f_globals.get("__name__", "").startswith("graphdl.")
+    return not is_ours and _instructions(frame.f_code)[frame.f_lasti].opname == "CONTAINS_OP"
+
+
 def _only_makes_text(frame: FrameType) -> bool:
     is_library = frame.f_globals.get("__name__") in ("dataclasses", "pprint", "reprlib", "collections")
     return is_library or frame.f_code.co_name in ("__repr__", "__str__", "__format__", "<listcomp>", "<genexpr>")

@@ -6,7 +6,7 @@ Read it in this order: context, flags, tape, tensor, lifting, recording, dispatc
 from .context import modes, no_grad, using
 from .deferred import Deferred, stacked_rows
 from .dispatch import Converters, apply, asarray
-from .leaves import conform, from_dlpack, get_grad, is_leaf, set_grad
+from .leaves import conform, from_dlpack, get_grad, is_leaf, set_grad, set_grads
 from .lifting import placeholders_exist, track_placeholder, value_of
 from .numbers import Number, as_number, as_operator, as_unary_operator, is_number, stands_for_a_number, traced_float
 from .pieces import Flag, Pieces, Window
@@ -16,6 +16,7 @@ from .recording import (
     Slot,
     beside,
     carries_gradient,
+    check_passable,
     fresh_source,
     frozen,
     gradient_slots,
@@ -60,6 +61,7 @@ __all__ = [
     "awaits_gradient",
     "beside",
     "carries_gradient",
+    "check_passable",
     "conform",
     "default_device",
     "device",
@@ -88,6 +90,7 @@ __all__ = [
     "result_slots",
     "rows_to_pass",
     "set_grad",
+    "set_grads",
     "shortcut_result",
     "slot",
     "stacked_rows",

@@ -14,7 +14,7 @@ from ..devices.arrays import moved
 from ..node import Type
 from .context import modes
 from .flags import GRAD, GRADIENT_STATE, PLACED
-from .recording import has_been_differentiated
+from .recording import walked_origins
 from .tensor import Tensor, awaits_gradient, has_data, is_symbolic
 
 _STATIC = "list the argument in static="
@@ -41,14 +41,17 @@ def _index(x: Tensor) -> int:
 
 def _float(x: Tensor) -> float:
     data = x._only("float() or a function of `math`")
-    if awaits_gradient(x) and (modes.differentiating is not None or not has_been_differentiated(x)):
-        caller = sys._getframe(1)
-        if not (is_percent_formatting(caller) or is_being_shown(caller)):
+    caller = sys._getframe(1)
+    if awaits_gradient(x) and not (is_percent_formatting(caller) or is_being_shown(caller)):
+        walked = walked_origins(x) if modes.differentiating is None else None
+        if walked is None:
             raise located(
                 GradientError,
                 "float(), `math` or a setting that takes a plain number would drop this tensor's gradient; "
                 "use gd functions to keep it, or .item() if it is not wanted",
             )
+        for entry in walked:
+            entry.is_converted = True
     return float(data.item())
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import GradientError, located
+from ..base.interrupts import uninterrupted
 from ..devices.discovery import accelerators
 from ..node import BROADCAST_TO
 from ..state import clock
@@ -78,6 +79,20 @@ def get_grad(x: Tensor) -> Any:
     """The pending gradient of a leaf: None, a tensor, or `Pieces` that are not yet summed."""
     may_have_one = x.requires_grad or is_from_variable(x)
     return modes.trace.get_grad(x) if modes.trace and may_have_one else x._grad
+
+
+def set_grads(gradients: list[tuple[Tensor, Any]]) -> None:
+    """Set all these pending gradients or, if Ctrl-C comes between, none."""
+    before = [] if modes.trace else [(x, x._grad) for x, _ in gradients]
+    try:
+        for x, gradient in gradients:
+            set_grad(x, gradient)
+    except BaseException:
+        with uninterrupted():
+            for x, gradient in before:
+                x._grad = gradient
+            clock.tick()
+        raise
 
 
 def set_grad(x: Tensor, gradient: Any) -> None:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ..base.errors import GradientError, located
 from ..node import Op, Value
 from .context import modes
 from .flags import GRAD, GRADIENT_STATE, INHERITED, PLACED, SPENT, STATEFUL, SYMBOLIC
 from .lifting import history, placeholders_exist
-from .tape import ALIAS, Record, refusal
+from .tape import ALIAS, REFUSAL, Record, refusal
 from .tensor import Tensor
 
 Slot = Any
@@ -118,17 +119,31 @@ def fresh_source(x: Tensor) -> Tensor:
     return Tensor(x._value, x._flags & INHERITED | GRAD, Record(_IDENTITY, [x], {}, [x._value], x._flags))
 
 
-def has_been_differentiated(x: Tensor) -> bool:
-    """Whether all of the gradient of `x` would go through records that a backward pass has been through."""
-    pending, seen = [x], set()
+def walked_origins(x: Tensor) -> list[Record] | None:
+    """The newest records behind `x` that a backward pass has been through, if all of its gradient would meet one."""
+    pending, seen, walked = [x], set(), []
     while pending:
         origin = pending.pop()._origin
         if type(origin) is not Record:
-            return False
-        if not origin.is_walked and origin not in seen:
+            return None
+        if origin.is_walked:
+            walked.append(origin)
+        elif origin not in seen:
             seen.add(origin)
             pending += filter(carries_gradient, origin.inputs)
-    return True
+    return walked
+
+
+def check_passable(entry: Record, outputs: Iterable[Tensor]) -> None:
+    """Refuse a backward pass from `outputs` that cannot be right beyond `entry`."""
+    if entry.op is REFUSAL:
+        raise located(GradientError, entry.attrs["reason"])
+    if entry.is_converted and not any(x._origin is entry for x in outputs):
+        raise located(
+            GradientError,
+            "this loss shares a value with an earlier one, and float() or `math` has been used on that value, so part "
+            "of its gradient may be lost; use gd functions on it, or .item() if it is only for a record",
+        )
 
 
 def frozen(x: Tensor) -> Tensor:

@@ -19,7 +19,19 @@ REFUSAL = Op("refusal")
 class Record:
     """How some tensors were computed. It holds their values and not the tensors, so that no cycle forms."""
 
-    __slots__ = ("attrs", "depth", "flags", "inputs", "is_walked", "lifted", "op", "pullback", "results", "serial")
+    __slots__ = (
+        "attrs",
+        "depth",
+        "flags",
+        "inputs",
+        "is_converted",
+        "is_walked",
+        "lifted",
+        "op",
+        "pullback",
+        "results",
+        "serial",
+    )
 
     depth: int  # set where it serves no gradient: the length of the chain of such records that it ends
 
@@ -32,6 +44,7 @@ class Record:
         self.results = results
         self.flags = flags  # those of all the inputs together
         self.is_walked = False  # whether a backward pass has been through it
+        self.is_converted = False  # whether its result has since been used as a plain number
         self.pullback: Any = None  # if given, it does the work of the rules on bare arrays
         self.serial = next(serials)
         self.lifted: list[Value] | None = None  # the results as values of a graph, once one has needed them

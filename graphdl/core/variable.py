@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, Self
@@ -11,6 +12,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from ..base import dtypes
+from ..base.display import is_users_membership_test
 from ..base.errors import DeviceError, GradientError, TraceError, located
 from ..devices.alignment import aligned_copy
 from ..devices.arrays import Presumed, device_of, moved
@@ -178,7 +180,7 @@ class Variable(Tensor):
             if accelerators:
                 array = moved(array, device_of(self._value))
             if array.size != 1:
-                self._value, self._shared = array, True
+                self._value, self._shared = _in_rows(array), True
             elif self._shared:
                 self._value, self._shared = _private(array), False
             else:
@@ -227,7 +229,7 @@ class Variable(Tensor):
         new = conform(value, self, "assign")
         if modes.trace:
             return [(self.assign, new)]
-        array = moved(_data_of(new), device_of(self._value))
+        array = _in_rows(moved(_data_of(new), device_of(self._value)))
         return [(setattr, self, "_value", array), (setattr, self, "_shared", True), (setattr, self, "_assigned", None)]
 
     def look_up(self, gather: Op, rows: Tensor) -> Tensor:
@@ -278,7 +280,12 @@ class Variable(Tensor):
         make = functools.partial(Variable, device=self.device if self._flags & PLACED else None)
         return make, (self.numpy(), self.trainable), (None, {"sparse": self.sparse, "frozen": self.frozen})
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> int:
+        """A Variable is a key by its identity, so `counter in {3, 5}` would be false whatever its value."""
+        if not self._value.shape and self._value.dtype.kind in "iu" and is_users_membership_test(sys._getframe(1)):
+            raise located(TypeError, "a Variable is looked up by identity and not by value; compare it with ==")
+        return id(self) >> 4
+
     __copy__ = __deepcopy__ = None  # so that `copy` makes a new Variable, by way of __reduce__
     __iadd__, __isub__, __imul__ = _in_place(operator.add), _in_place(operator.sub), _in_place(operator.mul)
     __itruediv__, __ifloordiv__ = _in_place(operator.truediv), _in_place(operator.floordiv)
@@ -306,6 +313,11 @@ def _moved_gradient(gradient: Tensor | Pieces | None, device: str) -> Tensor | P
     if isinstance(gradient, Pieces):
         return gradient.map(move)
     return None if gradient is None else move(gradient)
+
+
+def _in_rows(array: Any) -> Any:
+    """A transposed or broadcast value would round otherwise in products and sums than its saved copy does."""
+    return np.asarray(array, order="C") if device_of(array) == "cpu" else array
 
 
 def _private(array: Any) -> Any:

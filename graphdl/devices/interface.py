@@ -16,9 +16,15 @@ from .profile import Profile
 
 _BYTES_A_NODE = 1200  # with what a backend derives from it
 
+ANY_LENGTH = 10_007
+"""The length at which graphs for `Backend.elementwise` are traced: so long that no rewrite folds an array of it."""
+
 
 class Program(ABC):
     """A graph made ready to run."""
+
+    keeps_memory = True
+    """Whether it may hold on to its working memory between calls."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph

@@ -11,6 +11,7 @@ import numpy as np
 from ..base import dtypes
 from ..core import Tensor, Trace, parameter, traced_float, value_of
 from ..devices.discovery import DEVICES, get_backend, optimized
+from ..devices.interface import ANY_LENGTH
 from ..ir.graph import Graph
 from ..node import INPUT, Type, Value, ancestors, leaf
 from .calls import Call
@@ -29,11 +30,15 @@ _FLAT_ELEMENTS = 2048
 _SHAPED_ELEMENTS = 1536
 _PRODUCT_ROWS, _PRODUCT_TERMS = 16, 2**21
 
-_ANY_LENGTH = 10_007
+_BYTES_WORTH_KEEPING = 1 << 17  # hundreds of programs are kept, and beside a long call new memory costs little
 _WORTH_KEEPING = ("matmul", "sum", "max", "min")  # the backward pass works all else out again
 _FLOAT = object()  # stands for a float setting, which the code reads at run time
 
 Program = Callable[..., Sequence[np.ndarray]]
+
+
+class _CanFail(Exception):
+    """A flat kernel cannot raise, and this function checks something."""
 
 
 class _Code(NamedTuple):
@@ -62,7 +67,13 @@ def flat_kernels(call: Call, inputs: Sequence[Tensor], wanted: tuple[bool, ...])
         return None
     if not line_up:
         return shaped_programs(call, inputs, wanted)
-    return _runner(call, tuple(Type((_ANY_LENGTH,) if x.ndim else (), x.dtype) for x in inputs), wanted, is_flat=True)
+    if all(x.dtype.kind == "f" for x in inputs):  # then integers act as floats, and need no code of their own either
+        call = call._replace(arguments=tuple(float(x) if type(x) is int else x for x in call.arguments))
+    types = tuple(Type((ANY_LENGTH,) if x.ndim else (), x.dtype) for x in inputs)
+    try:
+        return _runner(call, types, wanted, is_flat=True)
+    except _CanFail:
+        return shaped_programs(call, inputs, wanted)
 
 
 def shaped_programs(call: Call, inputs: Sequence[Tensor], wanted: tuple[bool, ...]) -> Runner | None:
@@ -101,6 +112,38 @@ def _runner(call: Call, types: tuple[Type, ...], wanted: tuple[bool, ...], is_fl
 
 @functools.lru_cache(maxsize=256)
 def _code(call: Call, spelling: str, types: tuple[Type, ...], wanted: tuple[bool, ...], is_flat: bool) -> _Code:
+    """`spelling` tells settings apart that are equal, such as 1 and True."""
+    traced = _trace(call, types, wanted)
+    if is_flat and traced.checks:
+        raise _CanFail
+    compiled = _flat_kernel if is_flat else _program
+    if not traced.cotangents:
+        forward = Graph(traced.inputs, [traced.output], checks=traced.checks)
+        return _Code(compiled(forward), None, traced.reached, [])
+
+    # The backward pass is cut off from the forward one at the result, and at what is costly to compute again.
+    costly = [Value(node) for node in ancestors([traced.output]) if node.op.name in _WORTH_KEEPING]
+    stand_ins = {value: leaf(INPUT, *value.type) for value in [traced.output, *costly]}
+    cotangents = _reading(traced.cotangents, stand_ins)
+    used = set(ancestors(cotangents))
+    results = [value for value, stand_in in stand_ins.items() if value == traced.output or stand_in.node in used]
+    known = [*traced.inputs, *(stand_ins[value] for value in results)]
+    reads = [i for i, value in enumerate(known) if value.node in used]
+    forward = Graph(traced.inputs, results, checks=traced.checks)
+    backward = Graph([*(known[i] for i in reads), *traced.seeds], cotangents)
+    return _Code(compiled(forward), compiled(backward), traced.reached, reads)
+
+
+class _Traced(NamedTuple):
+    inputs: list[Value]  # the tensors, then the float settings
+    output: Value
+    checks: list[Value]
+    seeds: list[Value]  # the output's cotangent, if it has one
+    cotangents: list[Value]
+    reached: tuple[bool, ...]
+
+
+def _trace(call: Call, types: tuple[Type, ...], wanted: tuple[bool, ...]) -> _Traced:
     trace, seeds = Trace(compiling=True), []
 
     def make_seed(result: Tensor) -> Tensor:
@@ -109,33 +152,30 @@ def _code(call: Call, spelling: str, types: tuple[Type, ...], wanted: tuple[bool
 
     with trace.active():
         tensors = [parameter(kind) for kind in types]
-        floats = [traced_float(parameter(Type((), dtypes.float64))) for x in call.arguments if x is _FLOAT]
-        remaining = iter(floats)
-        with_floats = call._replace(arguments=tuple(next(remaining) if x is _FLOAT else x for x in call.arguments))
+        floats = {
+            i: traced_float(parameter(Type((), dtypes.float64))) for i, x in enumerate(call.arguments) if x is _FLOAT
+        }
+        with_floats = call._replace(arguments=tuple(floats.get(i, x) for i, x in enumerate(call.arguments)))
         result, found = with_floats.differentiate(tensors, wanted, make_seed)
-        inputs, output = [x._value for x in tensors + floats], value_of(result)
-        cotangents = [value_of(g) for g in found or () if g is not None]
+        found = found or [None] * len(tensors)
+        return _Traced(
+            inputs=[x._value for x in (*tensors, *floats.values())],
+            output=value_of(result),
+            checks=trace.checks,
+            seeds=[x._value for x in seeds],
+            cotangents=[value_of(g) for g in found if g is not None],
+            reached=tuple(g is not None for g in found),
+        )
 
-    def compiled(graph: Graph) -> Program:
-        backend = get_backend(DEVICES["cpu"].compiled)
-        if is_flat:
-            return backend.elementwise(optimized(graph))
-        program = backend.compile(optimized(graph))
-        return lambda *arrays: program.run(list(arrays))
 
-    if found is None or not cotangents:
-        return _Code(compiled(Graph(inputs, [output], checks=trace.checks)), None, (False,) * len(tensors), [])
-    seed = seeds[0]._value
-    worth_keeping = [Value(node) for node in ancestors([output]) if node.op.name in _WORTH_KEEPING]
-    stand_ins = {value: leaf(INPUT, *value.type) for value in [output, *worth_keeping] if value.node.op is not INPUT}
-    cotangents = _reading(cotangents, stand_ins)
-    used = set(ancestors(cotangents))
-    results = [output, *(value for value in worth_keeping if value != output and stand_ins[value].node in used)]
-    known = [*inputs, *(stand_ins.get(value) for value in results)]
-    reads = [i for i, value in enumerate(known) if value and value.node in used]
-    backward = Graph([*(known[i] for i in reads), seed], cotangents)  # type: ignore[list-item]
-    forward = Graph(inputs, results, checks=trace.checks)
-    return _Code(compiled(forward), compiled(backward), tuple(g is not None for g in found), reads)
+def _flat_kernel(graph: Graph) -> Program:
+    return get_backend(DEVICES["cpu"].compiled).elementwise(optimized(graph))
+
+
+def _program(graph: Graph) -> Program:
+    program = get_backend(DEVICES["cpu"].compiled).compile(optimized(graph))
+    program.keeps_memory = program.nbytes < _BYTES_WORTH_KEEPING
+    return lambda *arrays: program.run(list(arrays))
 
 
 def _reading(values: list[Value], stand_ins: dict[Value, Value]) -> list[Value]:

@@ -23,12 +23,14 @@ _TALLIES = (
 
 class Names(NamedTuple):
     read: dict[str, int]  # the globals, cells and attributes whose values may matter, each with its first line
+    called: set[str]  # the attributes that it only calls, so that a number of the same name is no concern
     written: set[str]  # those that are set, counted up or appended to
     globals: set[str]
     imported: set[str]
     strings: set[str]  # its constants, which may be names too
     typed: set[str]  # the local variables that it passes to `type`
-    reads_unnamed: bool  # whether it may read attributes that it does not name
+    opened: set[str]  # the globals and parameters of which it may read attributes that it does not name
+    reads_unnamed: bool  # whether it may do so to any other object
 
 
 @functools.lru_cache(maxsize=4096)
@@ -36,7 +38,7 @@ def names_in(code: CodeType) -> Names:
     """The names in `code`, without those in the functions that it defines."""
     constants = [x for item in code.co_consts for x in (item if isinstance(item, tuple | frozenset) else [item])]
     strings = {x for x in constants if isinstance(x, str)}
-    found = Names({}, set(), set(), set(), strings, set(), False)
+    found = Names({}, set(), set(), set(), set(), strings, set(), set(), False)
     reads_unnamed = not _READ_EVERY_ATTRIBUTE.isdisjoint(code.co_names)
 
     instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
@@ -52,10 +54,29 @@ def names_in(code: CodeType) -> Names:
             found.imported.add(name)
         elif "GLOBAL" in kind or kind.endswith("_NAME"):
             found.globals.add(name)
-            reads_unnamed |= name in ("getattr", "hasattr", "setattr") and not _asks_for_a_constant(following)
+            if name in ("getattr", "hasattr", "setattr") and not _asks_for_a_constant(following):
+                is_known = _is_known_at_entry(following, code, instructions)
+                found.opened.update([following[0].argval] if is_known else [])
+                reads_unnamed |= not is_known
             if name == "type" and isinstance(following[0].argval, str):
                 found.typed.add(following[0].argval)
+    not_called = {x.argval for x in instructions if x.opcode in dis.hasname and not _loads_a_method(x)}
+    found.called.update(x.argval for x in instructions if _loads_a_method(x) and x.argval not in not_called)
     return found._replace(reads_unnamed=reads_unnamed)
+
+
+def _loads_a_method(instruction: dis.Instruction) -> bool:
+    return instruction.opname == "LOAD_METHOD" or (instruction.opname == "LOAD_ATTR" and "NULL" in instruction.argrepr)
+
+
+def _is_known_at_entry(arguments: Sequence[dis.Instruction], code: CodeType, body: list[dis.Instruction]) -> bool:
+    """Whether the first argument of a call is a global, or a parameter that keeps its value."""
+    first, following = arguments[0], _word(arguments[1])
+    if not (following == "constant" or following.startswith("LOAD_")) or not isinstance(first.argval, str):
+        return False
+    is_parameter = first.opname.startswith("LOAD_FAST") and first.argval in code.co_varnames[: code.co_argcount]
+    is_set = any(x.opname.startswith("STORE") and first.argval in str(x.argval).split("'") for x in body)
+    return (first.opname == "LOAD_GLOBAL" or is_parameter) and not is_set
 
 
 def _is_tally(following: Sequence[dis.Instruction]) -> bool:

@@ -50,6 +50,8 @@ def of_array(x: Any, path: str) -> Contents:
     guards = [Guard(path, functools.partial(np.asarray, x), same_content, np.array)]
     if hasattr(type(x), "columns"):
         guards.append(Guard(path, lambda: x.columns, same_items, tuple))
+    if hasattr(type(x), "attrs"):
+        guards.append(Guard(path, lambda: (*x.attrs, *x.attrs.values()), same_items, tuple))
     if hasattr(type(x), "index"):  # pandas never edits one in place
         guards.append(Guard(path, lambda: x.index))
     if isinstance(x, np.ma.MaskedArray):

@@ -6,9 +6,9 @@ on every object reached so far, the attributes that it names. So each guard hold
 
 from __future__ import annotations
 
+import builtins
 import functools
 import gc
-import io
 import logging
 import operator
 import re
@@ -17,18 +17,21 @@ import threading
 import types
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..core import Tensor, Variable
-from ..state import Watched, namespace_of
-from . import contents, trust
+from ..state import Watched
+from . import contents, objects, trust
 from .bytecode import Names, names_in
 from .guard import MISSING, Guard
 
 GIVEN, UNNAMED = "<given>", "<unnamed>"
 """Stand for the name of what was passed in, and of what only trusted code can get at."""
+
+MOST_GUARDS = 20_000
+_LONGEST_PATH = 120
 
 
 class Opaque(NamedTuple):
@@ -51,7 +54,7 @@ class _Owner:
 
     def gained_nothing(self, size: int, old_size: int) -> bool:
         """Whether no code reads any attribute that it has gained."""
-        return size == old_size or (not self.is_read_whole and self.absent.isdisjoint(_namespace(self.value)))
+        return size == old_size or (not self.is_read_whole and self.absent.isdisjoint(objects.namespace(self.value)))
 
 
 class Reach:
@@ -65,8 +68,11 @@ class Reach:
         self.reads_unnamed = False  # whether some code may read attributes that it does not name
 
         self._read, self._written, self._strings = {GIVEN}, set[str](), set[str]()
+        self._called: set[str] = set()
+        self._opened: dict[int, Any] = {}  # the objects of which code may read attributes that it does not name
         self._seen: dict[int, tuple[Any, set[str]]] = {}  # each object, with the names by which it was reached
         self._owners: dict[int, _Owner] = {}
+        self._unfollowed: list[_Owner] = []
         self._guarded_globals: set[tuple[int, str]] = set()
         self._waiting: dict[int, list[tuple[types.FunctionType, str]]] = defaultdict(list)  # by code, until it runs
         self._known: set[int] = set()  # the code whose cells can be found, or are made during the trace
@@ -74,13 +80,19 @@ class Reach:
         self._queue = deque((x, path, GIVEN) for x, path in roots)
         self._follow()
 
+    @property
+    def is_too_large(self) -> bool:
+        """Whether the search has given up, since so many guards would cost a call more than compiling saves."""
+        return len(self.every_call) > MOST_GUARDS
+
     def knows(self, code: types.CodeType) -> bool:
         return id(code) in self._known
 
     def enter(self, code: types.CodeType, space: dict[str, Any], vouched: bool) -> Names:
         """Guard what `code` can read. If the user has `vouched` for it, that is its arguments and any modules."""
         names = names_in(code)
-        self._read.update(names.read)
+        self._read.update(names.read.keys() - names.called)
+        self._called |= names.called
         self._written |= names.written
         self._note_strings(names.strings)
         self.reads_unnamed |= names.reads_unnamed
@@ -90,8 +102,10 @@ class Reach:
             is_wanted = not vouched or isinstance(space.get(name), Watched)
             if is_wanted and (id(space), name) not in self._guarded_globals:
                 self._guarded_globals.add((id(space), name))
-                self._guard(name, functools.partial(space.get, name, MISSING), name, _is_settled(space))
-        for name in () if vouched else _modules_imported(names, space):
+                self._guard(name, functools.partial(space.get, name, MISSING), name, objects.is_settled(space))
+                if name not in space and objects.is_data(getattr(builtins, name, len)):
+                    self._guard(name, functools.partial(vars(builtins).get, name, MISSING), name)
+        for name in () if vouched else objects.modules_imported(names, space):
             self._guard(name, functools.partial(sys.modules.get, name), UNNAMED)
         if not vouched:
             self._running.add(id(code))
@@ -100,6 +114,12 @@ class Reach:
         self._follow()
         return names
 
+    def open(self, x: Any) -> None:
+        """Some code may read any attribute of `x`."""
+        if id(x) not in self._opened:
+            self._opened |= {id(part): part for part in (x, *(x if isinstance(x, type) else type(x)).__mro__)}
+            self._follow()
+
     def read_every_attribute(self) -> None:
         if not self.reads_unnamed:
             self.reads_unnamed = True
@@ -107,11 +127,11 @@ class Reach:
 
     def matters(self, guard: Guard) -> bool:
         """False for what the code only counts or logs in, which cannot reach the graph."""
-        only_written = self._written - self._read
+        only_written = self._written - self._read - self._called
         if self.reads_unnamed or not guard.names or not only_written.issuperset(guard.names):
             return True
         values = guard.expected if guard.is_copy else [guard.expected]
-        return not all(_is_tally(x) for x in values)
+        return not all(objects.is_tally(x) for x in values)
 
     def _guard(self, path: str, fetch: Callable[[], Any], name: str, by_epoch: bool = False) -> None:
         guard = Guard(path, fetch, names=[name])
@@ -125,28 +145,36 @@ class Reach:
                 self._strings.update(re.findall(r"\w+", fields))
 
     def _follow(self) -> None:
-        while True:
-            while self._queue:
-                self._visit(*self._queue.popleft())
-            named = self._read | self._written | self._strings
-            for owner in self._owners.values():
-                owner.is_read_whole = self._reads_all(owner.value)
-                for name in sorted(self._attributes_to_follow(owner, named) - owner.tried):
-                    owner.tried.add(name)
-                    self._visit_attribute(owner, name)
-            if not self._queue:
-                return
+        """Visit what is queued, and the attributes that any code names, until there is nothing new."""
+        names_followed = None
+        while names_followed != (counts := (len(self._read), len(self._written), len(self._strings))):
+            names_followed, named = counts, self._read | self._written | self._strings
+            self._unfollowed = list(self._owners.values())
+            while (self._queue or self._unfollowed) and not self.is_too_large:
+                if self._queue:
+                    x, path, name = self._queue.popleft()
+                    self._visit(x, path[-_LONGEST_PATH:], name)
+                else:
+                    self._visit_attributes(self._unfollowed.pop(), named)
+
+    def _visit_attributes(self, owner: _Owner, named: set[str]) -> None:
+        owner.is_read_whole = self._reads_all(owner.value)
+        for name in sorted(self._attributes_to_follow(owner, named) - owner.tried):
+            owner.tried.add(name)
+            self._visit_attribute(owner, name)
 
     def _visit(self, x: Any, path: str, name: str) -> None:
         kind = type(x)
         if kind is str and len(x) < 200:
             self._note_strings([x])
-        if kind is Variable:
+        if issubclass(kind, Variable):
             self.variables.append(x)
         if issubclass(kind, logging.Logger | logging.LoggerAdapter):
             self._guard(f"{path}.level", x.getEffectiveLevel, UNNAMED)
             return
-        if x is MISSING or _is_inert(x):
+        if issubclass(kind, Tensor) and kind.__dictoffset__:  # a user's subclass
+            self._add_owner(x, path)
+        if x is MISSING or objects.is_inert(x):
             return
         if id(x) in self._seen:
             self._seen[id(x)][1].add(name)
@@ -169,9 +197,10 @@ class Reach:
             self._add(contents.of_cache(x, path), name)
         elif issubclass(kind, contents.GENERATORS):
             self.on_draws.append(contents.on_draws(x, path, names))
-        elif trust.is_engines(kind.__module__) and "__wrapped__" in _namespace(x):
+        elif objects.is_compiled(x):
             self._queue.append((x.__wrapped__, path, name))  # a compiled function, whose cache is no concern of ours
-        elif _is_array(kind):
+            self._add_owner(x, path)
+        elif objects.is_array(kind):
             self._visit_array(x, path, name)
         elif trust.has_hidden_state(kind):
             self._visit_opaque(x, path, name)
@@ -214,12 +243,12 @@ class Reach:
             return
         self._queue += [(base, base.__name__, UNNAMED) for base in (*x.__mro__[1:], type(x))]
         if trust.is_engines(x.__module__):
-            self._read.update(_attributes_read_by(x))
+            self._read.update(objects.attributes_read_by(x))
         elif not trust.is_trusted_native(x.__module__):
             self._add_owner(x, x.__name__)
             self._note_strings(getattr(x, "__match_args__", ()))  # `case Point(x, y)` reads these unnamed
             for method_name, member in vars(x).items():
-                for function in _functions_in(member):
+                for function in objects.functions_in(member):
                     self._await(function, method_name)
 
     def _visit_function(self, function: types.FunctionType, path: str) -> None:
@@ -230,7 +259,7 @@ class Reach:
             self._await(function, "")
             return
         # A wrapper, such as the result of `grad`, may hold the user's function.
-        held = [*map(_cell_contents, function.__closure__ or ()), vars(function).get("registry")]
+        held = [*map(objects.cell_contents, function.__closure__ or ()), vars(function).get("registry")]
         self._queue += [(x, path, UNNAMED) for x in held if callable(x) or isinstance(x, types.MappingProxyType)]
 
     def _await(self, function: types.FunctionType, method_name: str) -> None:
@@ -244,154 +273,66 @@ class Reach:
 
     def _enter_function(self, function: types.FunctionType, method_name: str, vouched: bool) -> None:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            if not vouched or isinstance(_cell_contents(cell), Watched):
-                self._guard(name, functools.partial(_cell_contents, cell), name)
+            if not vouched or isinstance(objects.cell_contents(cell), Watched):
+                self._guard(name, functools.partial(objects.cell_contents, cell), name)
         if not vouched:
-            self._read.add(method_name)  # Python and the engine call methods that no code names
+            self._called.add(method_name)  # Python and the engine call methods that no code names
             # A notebook's autoreload swaps the code of a function in place.
             fetch = functools.partial(getattr, function, "__code__")
-            self._guard(function.__name__, fetch, UNNAMED, _is_settled(function.__globals__))
-            self._queue += [(x, "a default", GIVEN) for x in (function.__defaults__, function.__kwdefaults__)]
+            self._guard(function.__name__, fetch, UNNAMED, objects.is_settled(function.__globals__))
+            self._queue += [
+                (x, f"a default of {function.__name__}", GIVEN)
+                for x in (function.__defaults__, function.__kwdefaults__)
+            ]
 
     def _add_owner(self, x: Any, path: str) -> None:
-        if id(x) in self._owners or not (_has_namespace(x) or hasattr(type(x), "__slots__")):
+        if id(x) in self._owners or not (objects.has_namespace(x) or hasattr(type(x), "__slots__")):
             return
         owner = self._owners[id(x)] = _Owner(x, path)
-        own = _namespace(x)
+        self._unfollowed.append(owner)
+        own = objects.namespace(x)
         if isinstance(x, Watched):
             self.every_epoch.append(Guard(path, own.keys, operator.eq, frozenset))
-        elif _has_namespace(x):
-            guards = self.every_epoch if _is_settled(x) else self.every_call
+        elif objects.has_namespace(x):
+            guards = self.every_epoch if objects.is_settled(x) else self.every_call
             guards.append(Guard(path, own.__len__, owner.gained_nothing))
             if not isinstance(x, type | types.ModuleType | threading.local) and x is not sys.modules:
-                guards.append(Guard(path, functools.partial(vars, x)))
+                guards.append(Guard(path, functools.partial(object.__getattribute__, x, "__dict__")))
 
     def _reads_all(self, x: Any) -> bool:
         if isinstance(x, type | types.ModuleType | types.FunctionType) or x is sys.modules:
             return False
-        return self.reads_unnamed or any(
-            trust.is_trusted(base.__module__) for base in type(x).__mro__ if _has_code(base)
-        )
+        if self.reads_unnamed or id(x) in self._opened:
+            return not objects.is_compiled(x)
+        bases = [base for base in type(x).__mro__ if objects.has_code(base)]
+        return any(trust.is_trusted(base.__module__) for base in bases) and not objects.is_compiled(x)
 
     def _attributes_to_follow(self, owner: _Owner, named: set[str]) -> set[str]:
-        x, own = owner.value, _namespace(owner.value)
+        x, own = owner.value, objects.namespace(owner.value)
         if x is sys.modules:
             return self._strings
         if owner.is_read_whole:
-            return {name for name in (*own, *_slots(type(x))) if isinstance(name, str)}
-        if self.reads_unnamed:  # a class or a module, of which settings are worth guarding
-            return named | {name for name, value in own.items() if type(value) in trust.VALUES and name[:2] != "__"}
-        return named
+            return {name for name in (*own, *objects.slots(type(x))) if isinstance(name, str)}
+        # `opt.step()` does not make every counter that is called `step` matter.
+        names = named | {name for name in self._called if type(own.get(name)) not in (int, float)}
+        if objects.is_compiled(x):
+            return {name for name in names if not name.startswith("_")} - {"compilations"}
+        if id(x) in self._opened:  # a class or a module
+            return names | {name for name, value in own.items() if name[:2] != "__" and objects.is_data(value)}
+        if self.reads_unnamed:
+            return names | {name for name, value in own.items() if name[:2] != "__" and objects.is_setting(value, x)}
+        return names
 
     def _visit_attribute(self, owner: _Owner, name: str) -> None:
-        x, own, path = owner.value, _namespace(owner.value), f"{owner.path}.{name}"
+        x, own, path = owner.value, objects.namespace(owner.value), f"{owner.path}.{name}"
         if name in ("__dict__", "__class__", "__weakref__", "__builtins__"):
             return
         if trust.is_trusted(type(x).__module__):
             self._read.add(name)
-        if isinstance(x, threading.local) or name in _slots(type(x)):
-            self._guard(path, functools.partial(_slot_contents, x, name), name)
+        if isinstance(x, threading.local) or name in objects.slots(type(x)):
+            self._guard(path, functools.partial(objects.slot_contents, x, name), name)
         elif name in own:
-            by_epoch = isinstance(x, Watched) or _is_settled(x)
+            by_epoch = isinstance(x, Watched) or objects.is_settled(x)
             self._guard(path, functools.partial(own.get, name, MISSING), name, by_epoch)
         else:
             owner.absent.add(name)
-
-
-def _is_inert(x: Any) -> bool:
-    kind = type(x)
-    if kind in trust.VALUES or issubclass(kind, (*trust.INERT, Tensor)):
-        return True
-    if issubclass(kind, io.IOBase):
-        return x is sys.stdout or x is sys.stderr or x.closed or not x.readable()
-    return issubclass(kind, trust.VALUES) and not kind.__dictoffset__
-
-
-def _is_array(kind: type) -> bool:
-    """Whether it is an array whose data can be compared, and whose other state cannot or need not be."""
-    if not hasattr(kind, "__array__") or issubclass(kind, Iterator) or trust.is_engines(kind.__module__):
-        return False
-    return trust.has_hidden_state(kind) or kind.__module__.startswith("pandas")
-
-
-def _is_tally(x: Any) -> bool:
-    if isinstance(x, Tensor):
-        return not isinstance(x, Variable)
-    return x is MISSING or isinstance(x, (*trust.VALUES, list, deque, dict, tuple))
-
-
-def _is_settled(x: Any) -> bool:
-    """Whether `x` is a class or module of graphdl.models, or the globals of one."""
-    if isinstance(x, type):
-        return trust.is_models(x.__module__)
-    space = vars(x) if isinstance(x, types.ModuleType) else x
-    return type(space) is dict and trust.is_models(space.get("__name__"))
-
-
-def _modules_imported(names: Names, space: dict[str, Any]) -> Iterator[str]:
-    """All that its import statements may mean, relative ones included."""
-    packages = (space.get("__package__") or "").split(".")
-    for name in sorted(names.imported):
-        yield from {name, name.partition(".")[0]} - {""}
-        for depth in range(1, len(packages) + 1):
-            if (relative := ".".join([*packages[:depth], name]).strip(".")) in sys.modules:
-                yield relative
-
-
-def _functions_in(member: Any) -> Iterator[types.FunctionType]:
-    """The functions behind a member of a class: itself, a property's, or those inside a decorator."""
-    pending, seen = [member], set()
-    while pending:
-        x = pending.pop()
-        if id(x) in seen:
-            continue
-        seen.add(id(x))
-        if type(x) is types.FunctionType and not trust.is_trusted(x.__globals__.get("__name__")):
-            yield x
-        elif isinstance(x, property | staticmethod | classmethod):
-            pending += gc.get_referents(x)
-        elif (callable(x) or trust.is_trusted(type(x).__module__)) and not isinstance(x, type):
-            pending += [_namespace(x).get(name) for name in ("__wrapped__", "func")]
-
-
-def _has_code(kind: type) -> bool:
-    """Whether `kind` is more than a marker, such as ABC or Generic."""
-    return kind.__module__ not in ("abc", "typing")
-
-
-@functools.cache
-def _attributes_read_by(kind: type) -> set[str]:
-    """What the methods of one of the engine's classes name."""
-    functions = [x for x in vars(kind).values() if isinstance(x, types.FunctionType)]
-    return {name for function in functions for name in function.__code__.co_names}
-
-
-def _slots(kind: type) -> list[str]:
-    classes = [base for base in kind.__mro__ if "__slots__" in vars(base)]
-    return [name for base in classes for name, x in vars(base).items() if isinstance(x, types.MemberDescriptorType)]
-
-
-def _slot_contents(x: Any, name: str) -> Any:
-    try:
-        return (threading.local if isinstance(x, threading.local) else object).__getattribute__(x, name)
-    except AttributeError:
-        return MISSING
-
-
-def _has_namespace(x: Any) -> bool:
-    return type(x).__dictoffset__ != 0 or isinstance(x, threading.local) or x is sys.modules
-
-
-def _namespace(x: Any) -> Mapping[str, Any]:
-    if x is sys.modules:
-        return x
-    if isinstance(x, Watched):
-        return namespace_of(x)
-    return vars(x) if _has_namespace(x) else {}
-
-
-def _cell_contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING

@@ -6,6 +6,7 @@ import datetime
 import functools
 import operator
 import re
+import sysconfig
 import threading
 import types
 from typing import Any
@@ -15,7 +16,7 @@ import numpy as np
 # Python code whose results depend on its arguments alone, or which only shows things.
 _TRUSTED_CODE = (
     *("graphdl", "numpy", "scipy.linalg", "scipy.sparse", "scipy.special", "pandas.core"),
-    *("abc", "contextlib", "copy", "dataclasses", "decimal", "enum", "functools", "re", "typing"),
+    *("abc", "contextlib", "copy", "dataclasses", "decimal", "enum", "functools", "json", "re", "typing"),
     *("logging", "pprint", "warnings", "importlib._bootstrap", "_frozen_importlib"),
 )
 _TRUSTED_NATIVE_CODE = (
@@ -23,16 +24,18 @@ _TRUSTED_NATIVE_CODE = (
     *("builtins", "array", "cmath", "collections", "itertools", "math", "types", "weakref"),
     *("_abc", "_bisect", "_collections", "_functools", "_heapq", "_operator", "_struct", "_warnings", "_weakref"),
 )
-_HARMLESS_METHODS = {"write", "flush", "acquire", "release", "__enter__", "__exit__", "sleep"}
+_HARMLESS_METHODS = {"write", "flush", "acquire", "release", "__enter__", "__exit__", "sleep", "fspath", "intern"}
 
 READ_THE_WORLD = {
     *("eval", "exec", "globals", "input", "__import__", "_gcd_import"),
-    *("load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "load_npz"),
+    *("load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "load_npz", "memmap.__new__", "open_memmap"),
 }
 """The functions of trusted modules that read files, or names that no guard could follow."""
 
 READ_EVERY_ATTRIBUTE = ("copy", "dataclasses")
 """The trusted modules that read all attributes of the objects that they are given."""
+
+LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")} | {"<frozen"})
 
 VALUES = (
     *(bool, int, float, complex, str, bytes, type(None), range, slice, np.generic, np.dtype),

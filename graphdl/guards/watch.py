@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import gc
 import sys
-import sysconfig
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
@@ -13,14 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base.blocks import collector_paused
 from ..base.errors import TraceError, located
 from ..base.source import phase, user_line
 from ..core import Variable, stands_for_a_number
 from . import contents, trust
 from .guard import MISSING, Guard, Guards, first_failure
-from .reach import GIVEN, Reach
+from .objects import namespace
+from .reach import GIVEN, MOST_GUARDS, Reach
 
-_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")} | {"<frozen"})
 _PURE = "wrap the function that does so in gd.pure if its result depends on its arguments alone"
 
 
@@ -83,13 +82,13 @@ class Watch:
         self._is_hooked = False
         self._builds_names = False  # whether such code may use attributes that it does not name
 
+    @collector_paused()  # finalisers would look like the function's own doing
     def run(self, call: Callable[[], Any]) -> Any:
         """The result of `call()`, which should call the function."""
-        previous, collects = sys.getprofile(), gc.isenabled()
+        previous = sys.getprofile()
         refusals = phase.refusals if _thread.watches else []
         count = len(refusals)
         try:
-            gc.disable()  # finalisers would look like the function's own doing
             phase.refusals = refusals
             _thread.watches.append(self)
             sys.setprofile(_hook)
@@ -102,8 +101,6 @@ class Watch:
             _restore_profiler(previous)
             _thread.watches.remove(self)
             phase.refusals = refusals if _thread.watches else None
-            if collects:
-                gc.enable()
         self.misled = self.misled or next(iter(refusals[count:]), None)
         if drawn := first_failure(self._reach.on_draws):
             self.unguarded = self.unguarded or Doubt(f"draws from `{drawn.path}`", self._line(drawn), "use gd.random")
@@ -144,6 +141,7 @@ class Watch:
             self._is_hooked = True
             if from_watched and frame.f_globals["__name__"] in trust.READ_EVERY_ATTRIBUTE:
                 reach.read_every_attribute()
+                self._check_opaque()
             if from_watched and code.co_qualname in trust.READ_THE_WORLD:
                 self._doubt(f"calls `{code.co_qualname}`", frame.f_back)
             return
@@ -157,6 +155,8 @@ class Watch:
         names = self._entered[key][0]
         self._frames[frame] = names.typed
         self._check_types(frame)
+        for name in names.opened:
+            self._open(frame.f_locals[name] if name in code.co_varnames else frame.f_globals.get(name), frame)
         if is_new and not _thread.vouched:
             self._builds_names |= names.reads_unnamed
             for name, line in names.read.items():
@@ -164,6 +164,14 @@ class Watch:
             if not reach.knows(code) and set(code.co_freevars) - {"__class__"}:
                 self._doubt(f"calls `{code.co_qualname}`, whose closure cannot be guarded", frame)
             self._check_opaque()
+
+    def _open(self, x: Any, frame: FrameType) -> None:
+        """`frame` may read any attribute of `x`, and so advance any iterator there."""
+        self._reach.open(x)
+        for name, value in () if _thread.vouched else namespace(x).items():
+            if isinstance(value, Iterator):
+                self._lines.setdefault(name, _users_line(frame))
+        self._check_opaque()
 
     def _on_return(self, frame: FrameType) -> None:
         if frame in self._frames:
@@ -183,6 +191,9 @@ class Watch:
                 self.misled = self.misled or located(TraceError, message, _users_line(frame))
 
     def _check_opaque(self) -> None:
+        if self._reach.is_too_large:
+            cause = f"can read more than {MOST_GUARDS:,} Python values, which every call would have to compare"
+            self._give_up(Doubt(cause, self._lines[GIVEN], "pass it only what it needs"))
         for value, path, name in self._reach.opaque:
             is_iterator = isinstance(value, Iterator)
             if name in self._lines or (is_iterator and self._builds_names):
@@ -260,7 +271,7 @@ def _users_line(frame: FrameType, line: int | None = None) -> str:
     """The innermost place outside installed libraries, for a message. `line` is that in `frame`."""
     outer: FrameType | None = frame
     while outer and (
-        outer.f_code.co_filename.startswith(_LIBRARY_FOLDERS) or trust.is_trusted(outer.f_globals.get("__name__"))
+        outer.f_code.co_filename.startswith(trust.LIBRARY_FOLDERS) or trust.is_trusted(outer.f_globals.get("__name__"))
     ):
         outer = outer.f_back
     if outer is None or outer is frame:

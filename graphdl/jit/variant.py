@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import gc
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..base import tree
+from ..base.blocks import collector_paused
 from ..base.errors import TraceError, located
 from ..core import (
     Tensor,
@@ -56,24 +56,12 @@ class Uncompilable(Exception):
         self.doubt = doubt
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Most objects of a compilation die with it. Collecting meanwhile only ages them, which brings full collections."""
-    collects = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if collects:
-            gc.enable()
-
-
 class Variant:
     """Its graph takes the call's arrays, then pending gradients, and gives the results, then the gradients left."""
 
     program: Program  # once it is built
 
-    @_collector_paused()
+    @collector_paused()
     def __init__(self, function: Callable[..., Any], key: Key, backend: str | None) -> None:
         self.is_built = self.runs_directly = False
         self.last_use = 0
@@ -129,7 +117,7 @@ class Variant:
         self._uses_tape = bool(self._subgraph or pending)
         self._may_cut_a_gradient = self.assigns and any(x.requires_grad for x in parameters)
 
-    @_collector_paused()
+    @collector_paused()
     def build(self) -> None:
         self.program = get_backend(self.backend).compile(self.graph)
         self.is_built = True

@@ -20,6 +20,7 @@ from ..base.errors import located
 from ..base.source import unwatched
 from ..core import Tensor, Trace, Variable, Write, asarray, no_grad, parameter, traced_float, value_of
 from ..devices.discovery import DEVICES, accelerators, get_backend, optimized
+from ..devices.interface import ANY_LENGTH
 from ..ir.graph import Graph
 from ..node import Type
 from ..ops.cotangents import dense
@@ -29,7 +30,6 @@ from .gradients import used_rows
 Update = TypeVar("Update", bound=Callable[..., Tensor])
 
 _self_contained: set[Callable[..., Tensor]] = set()
-_ANY_LENGTH = 10_007
 _dtype_of = operator.attrgetter("_value.dtype")
 
 
@@ -115,7 +115,7 @@ def _kernel(
         rate = number()
         group = SimpleNamespace(**tree.unflatten(structure, [number() if x is None else x for x in fixed]))
         count = number(types.pop("step")) if "step" in types else None
-        g, w, *slots = [parameter(Type((_ANY_LENGTH,), kind)) for kind in (dtype, dtype, *types.values())]
+        g, w, *slots = [parameter(Type((ANY_LENGTH,), kind)) for kind in (dtype, dtype, *types.values())]
         state = SimpleNamespace(**dict(zip(types, slots)), step=count)
         new = [update(None, w, g, state, rate, group), *(getattr(state, name) for name in types)]
         outputs = [value_of(asarray(x, like.dtype)) for x, like in zip(new, (w, *slots))]

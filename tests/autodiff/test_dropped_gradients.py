@@ -52,6 +52,18 @@ def test_a_loss_and_its_parts_are_numbers_after_the_backward_pass():
     assert float(gd.value_and_grad(lambda x: x * w)(1.0)[0]) == 2
 
 
+def test_a_second_loss_does_not_go_through_a_value_that_became_a_number():
+    w = gd.Variable(2.0)
+    shared = w * w
+    first = shared * 2
+    first.backward()
+    assert float(first) == 8
+    first.backward()
+    with pytest.raises(gd.GradientError, match="shares a value"):
+        (math.exp(shared) * shared).backward()
+    assert w.grad.item() == 16
+
+
 def test_the_loss_of_a_compiled_step_is_a_number():
     w = gd.Variable(2.0)
     opt = optim.SGD([w], lr=0.25)

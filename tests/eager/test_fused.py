@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ FUNCTIONS = {
     "gelu": lambda x, y: nn.gelu(x * y),
     "relu of a transpose": lambda x, y: nn.relu(x.T),
     "float setting": lambda x, y: nn.leaky_relu(x, 0.25) + gd.clip(y, -0.5, max=0.5),
+    "checked setting": lambda x, y: nn.hardtanh(x, -0.5, 0.5) + nn.elu(y, 0.5) * nn.softplus(x, 2.0, 5),
     "learned setting": lambda x, y: nn.leaky_relu(x, y[0, 0]),
     "broadcast": lambda x, y: gd.logaddexp(x, y[0]),
     "one operand twice": lambda x, y: gd.logaddexp(x, x) * (x @ x.T)[:, :1],
@@ -115,6 +117,22 @@ def test_new_shapes_and_new_floats_need_no_new_machine_code_for_elementwise_func
     for i in range(20):
         step((5001 + i, 2), 0.01 * i)
     assert jit.modules_built() == before
+
+
+def test_programs_of_past_shapes_keep_no_working_memory():
+    tracemalloc.start()
+    try:
+        for rows in range(500, 510):
+            nn.cross_entropy(gd.tensor(np.zeros((rows, 1000)), requires_grad=True), np.zeros(rows, int)).backward()
+        assert tracemalloc.get_traced_memory()[0] < 10e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_layout_of_an_assigned_value_changes_no_bit():
+    data, x = np.random.default_rng(0).normal(size=(2, 300, 300)).astype("float32")
+    a, b = gd.Variable(data.T), gd.Variable(data).assign(gd.tensor(data).T)
+    assert_array_equal((x[:1] @ a).numpy(), (x[:1] @ b).numpy())
 
 
 def test_nothing_native_runs_under_no_compile():

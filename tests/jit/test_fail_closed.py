@@ -243,6 +243,44 @@ def test_ordinary_steps_stay_compiled(capsys, caplog):
     assert step.compilations == capsys.readouterr().out.count("loss") == len(caplog.records) == 2  # one fills a cache
 
 
+def test_counters_that_the_step_does_not_read_cost_no_trace(tmp_path):
+    np.savez(tmp_path / "data", scale=2.0)
+
+    class Trainer:
+        def __init__(self):
+            self.net, self.act, self.step, self.epoch, self.loader = nn.Linear(2, 1), "tanh", 0, 0, iter([])
+            self.opt = optim.SGD(self.net.parameters())
+
+        @gd.compile
+        def train(self, x):
+            getattr(gd, self.act)(self.net(x)).sum().backward()
+            self.opt.step()
+
+    trainer = Trainer()
+    for trainer.step in range(3):
+        trainer.epoch += 1
+        trainer.train(X)
+    assert trainer.train.compilations == 1
+    with np.load(tmp_path / "data.npz") as stored:
+        assert results_and_warning(lambda x: x * stored["scale"], 1.0, calls=2)[0] == [2, 2]
+
+
+def test_a_function_that_reaches_too_much_runs_define_by_run():
+    chain = None
+    for i in range(30_000):
+        chain = types.SimpleNamespace(k=i, rest=chain)
+    assert "20,000" in results_and_warning(lambda x: x * chain.rest.k, 1.0, calls=1)[1]
+    while chain:  # link by link, since freeing it at once would recurse
+        chain = chain.rest
+
+
+def test_a_counter_is_not_looked_up_by_identity_in_a_set_of_numbers():
+    epoch = gd.Variable(3, trainable=False)
+    with pytest.raises(TypeError, match="=="):
+        assert epoch in {3, 5}
+    assert {epoch: "kept"}[epoch] == "kept"
+
+
 def test_a_step_that_differentiates_at_fixed_points_compiles_once():
     points, net = gd.tensor(np.ones((4, 2), "float32")), nn.Sequential(nn.Linear(2, 3), nn.Tanh())
     opt = optim.SGD(net.parameters())

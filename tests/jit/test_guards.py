@@ -158,6 +158,18 @@ CASES = {
         "c._k = 5",
     ),
     "built name": (PLAIN + "c.k0 = 2\ndef f(x, i=0): return x * getattr(c, f'k{i}')", "c.k0 = 5"),
+    "built name in a module": (
+        "import settings\nsettings.a_opts = {'k': 2}\ndef f(x, m='a'): return x * getattr(settings, f'{m}_opts')['k']",
+        "settings.a_opts['k'] = 5",
+    ),
+    "built name in a class": (
+        "class C: a_k = [2]\ndef f(x, m='a'): return x * getattr([C][0], m + '_k')[0]",
+        "C.a_k[0] = 5",
+    ),
+    "subclass of Variable": ("class P(gd.Variable): pass\nw = P(1.0); w.k = 2\nf = lambda x: x * w * w.k", "w.k = 5"),
+    "attribute of a compiled function": ("g = gd.compile(gd.sin); g.k = 2\nf = lambda x: g(x) * g.k", "g.k = 5"),
+    "row of a record array": ("a = np.ones(1, [('k', 'f8')]); r = a[0]\nf = lambda x: x * r['k']", "a['k'] = 5"),
+    "json": ("import json\ns = '[2]'\ndef f(x): return x * json.loads(s)[0]", "s = '[5]'"),
     "format field": (PLAIN + "def f(x): return x * float('{0.k}'.format(c))", "c.k = 5"),
     "copied": (PLAIN + "import copy\ndef f(x): return x * copy.copy(c).k", "c.k = 5"),
     "namespace replaced": (PLAIN + "def f(x): return x * c.k", "c.__dict__ = {'k': 5}"),
