@@ -95,6 +95,10 @@ class NativeProgram(Program):
         self.plan, self._calls = dataclasses.replace(plan, steps=[]), {}
         self._output_types = [value.type for value in graph.outputs]
         self._idle: list[Workspace] = []
+        self.keeps_memory = True
+
+    def stop_keeping_memory(self) -> None:
+        self.keeps_memory = False
 
     @property
     def nbytes(self) -> int:

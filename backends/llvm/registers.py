@@ -3,28 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from graphdl.backend import dtypes
 
-if TYPE_CHECKING:
-    from .ir import Function
-
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
 
 
 def type_of(dtype: np.dtype, lanes: int = 1) -> str:
-    scalar = (
-        "i1"
-        if dtype == dtypes.bool_
-        else f"i{8 * dtype.itemsize}"
-        if dtype.kind != "f"
-        else "float"
-        if dtype.itemsize == 4
-        else "double"
-    )
+    if dtype.kind == "f":
+        scalar = "float" if dtype.itemsize == 4 else "double"
+    else:
+        scalar = "i1" if dtype == dtypes.bool_ else f"i{8 * dtype.itemsize}"
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
@@ -39,7 +31,8 @@ class Register:
 
     __slots__ = ("dtype", "function", "lanes", "text")
 
-    def __init__(self, function: Function, text: str, dtype: np.dtype, lanes: int = 1) -> None:
+    def __init__(self, function: Any, text: str, dtype: np.dtype, lanes: int = 1) -> None:
+        """`function` is the `ir.Function` into which arithmetic on it is written."""
         self.function, self.text, self.dtype, self.lanes = function, text, dtype, lanes
 
     @property

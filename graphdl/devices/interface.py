@@ -23,9 +23,6 @@ ANY_LENGTH = 10_007
 class Program(ABC):
     """A graph made ready to run."""
 
-    keeps_memory = True
-    """Whether it may hold on to its working memory between calls."""
-
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
 
@@ -39,6 +36,9 @@ class Program(ABC):
             total += _BYTES_A_NODE * len(nodes) + sum(x.nbytes for x in attrs if isinstance(x, np.ndarray))
             graphs += [x for x in attrs if isinstance(x, Graph)]
         return total
+
+    def stop_keeping_memory(self) -> None:  # noqa: B027 (a backend may keep none anyway)
+        """From now on, free the working memory after each call."""
 
     @abstractmethod
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:

@@ -174,7 +174,8 @@ def _flat_kernel(graph: Graph) -> Program:
 
 def _program(graph: Graph) -> Program:
     program = get_backend(DEVICES["cpu"].compiled).compile(optimized(graph))
-    program.keeps_memory = program.nbytes < _BYTES_WORTH_KEEPING
+    if program.nbytes >= _BYTES_WORTH_KEEPING:
+        program.stop_keeping_memory()
     return lambda *arrays: program.run(list(arrays))
 
 

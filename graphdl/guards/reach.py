@@ -91,8 +91,7 @@ class Reach:
     def enter(self, code: types.CodeType, space: dict[str, Any], vouched: bool) -> Names:
         """Guard what `code` can read. If the user has `vouched` for it, that is its arguments and any modules."""
         names = names_in(code)
-        self._read.update(names.read.keys() - names.called)
-        self._called |= names.called
+        self._note_reads(names)
         self._written |= names.written
         self._note_strings(names.strings)
         self.reads_unnamed |= names.reads_unnamed
@@ -138,6 +137,10 @@ class Reach:
         (self.every_epoch if by_epoch else self.every_call).append(guard)
         self._queue.append((guard.expected, path, name))
 
+    def _note_reads(self, names: Names) -> None:
+        self._read.update(names.read.keys() - names.called)
+        self._called |= names.called
+
     def _note_strings(self, strings: Iterable[str]) -> None:
         for text in strings:
             self._strings.add(text)
@@ -147,7 +150,7 @@ class Reach:
     def _follow(self) -> None:
         """Visit what is queued, and the attributes that any code names, until there is nothing new."""
         names_followed = None
-        while names_followed != (counts := (len(self._read), len(self._written), len(self._strings))):
+        while names_followed != (counts := [len(x) for x in (self._read, self._called, self._written, self._strings)]):
             names_followed, named = counts, self._read | self._written | self._strings
             self._unfollowed = list(self._owners.values())
             while (self._queue or self._unfollowed) and not self.is_too_large:
@@ -243,7 +246,8 @@ class Reach:
             return
         self._queue += [(base, base.__name__, UNNAMED) for base in (*x.__mro__[1:], type(x))]
         if trust.is_engines(x.__module__):
-            self._read.update(objects.attributes_read_by(x))
+            for names in objects.names_in_methods(x):
+                self._note_reads(names)
         elif not trust.is_trusted_native(x.__module__):
             self._add_owner(x, x.__name__)
             self._note_strings(getattr(x, "__match_args__", ()))  # `case Point(x, y)` reads these unnamed
@@ -327,7 +331,7 @@ class Reach:
         x, own, path = owner.value, objects.namespace(owner.value), f"{owner.path}.{name}"
         if name in ("__dict__", "__class__", "__weakref__", "__builtins__"):
             return
-        if trust.is_trusted(type(x).__module__):
+        if trust.is_trusted(type(x).__module__) and (name in own or name in objects.slots(type(x))):
             self._read.add(name)
         if isinstance(x, threading.local) or name in objects.slots(type(x)):
             self._guard(path, functools.partial(objects.slot_contents, x, name), name)

@@ -151,7 +151,7 @@ def test_numpy_functions_keep_the_gradient(run, f, exact):
     "f",
     [
         np.asarray,
-        np.arcsinh,
+        np.cbrt,
         np.median,
         np.add.reduce,
         np.fft.fft,
