@@ -69,6 +69,8 @@ class _Batched(Wrapper):
                 traces.clear()
             traced = _trace(cell, args, kwargs)
             traces[key] = traced if traced and traced.is_reusable else None
+            if traced and traced.has_filled_a_cache:
+                del traces[key]  # the next trace will find it full
         return traced.defer(leaves) if traced else cell(*args, **kwargs)
 
 
@@ -154,7 +156,8 @@ class _Traced:
 
         only_draws = all(w in trace.streams and self._draws.get(w) is not None for w in closure.written)
         self.can_wait = only_draws and self._count > 0 and not (closure.is_symbolic or watch.misled)
-        self.is_reusable = not (watch.unguarded or watch.changed() or trace.unrepeatable)
+        self.is_reusable = not (watch.unguarded or watch.changed(lasting_only=True) or trace.unrepeatable)
+        self.has_filled_a_cache = self.is_reusable and bool(watch.changed())
         reached = tuple({*closure.read, *watch.variables})
         frozen = Guard("which weights are frozen", lambda: [w.trainable for w in reached], operator.eq)
         self.guards = watch.guards([frozen])

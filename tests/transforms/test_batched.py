@@ -134,6 +134,13 @@ def test_a_method_of_any_class_waits_too():
     assert type(first) is not gd.Tensor and (first.item(), scaler.scaled(3).item()) == (6, 15)
 
 
+def test_a_cell_that_fills_a_cache_is_still_batched():
+    cache = {}
+    cell = gd.batched(lambda x: x * cache.setdefault("factor", 2))
+    results = [cell(np.full(1, i)) for i in range(4)]
+    assert type(results[-1]) is not gd.Tensor and gd.concat(results).tolist() == [0, 2, 4, 6]
+
+
 def test_a_result_that_nobody_uses_cannot_spoil_a_gradient():
     w = gd.Variable(np.eye(2))
     cell = gd.batched(lambda x: x @ w)
