@@ -26,7 +26,7 @@ class Names(NamedTuple):
     called: set[str]  # the attributes that it only calls, so that a number of the same name is no concern
     written: set[str]  # those that are set, counted up or appended to
     globals: set[str]
-    imported: set[str]
+    imported: set[tuple[str, str | None]]  # each module, with the local variable that shows that it was imported
     strings: set[str]  # its constants, which may be names too
     typed: set[str]  # the local variables that it passes to `type`
     opened: set[str]  # the globals and parameters of which it may read attributes that it does not name
@@ -51,7 +51,7 @@ def names_in(code: CodeType) -> Names:
         elif "CLOSURE" not in kind:
             found.read.setdefault(name, (instruction.positions and instruction.positions.lineno) or code.co_firstlineno)
         if kind == "IMPORT_NAME":
-            found.imported.add(name)
+            found.imported.add((name, _local_bound_by(following)))
         elif "GLOBAL" in kind or kind.endswith("_NAME"):
             found.globals.add(name)
             if name in ("getattr", "hasattr", "setattr") and not _asks_for_a_constant(following):
@@ -63,6 +63,11 @@ def names_in(code: CodeType) -> Names:
     not_called = {x.argval for x in instructions if x.opcode in dis.hasname and not _loads_a_method(x)}
     found.called.update(x.argval for x in instructions if _loads_a_method(x) and x.argval not in not_called)
     return found._replace(reads_unnamed=reads_unnamed)
+
+
+def _local_bound_by(following: Sequence[dis.Instruction]) -> str | None:
+    store = next((x for x in following if x.opname.startswith("STORE")), None)
+    return store.argval if store and store.opname in ("STORE_FAST", "STORE_DEREF") else None
 
 
 def _loads_a_method(instruction: dis.Instruction) -> bool:

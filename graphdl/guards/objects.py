@@ -43,9 +43,12 @@ def is_data(x: Any) -> bool:
 def is_setting(x: Any, holder: Any) -> bool:
     """What is worth guarding in a class or module that some code may look into: in a library's, only plain values."""
     module = holder if isinstance(holder, types.ModuleType) else sys.modules.get(holder.__module__)
+    return type(x) in trust.VALUES if is_library(module) else is_data(x)
+
+
+def is_library(module: Any) -> bool:
     is_built_in = getattr(module, "__name__", None) in sys.stdlib_module_names
-    is_library = is_built_in or (getattr(module, "__file__", None) or "").startswith(trust.LIBRARY_FOLDERS)
-    return type(x) in trust.VALUES if is_library else is_data(x)
+    return is_built_in or (getattr(module, "__file__", None) or "").startswith(trust.LIBRARY_FOLDERS)
 
 
 def is_array(kind: type) -> bool:
@@ -69,14 +72,13 @@ def is_settled(x: Any) -> bool:
     return type(space) is dict and trust.is_models(space.get("__name__"))
 
 
-def modules_imported(names: Names, space: dict[str, Any]) -> Iterator[str]:
-    """All that its import statements may mean, relative ones included."""
+def modules_imported(name: str, space: dict[str, Any]) -> Iterator[str]:
+    """All that a statement that imports `name` may mean, as a relative import too."""
     packages = (space.get("__package__") or "").split(".")
-    for name in sorted(names.imported):
-        yield from {name, name.partition(".")[0]} - {""}
-        for depth in range(1, len(packages) + 1):
-            if (relative := ".".join([*packages[:depth], name]).strip(".")) in sys.modules:
-                yield relative
+    yield from {name, name.partition(".")[0]} - {""}
+    for depth in range(1, len(packages) + 1):
+        if (relative := ".".join([*packages[:depth], name]).strip(".")) in sys.modules:
+            yield relative
 
 
 def functions_in(member: Any) -> Iterator[types.FunctionType]:

@@ -69,6 +69,7 @@ class Reach:
 
         self._read, self._written, self._strings = {GIVEN}, set[str](), set[str]()
         self._called: set[str] = set()
+        self._attributes: set[str] = set()  # the names under which objects, classes or modules hold something
         self._opened: dict[int, Any] = {}  # the objects of which code may read attributes that it does not name
         self._seen: dict[int, tuple[Any, set[str]]] = {}  # each object, with the names by which it was reached
         self._owners: dict[int, _Owner] = {}
@@ -77,6 +78,8 @@ class Reach:
         self._waiting: dict[int, list[tuple[types.FunctionType, str]]] = defaultdict(list)  # by code, until it runs
         self._known: set[int] = set()  # the code whose cells can be found, or are made during the trace
         self._running: set[int] = set()
+        self._optional_imports: dict[int, list[tuple[str, str]]] = defaultdict(list)  # by code, until they have run
+        self._looks_up_modules = False  # whether the user's own code may read `sys.modules`
         self._queue = deque((x, path, GIVEN) for x, path in roots)
         self._follow()
 
@@ -104,14 +107,35 @@ class Reach:
                 self._guard(name, functools.partial(space.get, name, MISSING), name, objects.is_settled(space))
                 if name not in space and objects.is_data(getattr(builtins, name, len)):
                     self._guard(name, functools.partial(vars(builtins).get, name, MISSING), name)
-        for name in () if vouched else objects.modules_imported(names, space):
-            self._guard(name, functools.partial(sys.modules.get, name), UNNAMED)
+        # A library names all the others that it can work with, and uses few of them. Their names would pass for ours.
+        is_library = code.co_filename.startswith(trust.LIBRARY_FOLDERS)
+        self._looks_up_modules |= "modules" in names.read and not is_library
+        for module, local in () if vouched else sorted(names.imported, key=str):
+            if is_library and local and not names.written:
+                self._optional_imports[id(code)].append((module, local))
+            else:
+                self._guard_import(module, space)
         if not vouched:
             self._running.add(id(code))
         for function, method_name in self._waiting[id(code)]:
             self._enter_function(function, method_name, vouched)
         self._follow()
         return names
+
+    def follow_imports(self, frame: types.FrameType) -> bool:
+        """Guard the optional imports that `frame` has run by now, and say whether there were any."""
+        if not (waiting := self._optional_imports.get(id(frame.f_code))):
+            return False
+        done = [(module, local) for module, local in waiting if local in frame.f_locals]
+        for module, local in done:
+            waiting.remove((module, local))
+            self._guard_import(module, frame.f_globals)
+            self._follow()
+        return bool(done)
+
+    def _guard_import(self, module: str, space: dict[str, Any]) -> None:
+        for name in objects.modules_imported(module, space):
+            self._guard(name, functools.partial(sys.modules.get, name), UNNAMED)
 
     def open(self, x: Any) -> None:
         """Some code may read any attribute of `x`."""
@@ -127,7 +151,9 @@ class Reach:
     def matters(self, guard: Guard) -> bool:
         """False for what the code only counts or logs in, which cannot reach the graph."""
         only_written = self._written - self._read - self._called
-        if self.reads_unnamed or not guard.names or not only_written.issuperset(guard.names):
+        if not guard.names or not only_written.issuperset(guard.names):
+            return True
+        if self.reads_unnamed and not self._attributes.isdisjoint(guard.names):
             return True
         values = guard.expected if guard.is_copy else [guard.expected]
         return not all(objects.is_tally(x) for x in values)
@@ -314,7 +340,7 @@ class Reach:
     def _attributes_to_follow(self, owner: _Owner, named: set[str]) -> set[str]:
         x, own = owner.value, objects.namespace(owner.value)
         if x is sys.modules:
-            return self._strings
+            return {name for name in self._strings if self._looks_up_modules or not objects.is_library(x.get(name))}
         if owner.is_read_whole:
             return {name for name in (*own, *objects.slots(type(x))) if isinstance(name, str)}
         # `opt.step()` does not make every counter that is called `step` matter.
@@ -340,3 +366,5 @@ class Reach:
             self._guard(path, functools.partial(own.get, name, MISSING), name, by_epoch)
         else:
             owner.absent.add(name)
+            return
+        self._attributes.add(name)

@@ -6,6 +6,7 @@ import datetime
 import functools
 import operator
 import re
+import sys
 import sysconfig
 import threading
 import types
@@ -35,7 +36,11 @@ READ_THE_WORLD = {
 READ_EVERY_ATTRIBUTE = ("copy", "dataclasses")
 """The trusted modules that read all attributes of the objects that they are given."""
 
-LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")} | {"<frozen"})
+LIBRARY_FOLDERS = (
+    "<frozen",
+    *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
+    *(folder for folder in sys.path if folder.endswith(("site-packages", "dist-packages"))),
+)
 
 VALUES = (
     *(bool, int, float, complex, str, bytes, type(None), range, slice, np.generic, np.dtype),

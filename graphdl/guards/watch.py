@@ -145,6 +145,8 @@ class Watch:
             if from_watched and code.co_qualname in trust.READ_THE_WORLD:
                 self._doubt(f"calls `{code.co_qualname}`", frame.f_back)
             return
+        if from_watched and frame.f_back:
+            self._follow_imports(frame.f_back)
         if not from_watched and not reach.knows(code):
             return  # the business of trusted code, such as a handler of `logging`
 
@@ -177,8 +179,18 @@ class Watch:
         if frame in self._frames:
             self._check_types(frame)
             del self._frames[frame]
+            self._follow_imports(frame)
+
+    def _follow_imports(self, frame: FrameType) -> None:
+        generators = len(self._reach.on_draws)
+        if self._reach.follow_imports(frame):
+            self._may_abandon = False  # it may have used what it imported already
+            self._check_opaque()
+            for guard in self._reach.on_draws[generators:]:
+                self._doubt(f"may draw from `{guard.path}`", frame)
 
     def _on_native_call(self, frame: FrameType, function: Any) -> None:
+        self._follow_imports(frame)
         if frame in self._frames and not trust.is_harmless_call(function):
             module = function.__module__
             self._doubt(f"calls `{module + '.' if module else ''}{function.__qualname__}`", frame)

@@ -12,6 +12,7 @@ import math
 import numbers
 import random
 import sys
+import sysconfig
 import threading
 import time
 import types
@@ -372,3 +373,33 @@ def test_a_weight_made_sparse_after_compiling():
     w.sparse = True
     step()
     assert w[1].item() == 0.5
+
+
+LIBRARY = """
+import sys
+
+def scaled(x, mode):
+    if mode == "optional":
+        import other_library
+        return x * other_library.k
+    if mode == "opaque":
+        import other_library
+        return x * next(other_library.exp)
+    return x * (2 if "other_library" in sys.modules else 3)
+"""
+
+
+def test_what_a_library_could_import_counts_once_it_does(monkeypatch):
+    folder, library, other = sysconfig.get_path("purelib"), types.ModuleType("library"), types.ModuleType("other")
+    exec(compile(LIBRARY, f"{folder}/library.py", "exec"), vars(library))
+    vars(other).update(__file__=f"{folder}/other_library.py", k=2, exp=iter(range(1, 9)))
+    monkeypatch.setitem(sys.modules, "other_library", other)
+    f = gd.compile(lambda x, mode: library.scaled(gd.exp(x), mode), backend="numpy")
+    assert [f(0.0, mode).item() for mode in ("plain", "plain")] == [2, 2] and f.compilations == 1
+    del other.exp
+    assert f(0.0, "optional").item() == 2
+    other.k = 5
+    assert f(0.0, "optional").item() == 5
+    other.exp = iter(range(1, 9))
+    with pytest.warns(gd.RetraceWarning, match="iterator"):
+        assert [f(0.0, "opaque").item() for _ in range(3)] == [1, 2, 3]
