@@ -171,7 +171,7 @@ def test_other_libraries_code_differentiates_and_stays_compiled():
         return (use(x) ** 2).sum()
 
     def step(use, x):
-        runs.append(use)
+        runs.append(1)
         return gd.value_and_grad(lambda x: cost(use, x))(x)
 
     compiled = [gd.compile(functools.partial(step, use)) for use in uses]
