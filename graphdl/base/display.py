@@ -54,7 +54,7 @@ def _instructions(code: CodeType) -> dict[int, dis.Instruction]:
 
 @functools.lru_cache(maxsize=256)
 def _in_showing_call(code: CodeType, offset: int) -> bool:
-    instructions = list(dict.fromkeys(_instructions(code).values()))
+    instructions = list(dis.get_instructions(code))
     here = _span(_instructions(code)[offset])
     showing = {
         _span(load)[0]
