@@ -17,7 +17,7 @@ import numpy as np
 from ..core import Tensor, Variable
 from ..state import Watched, namespace_of
 from . import trust
-from .bytecode import Names, names_in
+from .bytecode import Names
 from .guard import MISSING
 
 
@@ -103,9 +103,10 @@ def has_code(kind: type) -> bool:
 
 
 @functools.cache
-def names_in_methods(kind: type) -> list[Names]:
-    """For one of the engine's classes, whose methods run unwatched."""
-    return [names_in(x.__code__) for x in vars(kind).values() if isinstance(x, types.FunctionType)]
+def attributes_read_by(kind: type) -> set[str]:
+    """What the methods of one of the engine's classes name."""
+    functions = [x for x in vars(kind).values() if isinstance(x, types.FunctionType)]
+    return {name for function in functions for name in function.__code__.co_names}
 
 
 def slots(kind: type) -> list[str]:

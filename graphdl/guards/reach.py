@@ -70,6 +70,7 @@ class Reach:
         self._read, self._written, self._strings = {GIVEN}, set[str](), set[str]()
         self._called: set[str] = set()
         self._attributes: set[str] = set()  # the names under which objects, classes or modules hold something
+        self._read_by_engine: set[str] = set()  # on its own kinds of object, in methods that run unwatched
         self._opened: dict[int, Any] = {}  # the objects of which code may read attributes that it does not name
         self._seen: dict[int, tuple[Any, set[str]]] = {}  # each object, with the names by which it was reached
         self._owners: dict[int, _Owner] = {}
@@ -94,7 +95,8 @@ class Reach:
     def enter(self, code: types.CodeType, space: dict[str, Any], vouched: bool) -> Names:
         """Guard what `code` can read. If the user has `vouched` for it, that is its arguments and any modules."""
         names = names_in(code)
-        self._note_reads(names)
+        self._read.update(names.read.keys() - names.called)
+        self._called |= names.called
         self._written |= names.written
         self._note_strings(names.strings)
         self.reads_unnamed |= names.reads_unnamed
@@ -150,7 +152,7 @@ class Reach:
 
     def matters(self, guard: Guard) -> bool:
         """False for what the code only counts or logs in, which cannot reach the graph."""
-        only_written = self._written - self._read - self._called
+        only_written = self._written - self._read - self._called - self._read_by_engine
         if not guard.names or not only_written.issuperset(guard.names):
             return True
         if self.reads_unnamed and not self._attributes.isdisjoint(guard.names):
@@ -163,10 +165,6 @@ class Reach:
         (self.every_epoch if by_epoch else self.every_call).append(guard)
         self._queue.append((guard.expected, path, name))
 
-    def _note_reads(self, names: Names) -> None:
-        self._read.update(names.read.keys() - names.called)
-        self._called |= names.called
-
     def _note_strings(self, strings: Iterable[str]) -> None:
         for text in strings:
             self._strings.add(text)
@@ -175,9 +173,9 @@ class Reach:
 
     def _follow(self) -> None:
         """Visit what is queued, and the attributes that any code names, until there is nothing new."""
-        names_followed = None
-        while names_followed != (counts := [len(x) for x in (self._read, self._called, self._written, self._strings)]):
-            names_followed, named = counts, self._read | self._written | self._strings
+        all_names, followed = (self._read, self._called, self._written, self._strings, self._read_by_engine), None
+        while followed != (counts := [len(names) for names in all_names]):
+            followed, named = counts, self._read | self._written | self._strings
             self._unfollowed = list(self._owners.values())
             while (self._queue or self._unfollowed) and not self.is_too_large:
                 if self._queue:
@@ -272,8 +270,7 @@ class Reach:
             return
         self._queue += [(base, base.__name__, UNNAMED) for base in (*x.__mro__[1:], type(x))]
         if trust.is_engines(x.__module__):
-            for names in objects.names_in_methods(x):
-                self._note_reads(names)
+            self._read_by_engine |= objects.attributes_read_by(x)
         elif not trust.is_trusted_native(x.__module__):
             self._add_owner(x, x.__name__)
             self._note_strings(getattr(x, "__match_args__", ()))  # `case Point(x, y)` reads these unnamed
@@ -345,6 +342,8 @@ class Reach:
             return {name for name in (*own, *objects.slots(type(x))) if isinstance(name, str)}
         # `opt.step()` does not make every counter that is called `step` matter.
         names = named | {name for name in self._called if type(own.get(name)) not in (int, float)}
+        if isinstance(x, type) or any(trust.is_engines(base.__module__) for base in type(x).__mro__):
+            names |= self._read_by_engine
         if objects.is_compiled(x):
             return {name for name in names if not name.startswith("_")} - {"compilations"}
         if id(x) in self._opened:  # a class or a module
