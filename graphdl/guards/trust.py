@@ -18,7 +18,7 @@ import numpy as np
 _TRUSTED_CODE = (
     *("graphdl", "numpy", "scipy.linalg", "scipy.sparse", "scipy.special", "pandas.core"),
     *("abc", "contextlib", "copy", "dataclasses", "decimal", "enum", "functools", "json", "re", "typing"),
-    *("logging", "pprint", "warnings", "importlib._bootstrap", "_frozen_importlib"),
+    *("logging", "pprint", "reprlib", "warnings", "importlib._bootstrap", "_frozen_importlib"),
 )
 _TRUSTED_NATIVE_CODE = (
     *_TRUSTED_CODE,
