@@ -5,7 +5,7 @@ from graphdl.base.errors import warn
 from . import rules
 from .batches import Batches, bucket, gather, map_finite, map_rows, plan_rows, spaced_rows, spread
 from .estimator import Estimator
-from .labels import class_weights, encode_labels, find_classes
+from .labels import class_weights, encode_labels, find_classes, weigh_classes
 from .scaling import Scaler, Statistics, rounding_noise
 from .scores import ClassifierMixin, RegressorMixin
 from .training import (
@@ -57,4 +57,5 @@ __all__ = [
     "spread",
     "train",
     "warn",
+    "weigh_classes",
 ]

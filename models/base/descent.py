@@ -65,8 +65,29 @@ class Classes(nn.Module):
         scores = self.by_class(scores)
         return gd.softmax(scores, axis=1) if self.loss == "logistic" else gd.argmax(scores, 1)
 
+    def log_probabilities(self, scores: Any) -> gd.Tensor:
+        return gd.log_softmax(self.by_class(scores), axis=1)
+
     def loss_of_guessing(self) -> float:
         return {"logistic": np.log(max(self.size, 2)), "hinge": 1.0}.get(self.loss, np.inf)
+
+
+class Labels(Classes):
+    """Several labels a row, each with its own score. A target is the label's weight where it applies, and else -1."""
+
+    def losses(self, scores: gd.Tensor, y: gd.Tensor) -> gd.Tensor:
+        loss = _MARGIN_LOSSES.get(self.loss, nn.binary_cross_entropy_with_logits)
+        return gd.sum(gd.abs(y) * loss(scores, gd.astype(y >= 0, scores.dtype), reduction="none"), 1)
+
+    def answer(self, scores: Any) -> gd.Tensor:
+        """The probability of each label; for a loss that has none, whether it applies."""
+        return gd.sigmoid(scores) if self.loss == "logistic" else gd.astype(gd.asarray(scores) > 0, gd.int64)
+
+    def log_probabilities(self, scores: Any) -> gd.Tensor:
+        return -gd.softplus(-scores)
+
+    def loss_of_guessing(self) -> float:
+        return self.size * Classes(1, self.loss).loss_of_guessing()
 
 
 class Numbers(nn.Module):

@@ -9,7 +9,7 @@ import numpy as np
 from . import rules
 from .validation import as_labels
 
-_NAME_THEM = "name every class in the first call of partial_fit, with classes="
+NAME_THEM = "name every class in the first call of partial_fit, with classes="
 
 
 def distinct_labels(labels: Any) -> np.ndarray:
@@ -33,7 +33,7 @@ def find_classes(labels: Any) -> np.ndarray:
     return classes
 
 
-def encode_labels(labels: np.ndarray, classes: np.ndarray, cure: str = _NAME_THEM) -> np.ndarray:
+def encode_labels(labels: np.ndarray, classes: np.ndarray, cure: str = NAME_THEM) -> np.ndarray:
     """The position of each label in `classes`, as int64. `cure` is the advice for a label that is not there."""
     refuse_missing(labels)
     if labels.dtype.kind == classes.dtype.kind and labels.dtype.kind in "mM":  # times may be in different units
@@ -75,6 +75,24 @@ def class_weights(class_weight: Any, classes: np.ndarray, codes: np.ndarray, wei
     if not all(map(rules.number(0).accepts, class_weight.values())):
         raise ValueError(f"class_weight must hold finite numbers of at least 0, not {class_weight}")
     return np.array([class_weight.get(label, 1) for label in known], np.float64)
+
+
+def weigh_classes(model: Any, codes: np.ndarray, weights: np.ndarray, complete: bool = True) -> np.ndarray:
+    """`weights` times the model's `class_weight`. If these are the `complete` rows, two classes must be left."""
+    weights = weights * class_weights(getattr(model, "class_weight", None), model.classes_, codes, weights)[codes]
+    if complete and len(np.unique(codes[weights > 0])) < 2:
+        raise ValueError(f"{type(model).__name__} needs at least two classes, but the weights leave at most one class")
+    return weights
+
+
+def label_weights(class_weight: Any, totals: np.ndarray, everything: float) -> np.ndarray:
+    """With several labels a row, how much each counts where it applies: in rows of weight `totals` of `everything`."""
+    if isinstance(class_weight, str):
+        return np.divide(
+            everything - totals, totals, out=np.ones_like(totals), where=(totals > 0) & (totals < everything)
+        )
+    columns = np.arange(len(totals))
+    return class_weights(class_weight, columns, columns, totals)
 
 
 def refuse_missing(labels: np.ndarray) -> None:

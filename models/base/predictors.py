@@ -17,10 +17,11 @@ from . import rules
 from .batches import map_finite
 from .descent import OPTIMIZERS, Numbers, suited_rate
 from .estimator import Estimator
-from .labels import class_weights, encode_labels, find_classes
+from .labels import NAME_THEM, encode_labels, find_classes, label_weights, weigh_classes
 from .scores import ClassifierMixin, RegressorMixin
+from .supervised import Table
 from .training import hold_out
-from .validation import check_labels, check_rows, check_targets
+from .validation import check_indicators, check_labels, check_rows, check_targets, check_weights, has_several_labels
 
 _FEWEST_TRIAL_EPOCHS = 10
 
@@ -89,15 +90,36 @@ class Classifier(ClassifierMixin, Estimator):
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithm of `predict_proba`."""
         scores = self._scores(X)
-        return gd.log_softmax(self._target.by_class(scores), axis=1).numpy()
+        return self._target.log_probabilities(scores).numpy()
 
 
-def weigh_classes(model: Any, codes: np.ndarray, weights: np.ndarray, complete: bool = True) -> np.ndarray:
-    """`weights` times the model's `class_weight`. If these are the `complete` rows, two classes must be left."""
-    weights = weights * class_weights(getattr(model, "class_weight", None), model.classes_, codes, weights)[codes]
-    if complete and len(np.unique(codes[weights > 0])) < 2:
-        raise ValueError(f"{type(model).__name__} needs at least two classes, but the weights leave at most one class")
-    return weights
+class MultiLabelClassifier(Classifier):
+    """A classifier that also takes a table of 0 and 1 for `y`. Its `label_values_` are then those two values."""
+
+    def _read_targets(self, y: Any, weights: np.ndarray, fresh: bool, classes: Any = None) -> tuple[Any, np.ndarray]:
+        if not (has_several_labels(y) if fresh else hasattr(self, "label_values_")):
+            return super()._read_targets(y, weights, fresh, classes)
+        y = check_indicators(self, y, len(weights))
+        if fresh:
+            self.classes_, self.label_values_ = np.arange(y.shape[1]), np.array([0, 1], y.dtype)
+        factors = label_weights(self.class_weight, weights @ self._of_known_labels(y), weights.sum())
+        return np.where(y, factors, -1).astype(np.float32), weights
+
+    def _of_known_labels(self, y: np.ndarray) -> np.ndarray:
+        if y.shape[1] != len(self.classes_):
+            raise ValueError(f"y has {y.shape[1]} columns, but had {len(self.classes_)} when training began")
+        return y
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The label with the highest score; with several labels a row, 1 or 0 for whether each applies."""
+        if not hasattr(self, "label_values_"):
+            return super().predict(X)
+        return self.label_values_[(self._scores(X) > 0).astype(np.intp)]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
 
 
 class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
@@ -138,6 +160,19 @@ class TablePredictor(Predictor):
         "learning_rate": rules.AUTO | rules.POSITIVE,
         "schedule": rules.one_of("cosine", "constant"),
     }
+
+    def _validation(self, X: Any, y: Any, sample_weight: Any) -> tuple[Table, np.ndarray] | None:
+        """The user's own validation examples, if there are any, and the rows of them that count."""
+        if X is None and y is None and sample_weight is None:
+            return None
+        if X is None or y is None:
+            raise ValueError("validation needs both X_val and y_val")
+        try:
+            X = check_rows(self, X, reset=False)
+            y, weights = self._read_targets(y, check_weights(sample_weight, X.shape[0]), fresh=False)
+            return Table(X, y, weights, self.batch_size), np.flatnonzero(check_weights(weights, len(weights)))
+        except ValueError as error:
+            raise ValueError(f"in the validation rows: {str(error).removesuffix('; ' + NAME_THEM)}") from None
 
     def _rate(self, widest: float) -> float:
         return suited_rate(self.optimizer, widest) if self.learning_rate == "auto" else float(self.learning_rate)

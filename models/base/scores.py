@@ -7,10 +7,13 @@ import sklearn.base
 from sklearn.metrics import r2_score
 
 from .labels import distinct_labels, plain_labels, require_one_type
-from .validation import check_labels, check_targets, check_weights
+from .validation import check_indicators, check_labels, check_targets, check_weights
 
 
 def accuracy(estimator: Any, predicted: np.ndarray, y: Any, sample_weight: Any) -> float:
+    if predicted.ndim == 2:  # a row is right if all its labels are
+        y = estimator._of_known_labels(check_indicators(estimator, y, len(predicted)))
+        return float(np.average((predicted == y).all(1), weights=check_weights(sample_weight, len(y))))
     y, weights = check_labels(estimator, y, len(predicted)), check_weights(sample_weight, len(predicted))
     require_one_type([*plain_labels(distinct_labels(y)), *plain_labels(predicted[:1])], "y with the classes of fit")
     return float(np.average(predicted == y, weights=weights))

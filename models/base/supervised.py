@@ -15,7 +15,7 @@ from graphdl.random import Generator
 from .batches import Batches, map_rows
 from .descent import Descent, Knobs
 from .estimator import Estimator
-from .training import EarlyStopping, Snapshot, host_generator, pace
+from .training import EarlyStopping, Snapshot, Watching, host_generator, pace
 from .validation import Rows
 
 Epoch = Iterator[tuple[int, float]]
@@ -76,6 +76,8 @@ class Training:
     cure: str = "lower learning_rate"
     opening: Knobs | None = None
     """Other knobs for the first quarter of the epochs."""
+    validation: tuple[Examples, np.ndarray] | None = None
+    """The user's own examples and rows, in place of held ones. Without `early_stopping` their loss is only recorded."""
 
     def run(self, rows: np.ndarray, held: np.ndarray | None = None, stage: str | None = None) -> None:
         """Train on `rows`. The loss of any `held` rows stops it early, by the model's `patience` and `tol`."""
@@ -88,10 +90,20 @@ class Training:
 
             return self.examples.epoch(self.step, rows, knobs_at, self.descent.generator)
 
-        stopping = None
-        if held is not None:
-            stopping = EarlyStopping(lambda: self.losses(held)[0], self.model.patience, self.model.tol)
+        stopping = self._stopping(held)
         self.model._train(run_epoch, epochs=self.epochs, rows=len(rows), stopping=stopping, stage=stage, cure=self.cure)
+
+    def _stopping(self, held: np.ndarray | None) -> EarlyStopping | None:
+        examples, rows = self.validation or (self.examples, held)
+        if rows is None:
+            return None
+
+        def validate() -> float:
+            return replace(self, examples=examples).losses(rows)[0]
+
+        if self.validation and not self.model.early_stopping:
+            return Watching(validate)
+        return EarlyStopping(validate, self.model.patience, self.model.tol)
 
     def run_with_trial(
         self,
@@ -128,7 +140,8 @@ class Training:
         """The held-out losses after training under the first penalty, and then briefly under each of the others."""
         losses, closest_fit = np.zeros((len(penalties), len(_SHRINKAGES))), np.inf
         for i, knobs in enumerate(penalties):
-            replace(self, knobs=knobs, epochs=self.epochs // 4 if i else self.epochs).run(kept, stage="trial")
+            epochs = self.epochs // 4 if i else self.epochs
+            replace(self, knobs=knobs, epochs=epochs, validation=None).run(kept, stage="trial")
             fit, losses[i:] = self.losses(kept)[0], self.losses(held, _SHRINKAGES)
             if fit < closest_fit:  # the penalty holds nothing back yet, so any gain is that of longer training
                 closest_fit, losses[:i] = fit, np.minimum(losses[:i], losses[i])

@@ -72,6 +72,16 @@ class EarlyStopping(Patience):
         self.best: Snapshot | None = None
 
 
+class Watching(EarlyStopping):
+    """Has `train` record the loss `validate()`, and neither stops it nor goes back."""
+
+    def __init__(self, validate: Callable[[], float]) -> None:
+        super().__init__(validate, patience=1)
+
+    def is_best(self, loss: Any) -> bool:
+        return False
+
+
 def train(
     run_epoch: Callable[[int], Iterable[tuple[int, float]]],
     variables: Iterable[gd.Variable],

@@ -58,6 +58,27 @@ def check_labels(estimator: Any, y: Any, rows: int) -> np.ndarray:
     return _check_length(column_or_1d(y, warn=True), "y", rows)
 
 
+def has_several_labels(y: Any) -> bool:
+    shape = y.shape if hasattr(y, "shape") else as_labels(y).shape
+    return len(shape) == 2 and shape[1] > 1
+
+
+def check_indicators(estimator: Any, y: Any, rows: int) -> np.ndarray:
+    """Several labels a row: a dense table of 0 and 1, in the dtype that it came in if that is a numeric one."""
+    y = y.toarray() if sparse.issparse(y) else as_labels(y)
+    cure = "several labels a row must be a table of 0 and 1, as MultiLabelBinarizer gives"
+    try:
+        numbers = y if y.dtype.kind in "biuf" else _as_floats(y, "y")
+    except (ValueError, TypeError):
+        raise ValueError(f"{type(estimator).__name__}: {cure}") from None
+    if numbers.ndim != 2:
+        raise ValueError(f"{type(estimator).__name__} was fitted on several labels a row, but y has shape {y.shape}")
+    if (wrong := np.argwhere((numbers != 0) & (numbers != 1))).size:
+        row, column = wrong[0]
+        raise ValueError(f"y has {numbers[row, column]} in row {row}, column {column}; {cure}")
+    return _check_length(numbers if numbers is y else numbers.astype(np.int64), "y", rows)
+
+
 def as_labels(y: Any) -> np.ndarray:
     """`y` as an array that holds each label as it was given, and None for a masked one."""
     labels = np.asarray(y := unmasked(y, None))

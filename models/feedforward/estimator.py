@@ -11,8 +11,8 @@ from sklearn.exceptions import ConvergenceWarning
 import graphdl as gd
 
 from ..base import Rows, check_rows, check_weights, rules, warn
-from ..base.descent import OPTIMIZERS, Classes, Descent, Knobs
-from ..base.predictors import SUPERVISED_ARGUMENTS, Classifier, HiddenLayers, Regressor, TablePredictor
+from ..base.descent import OPTIMIZERS, Classes, Descent, Knobs, Labels
+from ..base.predictors import SUPERVISED_ARGUMENTS, HiddenLayers, MultiLabelClassifier, Regressor, TablePredictor
 from ..base.supervised import Table, Training
 from .model import ACTIVATIONS, Network
 
@@ -30,7 +30,7 @@ _ARGUMENTS = f"""penalty, alpha, l1_ratio
 _LAYER_ARGUMENTS = """hidden_layer_sizes, activation, dropout
         The units of each hidden layer; "relu", "tanh", "sigmoid", "gelu" or another; the chance of dropping a unit."""
 _CLASS_WEIGHT = """class_weight
-        A dict from labels to weights, or "balanced"."""
+        A dict from labels to weights, or "balanced". With several labels a row, the labels are column numbers."""
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -65,12 +65,25 @@ class FeedForward(TablePredictor):
             "mean_weight": self._mean_weight,
         }
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train a new model for `epochs` passes over the rows."""
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+    ) -> Self:
+        """Train a new model for `epochs` passes over the rows.
+
+        The loss of `X_val` and `y_val` is recorded after each. With `early_stopping` they replace held-out rows.
+        """
         with self._fitting():
             X, y, weights = self._read(X, y, sample_weight, fresh=True)
-            rows, held = self._hold_out(np.flatnonzero(weights), y)
-            training = self._observe(X, y, weights, rows)
+            rows, validation = np.flatnonzero(weights), self._validation(X_val, y_val, sample_weight_val)
+            rows, held = (rows, None) if validation else self._hold_out(rows, y)
+            training = replace(self._observe(X, y, weights, rows), validation=validation)
             if self._wants_trial() and self.penalty and self._hidden_sizes():
                 self.prior_ = training.run_with_trial(rows, self._network.layers[-1], _PRIORS, self._knobs)
             else:
@@ -135,11 +148,12 @@ class FeedForward(TablePredictor):
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
-class FeedForwardClassifier(Classifier, FeedForward):
+class FeedForwardClassifier(MultiLabelClassifier, FeedForward):
     class_weight: dict[Any, float] | str | None = None
 
     def _new_target(self) -> Classes:
-        return Classes(1 if len(self.classes_) == 2 else len(self.classes_), getattr(self, "loss", "logistic"))
+        size, loss = len(self.classes_), getattr(self, "loss", "logistic")
+        return Labels(size, loss) if hasattr(self, "label_values_") else Classes(1 if size == 2 else size, loss)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """One more pass, over these rows. If the first call may lack a class, name them all in `classes`."""

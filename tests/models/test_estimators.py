@@ -199,8 +199,9 @@ def test_labels_that_fit_takes_can_be_scored(kind):
         assert model.score(X, labels.iloc[codes]) == expected
     with pytest.raises(ValueError, match="mixes int and str"):
         model.score(X, codes.astype(str))
-    with pytest.raises(ValueError, match=f"{kind.__name__} takes one label a row"):
-        model.fit(X, np.eye(2)[codes])
+    if not get_tags(model).classifier_tags.multi_label:
+        with pytest.raises(ValueError, match=f"{kind.__name__} takes one label a row"):
+            model.fit(X, np.eye(2)[codes])
 
 
 @each(lambda model: hasattr(model, "partial_fit") and "sample_weight" in signature(model.partial_fit).parameters)
