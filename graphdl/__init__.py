@@ -20,6 +20,7 @@ from .checkpoint import restore, save
 from .core import Tensor, Variable, default_device, device, from_dlpack, no_grad
 from .core.leaves import tensor
 from .debug.watching import no_compile, stop_at_non_finite
+from .devices.threads import get_num_threads, set_num_threads
 from .eager.functions import *  # noqa: F403
 from .export import ExportError, export_onnx
 from .guards.watch import pure
@@ -69,6 +70,7 @@ __all__ = [
     "float32",
     "float64",
     "from_dlpack",
+    "get_num_threads",
     "grad",
     "gradients",
     "hessian",
@@ -95,6 +97,7 @@ __all__ = [
     "result_type",
     "save",
     "scan",
+    "set_num_threads",
     "stop_at_non_finite",
     "tensor",
     "uint8",

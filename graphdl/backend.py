@@ -8,6 +8,7 @@ from .devices.alignment import aligned_copy, aligned_empty
 from .devices.discovery import accelerators, get_backend, optimized
 from .devices.interface import Backend, Program
 from .devices.profile import KernelTime, Profile
+from .devices.threads import get_num_threads, usable_cores
 from .ir.graph import Graph, Storage
 from .ir.rewrites import scalar_of
 from .ir.rewriting import Rule, matches, rewrite
@@ -40,6 +41,7 @@ __all__ = [
     "constant",
     "dtypes",
     "get_backend",
+    "get_num_threads",
     "interrupt_listener",
     "leaf",
     "located",
@@ -52,4 +54,5 @@ __all__ = [
     "rewrite",
     "scalar_of",
     "uninterrupted",
+    "usable_cores",
 ]

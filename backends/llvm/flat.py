@@ -59,7 +59,7 @@ class FlatFunction:
         if length <= self._longest_alone:
             return self._run_alone, arrays, length
         native = runtime.runtime()
-        native.start_workers()
+        native.ready_workers()
         chunks = min(runtime.MAX_CHUNKS, int(length * self._cycles / _CYCLES_A_CHUNK))
         commands = (ctypes.c_int64 * 5)(self._engine.address("kernel"), self._operands.ctypes.data, length, chunks, 0)
         strides, table = (ctypes.c_int64 * len(arrays))(), (ctypes.c_int64 * (runtime.HEADER + len(arrays)))()

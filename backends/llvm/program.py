@@ -11,7 +11,7 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from graphdl.backend import Graph, Program, aligned_empty, clock, report_progress
+from graphdl.backend import Graph, Program, aligned_empty, clock, get_num_threads, report_progress
 
 from ..lowering import Buffer, HostCall, Launch, Repetition, Step, View, While, all_steps, lower
 from ..numpy.program import evaluate
@@ -32,7 +32,6 @@ from .runtime import (
     WORKSPACE,
     raise_fetched,
     runtime,
-    thread_count,
 )
 from .target import Target
 
@@ -104,7 +103,7 @@ class NativeProgram(Program):
     def nbytes(self) -> int:
         # General code is shared between sizes, so no program is charged for it.
         own_code = sum(code.nbytes for code in self.code if None not in code.pattern)
-        scratch = self.scratch_size * (thread_count() if self._threaded else 1)
+        scratch = self.scratch_size * (get_num_threads() if self._threaded else 1)
         return super().nbytes + self.plan.arena_size + scratch + own_code
 
     @property
@@ -206,8 +205,8 @@ class NativeProgram(Program):
 
     def _workspace(self) -> Workspace:
         """One that no other thread is using."""
-        if self._threaded and not self._runtime.workers_started:
-            self._runtime.start_workers()
+        if self._threaded:
+            self._runtime.ready_workers()
         try:
             return self._idle.pop()
         except IndexError:

@@ -12,7 +12,7 @@ from __future__ import annotations
 import ctypes
 import os
 
-from graphdl.backend import new_lock
+from graphdl.backend import get_num_threads, new_lock, uninterrupted, usable_cores
 
 from . import threads
 from .engine import Engine
@@ -305,13 +305,6 @@ raise_fetched = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(("PyErr_Restore"
 """Raises the exception that three ERROR words hold, and takes over their references."""
 
 
-def thread_count() -> int:
-    """The cores that this process may use, or fewer if OMP_NUM_THREADS says so."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return max(1, min(cores, MAX_CHUNKS, int(limit) if limit.isdigit() else cores))
-
-
 class Runtime:
     def __init__(self) -> None:
         check_object_layout()
@@ -319,7 +312,7 @@ class Runtime:
         entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)  # which releases the GIL
         self.run_once, self.run_steps = entry(engine.address("run_once")), entry(engine.address("run_steps"))
         self.loop, self.call_python, self.stamp = map(engine.address, ("loop", "call_python", "stamp"))
-        self.pool_size = MAX_CHUNKS  # the most threads that can share a kernel, the caller included
+        self.pool_size = min(MAX_CHUNKS, usable_cores())  # the most threads that scratch must serve
         self._forget_workers()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_workers)
@@ -328,32 +321,31 @@ class Runtime:
         return (ctypes.c_int64 * count).from_address(self._engine.address(name))
 
     def _forget_workers(self) -> None:
-        """Until `start_workers`, the pool looks busy, so every kernel runs on its caller."""
-        self.workers_started = False
+        """Until `ready_workers`, the pool looks busy, so every kernel runs on its caller."""
+        self.threads, self._started = 0, 0
         self._words("busy")[0], self._words("unclaimed")[0] = 1, 0
         self._words("sleeping", MAX_CHUNKS)[:] = [0] * MAX_CHUNKS
 
-    def start_workers(self) -> None:
-        with _lock:
-            if self.workers_started:
-                return
-            # The pool never grows, even in a forked child, which inherits scratch sized for its parent's pool.
-            self.pool_size = count = min(self.pool_size, thread_count())
-            self.workers_started = True
-        if count == 1:
+    def ready_workers(self) -> None:
+        """Share kernels out to as many threads as are asked for, the caller included. Any others go to sleep."""
+        count = get_num_threads()
+        if count == self.threads:
             return
         word, api = ctypes.c_ssize_t, ctypes.pythonapi
         allocate = ctypes.PYFUNCTYPE(word)(("PyThread_allocate_lock", api))
         acquire = ctypes.PYFUNCTYPE(ctypes.c_int, word, ctypes.c_int)(("PyThread_acquire_lock", api))
         start = ctypes.PYFUNCTYPE(word, word, word)(("PyThread_start_new_thread", api))
-        locks = self._words("locks", MAX_CHUNKS)
-        self._words("threads")[0] = count
-        for i in range(count):
-            locks[i] = allocate()
-            acquire(locks[i], 0)
-            if i:
-                start(self._engine.address("worker"), i)
-        self._words("busy")[0] = 0
+        with _lock, uninterrupted():
+            locks, started, active = self._words("locks", MAX_CHUNKS), self._started, min(count, self.pool_size)
+            for i in range(started, active):
+                locks[i] = allocate()
+                acquire(locks[i], 0)
+                if i:
+                    start(self._engine.address("worker"), i)
+            self._words("threads")[0] = active
+            self.threads, self._started = count, max(started, active)
+            if started <= 1 < active:
+                self._words("busy")[0] = 0
 
 
 _lock = new_lock()

@@ -40,9 +40,10 @@ define internal i64 @flush_subnormals() {
 
 AARCH64 = """
 declare void @llvm.aarch64.hint(i32)
-declare i64 @llvm.readsteadycounter()
+declare i64 @llvm.read_volatile_register.i64(metadata)
+; LLVM turns its portable counter into 0 here, and user code may not read the cycle counter.
 define internal i64 @now() {
-  %ticks = call i64 @llvm.readsteadycounter()
+  %ticks = call i64 @llvm.read_volatile_register.i64(metadata !{!"cntvct_el0"})
   ret i64 %ticks
 }
 define internal void @pause() {
@@ -129,7 +130,10 @@ spin:
   %spins = phi i64 [0, %entry], [0, %work], [0, %sleep], [%more, %idle]
   %open = load atomic i64, ptr @unclaimed monotonic, align 8
   %none = icmp eq i64 %open, 0
-  br i1 %none, label %idle, label %work
+  %threads = load atomic i64, ptr @threads monotonic, align 8
+  %unwanted = icmp uge i64 %me, %threads
+  %rest = or i1 %none, %unwanted
+  br i1 %rest, label %idle, label %work
 work:
   call void @claim_chunks(i64 %me)
   br label %spin

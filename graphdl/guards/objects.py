@@ -17,7 +17,6 @@ import numpy as np
 from ..core import Tensor, Variable
 from ..state import Watched, namespace_of
 from . import trust
-from .bytecode import Names
 from .guard import MISSING
 
 

@@ -19,7 +19,7 @@ import graphdl as gd
 from graphdl.backend import get_backend
 from graphdl.backends.llvm.flat import FlatFunction
 from graphdl.backends.llvm.program import NativeProgram, Workspace
-from graphdl.backends.llvm.runtime import SCRATCH, runtime, thread_count
+from graphdl.backends.llvm.runtime import SCRATCH, runtime
 from graphdl.backends.llvm.target import host_target
 from support.agreement import check, outcome
 from support.random_programs import Program, data
@@ -233,8 +233,8 @@ def print_digest():
         Sample(training, (300, 512), (10, 512), (128, 300), style="smooth", variables=2),
     ]
     results = [x for program in large for x in outcome(program, lambda f: gd.compile(f, backend="llvm"))]
-    assert runtime().workers_started
-    print(thread_count(), hashlib.sha256(b"".join(x.tobytes() for x in results)).hexdigest())
+    assert runtime().threads == gd.get_num_threads()
+    print(gd.get_num_threads(), hashlib.sha256(b"".join(x.tobytes() for x in results)).hexdigest())
 
 
 if __name__ == "__main__":

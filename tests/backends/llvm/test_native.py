@@ -95,3 +95,4 @@ def test_kernels_and_runtime_compile_for_aarch64():
         module.verify()
         code = target.machine().emit_object(module)
         assert (code[:4], int.from_bytes(code[18:20], "little")) == (b"\x7fELF", 183)  # EM_AARCH64
+    assert "cntvct_el0" in target.machine().emit_assembly(module).lower()  # the clock of a profile

@@ -17,9 +17,11 @@ PRODUCTS = """
 import hashlib, os, sys
 import numpy as np
 import graphdl as gd
-from graphdl.backends.llvm import runtime
+from graphdl.devices import threads
 
-runtime.thread_count = lambda: int(sys.argv[1])
+os.sched_getaffinity = lambda _: range(8)
+threads._QUOTA_FILES = ()
+gd.set_num_threads(int(sys.argv[1]))
 rng = np.random.default_rng(0)
 dense, b = rng.normal(size=(2, 256, 1500)).astype("float32")
 sparse = dense * (rng.random(dense.shape) < 0.02)
@@ -33,9 +35,10 @@ def digest():
 print(digest(), flush=True)
 if hasattr(os, "fork"):
     if os.fork() == 0:
-        runtime.thread_count = lambda: 8  # more than the inherited scratch serves
-        print(digest(), flush=True)
-        os._exit(runtime.runtime().pool_size > int(sys.argv[1]))
+        for count in (3, 100, 1, 2):
+            gd.set_num_threads(count)
+            print(digest(), flush=True)
+        os._exit(0)
     assert os.wait()[1] == 0
 """
 
@@ -54,7 +57,7 @@ def test_products_agree_to_the_bit_at_any_thread_count_and_after_fork():
         done = subprocess.run([sys.executable, "-c", PRODUCTS, threads], capture_output=True, text=True, timeout=120)
         assert done.returncode == 0, done.stderr
         digests += done.stdout.split()
-    assert len(digests) == (4 if hasattr(os, "fork") else 2)
+    assert len(digests) == (10 if hasattr(os, "fork") else 2)
     assert len(set(digests)) == 1
 
 
