@@ -1,226 +1,166 @@
-"""Each primitive that can be exported, as ONNX operators."""
+"""Each primitive as ONNX operators, or the reason why it cannot be exported. Loops are in `graphs.py`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from ..ir.rewrites import scalar_of
 from ..node import Node
+from .arithmetic import ELEMENTWISE, Converter
+from .writer import NoFormula, Versions, Writer
 
-Versions = Sequence[Node]
-"""One node, as traced at each of the batch sizes."""
+REFUSALS = {
+    **dict.fromkeys(
+        ("solve", "solve_triangular", "slogdet", "cholesky", "eigh", "svd", "qr"),
+        "ONNX has no matrix factorisations; compute the result beforehand if it depends on no input",
+    ),
+    "sparse_matmul": "ONNX has no sparse product; use a dense matrix",
+    "nextafter": "ONNX cannot reach the bits of a float",
+    "uniform": "a file cannot repeat graphdl's random draws; call eval() on modules, or pass the noise as an input",
+}
 
-Converter = Callable[..., str]
-"""(writer, versions, *operand names) -> the result's name."""
-
-
-class Writer:
-    """Collects the nodes and constants of an ONNX graph, whose first input gives the batch size."""
-
-    def __init__(self, batch_sizes: Sequence[int]) -> None:
-        self.nodes: list[Any] = []
-        self.initializers: list[Any] = []
-        self._batch_sizes = batch_sizes
-
-    def op(self, kind: str, *operands: str, output: str | None = None, **attributes: Any) -> str:
-        from onnx import helper
-
-        output = output or f"value{len(self.nodes)}"
-        self.nodes.append(helper.make_node(kind, operands, [output], **attributes))
-        return output
-
-    def constant(self, data: Any, dtype: Any = None) -> str:
-        from onnx import numpy_helper
-
-        self.initializers.append(numpy_helper.from_array(np.asarray(data, dtype), f"constant{len(self.initializers)}"))
-        return self.initializers[-1].name
-
-    def cast(self, x: str, dtype: Any) -> str:
-        from onnx import helper
-
-        return self.op("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
-
-    def growing(self, versions: Sequence[Any], dtype: Any = None) -> str:
-        """A constant from its values at each batch size: fixed, linear in that size, repeated rows, or a range."""
-        arrays = [np.asarray(version, dtype) for version in versions]
-        first, sizes = arrays[0], self._batch_sizes
-        if all(x.shape == first.shape and x.tobytes() == first.tobytes() for x in arrays):
-            return self.constant(first)
-        batch = self.cast(self.op("Squeeze", self.op("Shape", "input0", start=0, end=1)), first.dtype)
-        if all(x.shape == first.shape for x in arrays):
-            slope = (arrays[1] - first) // (sizes[1] - sizes[0])
-            if all(np.array_equal(x, first + slope * (size - sizes[0])) for x, size in zip(arrays, sizes)):
-                scaled = self.op("Mul", batch, self.constant(slope))
-                return self.op("Add", scaled, self.constant(first - slope * sizes[0]))
-        elif (row := _repeated_row(arrays)) is not None:
-            return self.op("Expand", self.constant(row), self.growing([x.shape for x in arrays], np.int64))
-        elif all(np.array_equal(x.ravel(), np.arange(size) * first.ravel()[1]) for x, size in zip(arrays, sizes)):
-            steps = self.op("Range", self.constant(0, first.dtype), batch, self.constant(1, first.dtype))
-            shape = self.growing([x.shape for x in arrays], np.int64)
-            return self.op("Reshape", self.op("Mul", steps, self.constant(first.ravel()[1])), shape)
-        raise ValueError("depends on the batch size in a way that cannot be exported; pass free_batch=False")
-
-    def shape(self, versions: Versions) -> str:
-        return self.growing([node.types[0].shape for node in versions], np.int64)
-
-
-def _repeated_row(arrays: list[np.ndarray]) -> np.ndarray | None:
-    """What the arrays all repeat along the axes where their shapes differ, if there is such a thing."""
-    row = arrays[0][tuple(slice(None if a == b else 1) for a, b in zip(arrays[0].shape, arrays[1].shape))]
-    return row if all((x == row).all() for x in arrays) else None
-
-
-def _plain(kind: str, for_bool: str | None = None) -> Converter:
-    return lambda w, versions, *x: w.op(for_bool if for_bool and _is_bool(versions) else kind, *x)
+_BEFORE_THE_START = -(2**62)
 
 
 def _along_axis(kind: str) -> Converter:
     return lambda w, versions, x: w.op(kind, x, axis=versions[0].attrs["axes"][0])
 
 
-def _is_bool(versions: Versions) -> bool:
-    return versions[0].inputs[-1].dtype.kind == "b"
-
-
-def _number(w: Writer, versions: Versions, value: float) -> str:
-    return w.constant(value, versions[0].types[0].dtype)
-
-
-def _in_float32(kind: str) -> Converter:
-    def convert(w: Writer, versions: Versions, x: str) -> str:
-        if versions[0].types[0].dtype != np.float32:
-            raise ValueError("can be exported in float32 only")
-        return w.op(kind, x)
-
-    return convert
-
-
-def _log1p(w: Writer, versions: Versions, x: str) -> str:
-    one = _number(w, versions, 1)
-    grown = w.op("Add", x, one)
-    corrected = w.op("Mul", w.op("Log", grown), w.op("Div", x, w.op("Sub", grown, one)))
-    return w.op(
-        "Where", w.op("Equal", grown, one), x, w.op("Where", w.op("Equal", grown, x), w.op("Log", x), corrected)
-    )
-
-
-def _expm1(w: Writer, versions: Versions, x: str) -> str:
-    # tanh(x / 2) * (exp(x) + 1) does not cancel near 0.
-    half = w.op("Tanh", w.op("Mul", x, _number(w, versions, 0.5)))
-    return w.op("Mul", half, w.op("Add", w.op("Exp", x), _number(w, versions, 1)))
-
-
-def _sigmoid(w: Writer, versions: Versions, x: str) -> str:
-    # ONNX Runtime's own Sigmoid is an approximation that loses small probabilities.
-    return w.op("Reciprocal", w.op("Add", w.op("Exp", w.op("Neg", x)), _number(w, versions, 1)))
-
-
-def _logaddexp(w: Writer, versions: Versions, a: str, b: str) -> str:
-    gap = w.op("Where", w.op("Equal", a, b), _number(w, versions, 0), w.op("Abs", w.op("Sub", a, b)))
-    return w.op("Add", w.op("Max", a, b), _log1p(w, versions, w.op("Exp", w.op("Neg", gap))))
-
-
-def _chain(w: Writer, versions: Versions, g: str, derivative: str) -> str:
-    return w.op("Where", w.op("Equal", g, _number(w, versions, 0)), g, w.op("Mul", g, derivative))
-
-
 def _reduction(kind: str) -> Converter:
     return lambda w, versions, x: w.op(kind, x, w.constant(versions[0].attrs["axes"], np.int64))
 
 
-def _pow(w: Writer, versions: Versions, x: str, exponent: str) -> str:
-    """Runtimes raise integers to a power in floating point, which neither wraps around nor keeps all digits."""
-    kind, powers = versions[0].types[0].dtype.kind, {scalar_of(node.inputs[1]) for node in versions}
-    power = powers.pop() if len(powers) == 1 else None
-    if kind == "f" or power is None or power < 1:
-        if kind == "u" and power is None:
-            raise ValueError("of unsigned integers needs a fixed exponent; convert with gd.astype")
-        return w.op("Pow", x, exponent)
-    result = x
-    for bit in f"{power:b}"[1:]:
-        result = w.op("Mul", result, result)
-        result = w.op("Mul", result, x) if bit == "1" else result
-    return result
-
-
-def _unless_unsigned(kind: str, otherwise: Callable[[Writer, str], str]) -> Converter:
-    return lambda w, versions, x: otherwise(w, x) if versions[0].inputs[0].dtype.kind == "u" else w.op(kind, x)
-
-
-def _check_range(w: Writer, versions: Versions, x: str) -> str:
-    """A gather from the valid indices, so that the runtime refuses a bad one too."""
-    size, x = w.growing([node.attrs["size"] for node in versions], np.int64), w.cast(x, np.int64)
-    zero = w.constant(0, np.int64)
-    if not versions[0].attrs["wrap"]:
-        x = w.op("Where", w.op("Less", x, zero), size, x)
-    return w.op("Gather", w.op("Range", zero, size, w.constant(1, np.int64)), x)
-
-
-def _check(w: Writer, versions: Versions, condition: str) -> str:
-    """ONNX has no assertion, so this reads past the end of a table where the condition fails."""
-    return w.op("Gather", w.constant([True]), w.cast(w.op("Not", condition), np.int64))
+def _reshape(w: Writer, versions: Versions, x: str) -> str:
+    shapes = [node.types[0].shape for node in versions]
+    # The runtime can work out one size, also one that follows no formula, such as that of x[::2].
+    growing = [axis for axis, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1]
+    for inferred in [None, *growing]:
+        try:
+            shape = w.numbers([[-1 if axis == inferred else n for axis, n in enumerate(shape)] for shape in shapes])
+        except NoFormula:
+            continue
+        return w.op("Reshape", x, shape, allowzero=int(inferred is None))
+    raise NoFormula
 
 
 def _slice(w: Writer, versions: Versions, x: str) -> str:
-    def part(pick: Callable[[range], int]) -> str:
-        return w.growing(
-            [[pick(r) if r else pick(range(0)) for r in node.attrs["window"]] for node in versions], np.int64
-        )
+    windows = [[r or range(0) for r in node.attrs["window"]] for node in versions]
+    sizes = [node.inputs[0].shape for node in versions]
+    axes = [i for i in range(len(sizes[0])) if any(window[i] != range(n[i]) for window, n in zip(windows, sizes))]
+    if not axes:
+        return x
+    starts, stops, steps = (
+        w.numbers([[getattr(window[axis], part) for axis in axes] for window in windows])
+        for part in ("start", "stop", "step")
+    )
+    # At small sizes a bound such as size - 100 falls below zero, where ONNX would count it from the end.
+    ends = w.integers([0 if windows[0][axis].step > 0 else _BEFORE_THE_START for axis in axes])
+    stops = w.op("Where", w.op("Less", stops, w.integers(0)), ends, stops)
+    return w.op("Slice", x, w.op("Max", starts, w.integers(0)), stops, w.integers(axes), steps)
 
-    stops = part(lambda r: r.stop if r.stop >= 0 else -(2**62))
-    return w.op("Slice", x, part(lambda r: r.start), stops, "", part(lambda r: r.step))
+
+def _joins_along(node: Node, axis: int) -> bool:
+    """Whether the windows lie end to end along `axis`, and fill the result."""
+    shape, edge = node.types[0].shape, 0
+    for window in node.attrs["windows"]:
+        span = range(edge, edge + len(window[axis]))
+        if list(window) != [span if i == axis else range(size) for i, size in enumerate(shape)]:
+            return False
+        edge = span.stop
+    return edge == shape[axis]
 
 
 def _assemble(w: Writer, versions: Versions, *parts: str) -> str:
-    windows, shape = versions[0].attrs["windows"], versions[0].types[0].shape
-    if any(r.step != 1 for window in windows for r in window):
-        raise ValueError("(a write to, or the gradient of, a stepped slice) cannot be exported")
-    for axis in range(len(shape)):
-        others_whole = all(len(r) == shape[i] for window in windows for i, r in enumerate(window) if i != axis)
-        if others_whole and [i for window in windows for i in window[axis]] == list(range(shape[axis])):
+    shapes = [node.types[0].shape for node in versions]
+    for axis in range(len(shapes[0])):
+        if all(_joins_along(node, axis) for node in versions):
             return w.op("Concat", *parts, axis=axis)
     total = None
     for i, part in enumerate(parts):
+        windows = [[r or range(0) for r in node.attrs["windows"][i]] for node in versions]
+        for axis, ranges in enumerate(zip(*windows)):
+            if ranges[0].step != 1:
+                part = _spread(w, part, axis, ranges, [shape[axis] for shape in shapes])
         margins = [
-            [r.start for r in node.attrs["windows"][i]]
-            + [size - r.stop for r, size in zip(node.attrs["windows"][i], node.types[0].shape)]
-            for node in versions
+            [r.start if r.step == 1 else 0 for r in window]
+            + [size - r.stop if r.step == 1 else 0 for r, size in zip(window, shape)]
+            for window, shape in zip(windows, shapes)
         ]
-        padded = w.op("Pad", part, w.growing(margins, np.int64))
+        padded = w.op("Pad", part, w.numbers(margins)) if np.any(margins) else part
         total = padded if total is None else w.op("Add", total, padded)
     return total or ""
 
 
-_SAME = {"subtract": "Sub", "divide": "Div", "negative": "Neg", "add": "Add", "multiply": "Mul"}
-_SAME |= {"sqrt": "Sqrt", "exp": "Exp", "log": "Log", "sin": "Sin", "tanh": "Tanh", "matmul": "MatMul"}
-_SAME |= {"equal": "Equal", "gather": "Gather", "maximum": "Max", "minimum": "Min", "where": "Where"}
-_SAME |= {"less": "Less", "less_equal": "LessOrEqual"}
+def _spread(w: Writer, x: str, axis: int, ranges: Sequence[range], sizes: Sequence[int]) -> str:
+    """Zeros with the entries of `x` at stepped positions along one axis. The gaps read a zero that is put last."""
+    order = w.positions(w.size_of(x, axis))
+    start, step = w.numbers([r.start for r in ranges]), w.numbers([r.step for r in ranges])
+    places = w.op("Add", start, w.op("Mul", order, step))
+    gaps = w.op("Expand", w.integers(-1), w.numbers([[size] for size in sizes]))
+    padded = w.op("Pad", x, w.integers([0, 1]), "", w.integers([axis]))
+    return w.op("Gather", padded, w.op("ScatterElements", gaps, places, order), axis=axis)
+
+
+def _scatter(w: Writer, versions: Versions, x: str, rows: str, values: str) -> str:
+    """ScatterND would be shorter, but ONNX Runtime's threads race where a row repeats."""
+    adds = versions[0].attrs["add"]
+    if not adds:  # ONNX leaves open which of several writes wins, so they all write what the last one does
+        zeros = w.op("Expand", w.integers(0), w.op("Shape", x, end=1))
+        last = w.op("ScatterElements", zeros, rows, w.positions(w.size_of(rows, 0)), reduction="max")
+        values = w.op("Gather", values, w.op("Gather", last, rows))
+    values = w.op("Flatten", values)
+    places = w.op("Expand", w.op("Flatten", rows), w.op("Shape", values))
+    table = w.op("ScatterElements", w.op("Flatten", x), places, values, reduction="add" if adds else "none")
+    return w.op("Reshape", table, w.op("Shape", x), allowzero=1)
+
+
+def _order(w: Writer, node: Node, x: str, axis: int, largest: bool, count: str | None = None) -> str:
+    """The first `count` indices of a stable sort. TopK keeps ties in order, but has no place for NaN."""
+
+    def top(x: str, count: str) -> str:
+        return w.several("TopK", [x, count], [w.new_name(), w.new_name()], axis=axis, largest=int(largest))[1]
+
+    size, dtype = w.op("Shape", x, start=axis, end=axis + 1), node.inputs[0].dtype
+    if dtype.kind != "f":
+        return top(x, count or size)
+    is_nan = w.op("IsNaN", x)
+    order = top(w.op("Where", is_nan, w.constant(np.inf, dtype), x), size)
+    flags = w.op("GatherElements", w.cast(is_nan, np.float32), order, axis=axis)
+    return w.op("GatherElements", order, top(flags, count or size), axis=axis)
+
+
+def _topk(w: Writer, versions: Versions, x: str) -> str:
+    node, count = versions[0], w.numbers([[version.attrs["k"]] for version in versions])
+    return _order(w, node, x, len(node.types[0].shape) - 1, node.attrs["largest"], count)
+
+
+def _searchsorted(w: Writer, versions: Versions, table: str, x: str) -> str:
+    """Counts the entries that come before each value."""
+    dtype, last = np.result_type(*(value.dtype for value in versions[0].inputs)), w.integers([-1])
+    if dtype == np.uint64:
+        raise ValueError("of uint64 cannot be exported; convert with gd.astype")
+    common = dtype if dtype.kind == "f" else np.int64
+    table, x = w.cast(table, common), w.op("Unsqueeze", w.cast(x, common), last)
+    is_left = versions[0].attrs["side"] == "left"
+    before = w.op("Less" if is_left else "LessOrEqual", table, x)
+    if dtype.kind == "f":
+        is_nan = w.op("IsNaN", x)
+        before = w.op("Or", before, w.op("And", is_nan, w.op("Not", w.op("IsNaN", table))) if is_left else is_nan)
+    return w.op("ReduceSum", w.cast(before, np.int64), last, keepdims=0)
+
 
 CONVERTERS: dict[str, Converter] = {
-    **{name: _plain(kind) for name, kind in _SAME.items()},
-    "pow": _pow,
-    "abs": _unless_unsigned("Abs", lambda w, x: x),
-    "sign": _unless_unsigned("Sign", lambda w, x: w.cast(x, np.bool_)),
-    "bitwise_and": _plain("BitwiseAnd", "And"),
-    "bitwise_or": _plain("BitwiseOr", "Or"),
-    "bitwise_xor": _plain("BitwiseXor", "Xor"),
-    "bitwise_invert": _plain("BitwiseNot", "Not"),
-    "floor": lambda w, versions, x: w.op("Floor", x) if versions[0].types[0].dtype.kind == "f" else x,
-    "cos": _in_float32("Cos"),
-    "erf": _in_float32("Erf"),
-    "log1p": _log1p,
-    "expm1": _expm1,
-    "sigmoid": _sigmoid,
-    "logaddexp": _logaddexp,
-    "chain": _chain,
-    "astype": lambda w, versions, x: w.cast(x, versions[0].types[0].dtype),
-    "check": _check,
-    "check_range": _check_range,
-    "reshape": lambda w, versions, x: w.op("Reshape", x, w.shape(versions), allowzero=1),
-    "broadcast_to": lambda w, versions, x: w.op("Expand", x, w.shape(versions)),
+    **ELEMENTWISE,
+    "matmul": lambda w, versions, a, b: w.op("MatMul", a, b),
+    "conv": lambda w, versions, x, weight: w.op("Conv", x, weight, **versions[0].attrs),
+    "gather": lambda w, versions, x, rows: w.op("Gather", x, rows),
+    "scatter": _scatter,
+    "reshape": _reshape,
+    "broadcast_to": lambda w, versions, x: w.op("Expand", x, w.numbers([node.types[0].shape for node in versions])),
+    "argsort": lambda w, versions, x: _order(w, versions[0], x, versions[0].attrs["axis"], largest=False),
+    "topk": _topk,
+    "searchsorted": _searchsorted,
     "permute_dims": lambda w, versions, x: w.op("Transpose", x, perm=versions[0].attrs["axes"]),
     "slice": _slice,
     "assemble": _assemble,
@@ -234,8 +174,9 @@ CONVERTERS: dict[str, Converter] = {
 
 _FOR_EVERY_DTYPE = {"astype", "check", "check_range", "reshape", "broadcast_to", "permute_dims", "slice", "gather"}
 _FOR_EVERY_DTYPE |= {"floor", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert"}
+_FOR_EVERY_DTYPE |= {"bitwise_left_shift", "bitwise_right_shift", "searchsorted"}
 _SELECTING = {"maximum", "minimum", "max", "min"}
-_ORDERING = _SELECTING | {"less", "less_equal", "argmax", "argmin"}
+_ORDERING = _SELECTING | {"less", "less_equal", "argmax", "argmin", "argsort", "topk"}
 
 
 def convert(w: Writer, versions: Versions, operands: Sequence[str]) -> str:
@@ -245,7 +186,9 @@ def convert(w: Writer, versions: Versions, operands: Sequence[str]) -> str:
     dtypes = [x.dtype for x in node.inputs[conditions:]]
     if name in _FOR_EVERY_DTYPE or not any(dtype.kind in "bu" for dtype in dtypes):
         return CONVERTERS[name](w, versions, *operands)
-    if np.uint64 in dtypes and len(set(dtypes)) > 1:
+    if np.uint64 in dtypes and name in ("floor_divide", "remainder"):
+        raise ValueError("of uint64 cannot be exported; convert with gd.astype")
+    if np.uint64 in dtypes and len(set(dtypes)) > 1 and name != "scatter":
         raise ValueError("of uint64 and signed integers cannot be exported; convert one with gd.astype")
 
     def in_order(x: str) -> str:

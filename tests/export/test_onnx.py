@@ -7,7 +7,9 @@ import pytest
 
 import graphdl as gd
 from graphdl import ExportError, export_onnx, nn
-from graphdl.export.operators import CONVERTERS
+from graphdl.export.operators import CONVERTERS, REFUSALS
+from graphdl.ir.loops import LOOPS
+from graphdl.node import OPS
 
 rng = np.random.default_rng(0)
 W = gd.Variable(rng.normal(size=(6, 4)).astype("f4"))
@@ -45,6 +47,13 @@ FUNCTIONS = {
     "gathers": lambda x: (W[x.argmax(1)], x[:, [0, -1, 0]], gd.take_along_axis(x, x.argmax(1, keepdims=True), 1)),
     "bits": lambda x: ((x > 0).argmax(1), (x > 0) < (x > 1), abs(9 * x).astype("uint32").sum(1)),
     "gradient": gd.grad(lambda x: gd.sum(gd.tanh(x @ W) ** 2) + gd.sum(x[:, :2])),
+    "angles": lambda x: (gd.atan2(x, x[:, ::-1]), gd.atan(x), gd.round(x), gd.sinh(x), gd.copysign(2, x)),
+    "logarithms": lambda x: (gd.log2(abs(x)), gd.log10(abs(x)), gd.lgamma(3 * x)),
+    "division": lambda x: (x // 0.3, x % -0.7, (9 * x).astype("int32") << 2, (9 * x).astype("int64") >> 1),
+    "order": lambda x: (gd.sort(x), gd.argsort(x, 0, descending=True), *gd.topk(x, 2), gd.searchsorted(x[0] * 0, x)),
+    "writes": lambda x: (x.at[:, ::-2].set(1.0), x.at[1:].add(x[:-1]), W[:, 0].at[x.argmax(1)].set(x[:, 0])),
+    "sums at rows": lambda x: gd.zeros((6, 6), "f4").at[x.argmax(1)].add(x),
+    "from the end": lambda x: (x[-30:], x[:-30], x[:-30:-1], x[::2].reshape(-1, 2)),
 }
 
 
@@ -56,7 +65,7 @@ def run(path, *inputs):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_runtime_agrees_at_any_batch_size(name, tmp_path):
     export_onnx(FUNCTIONS[name], np.zeros((3, 6), "f4"), tmp_path / "f.onnx")
-    for rows in (1, 5, 40):
+    for rows in (1, 5, 20, 40):
         x = rng.normal(size=(rows, 6)).astype("f4")
         expected = FUNCTIONS[name](gd.tensor(x))
         expected = expected if isinstance(expected, tuple | list) else [expected]
@@ -66,7 +75,32 @@ def test_runtime_agrees_at_any_batch_size(name, tmp_path):
 
 def test_the_cases_reach_every_converter():
     graphs = [gd.compile(f).graph(np.zeros((1031, 6), "f4")) for f in FUNCTIONS.values()]
-    assert set(CONVERTERS) <= {node.op.name for graph in graphs for node in graph.nodes}
+    assert set(CONVERTERS) & set(OPS) <= {node.op.name for graph in graphs for node in graph.nodes}
+
+
+def test_every_primitive_has_a_rule_or_a_stated_refusal():
+    assert sorted([*CONVERTERS.keys() - {"conv"}, *LOOPS, *REFUSALS]) == sorted(OPS)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64", "uint8"])
+def test_division_shifts_and_order_keep_numpys_edges(dtype, tmp_path):
+    is_float = np.dtype(dtype).kind == "f"
+    ends = [np.nan, np.inf, -np.inf, -0.0, 0.5, -2.5, 1000] if is_float else [np.iinfo(dtype).min, np.iinfo(dtype).max]
+    values = np.concatenate([np.array([0, 1, -1, 2, 7, -7, 8, 64, 7]).astype(dtype), np.array(ends, dtype)])
+    x, y = (np.ascontiguousarray(grid) for grid in np.meshgrid(values, values))
+
+    def f(x, y):
+        results = [x // y, x % y, gd.argsort(x), gd.argsort(y, 0, descending=True), gd.topk(x, 3).indices]
+        results += [gd.searchsorted(gd.sort(x[0]), y, side) for side in ("left", "right")]
+        results += [gd.atan2(x, y)] if dtype == "float32" else []
+        if is_float:
+            return [*results, gd.floor(gd.log10(x)), gd.floor(gd.log2(x)), gd.lgamma(x), gd.round(x), nn.relu(x)]
+        return [*results, x << y, x >> y]
+
+    export_onnx(f, (x, y), tmp_path / "f.onnx", free_batch=False)
+    for i, (got, wanted) in enumerate(zip(run(tmp_path / "f.onnx", x, y), f(gd.tensor(x), gd.tensor(y)), strict=True)):
+        tolerance = {"f4": 1e-6, "f8": 1e-12}.get(got.dtype.str[1:], 0)
+        np.testing.assert_allclose(got, wanted.numpy(), tolerance, err_msg=f"result {i}", strict=True)
 
 
 def test_a_module_is_exported_in_evaluation_mode_and_left_as_it_was(tmp_path):
@@ -100,8 +134,9 @@ def test_a_fixed_batch_allows_what_a_free_one_cannot(tmp_path):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: gd.sort(x), r"`argsort`(.|\n)*test_onnx.py"),
+        (lambda x: gd.linalg.qr(x), r"`qr`.*no matrix factorisations(.|\n)*test_onnx.py"),
         (lambda x: nn.dropout(x), "`uniform`"),
+        (lambda x: gd.scan(lambda c, row: (gd.nextafter(c, row), None), x[0], x)[0], "`nextafter`"),
         (lambda x: x - x[:100].mean(0), "free_batch=False"),
         (lambda x: x[:2000] * 2, "free_batch=False"),
         (lambda x: x / max(len(x) - 1, 1), "free_batch=False"),
@@ -149,6 +184,7 @@ def test_export_makes_no_large_batch(tmp_path):
     try:
         export_onnx(lambda x: x * 2, np.zeros((1, 5000), "f4"), tmp_path / "f.onnx")
         export_onnx(lambda x: x + np.ones(x.shape, "f4"), np.zeros((1, 500), "f4"), tmp_path / "f.onnx")
+        export_onnx(nn.MaxPool2d(3, 2, 1), np.zeros((1, 64, 64, 32), "f4"), tmp_path / "f.onnx")
         assert tracemalloc.get_traced_memory()[1] < 1e8
     finally:
         tracemalloc.stop()
