@@ -82,7 +82,7 @@ def assert_matches(function, args, expected, ulps=32):
 
 
 def examples(name, elementwise_share, share):
-    return max(EXAMPLES // (elementwise_share if name in ELEMENTWISE or CASES[name].is_brief else share), 2)
+    return max(EXAMPLES // (6 if CASES[name].is_brief else elementwise_share if name in ELEMENTWISE else share), 2)
 
 
 def test_every_function_has_a_case():
