@@ -35,6 +35,16 @@ def _in_float32(kind: str) -> Converter:
     return convert
 
 
+def _cos(w: Writer, versions: Versions, x: str) -> str:
+    """Older runtimes have only the sine in float64. The quotient keeps the digits of results near zero."""
+    if versions[0].types[0].dtype == np.float32:
+        return w.op("Cos", x)
+    two, half = w.constant(2.0), w.op("Sin", w.op("Mul", x, w.constant(0.5)))
+    plain = w.op("Sub", w.constant(1.0), w.op("Mul", two, w.op("Mul", half, half)))
+    quotient = w.op("Div", w.op("Sin", w.op("Add", x, x)), w.op("Mul", two, w.op("Sin", x)))
+    return w.op("Where", w.op("IsNaN", quotient), plain, quotient)
+
+
 def _log1p(w: Writer, versions: Versions, x: str) -> str:
     one = _number(w, versions, 1)
     grown = w.op("Add", x, one)
@@ -201,7 +211,7 @@ ELEMENTWISE: dict[str, Converter] = {
     "bitwise_xor": _plain("BitwiseXor", "Xor"),
     "bitwise_invert": _plain("BitwiseNot", "Not"),
     "floor": lambda w, versions, x: w.op("Floor", x) if versions[0].types[0].dtype.kind == "f" else x,
-    "cos": _in_float32("Cos"),
+    "cos": _cos,
     "erf": _in_float32("Erf"),
     "log1p": _log1p,
     "expm1": _expm1,

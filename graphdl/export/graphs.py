@@ -58,7 +58,7 @@ def write(w: Writer, graphs: Sequence[Graph], inputs: Sequence[str]) -> list[str
         except ExportError:
             raise
         except NoFormula:
-            what, advice = f"`{node.op}`", "Strides and pooling along a free axis do that"
+            what, advice = f"`{node.op}`", "Strides, pooling and diagonals along a free axis do that"
             if node.op is CONSTANT:
                 what, advice = f"a constant {node.types[0]}", "A table to slice can be kept in a Variable"
             message = f"{what} depends on a free size in a way that cannot be exported. {advice}"

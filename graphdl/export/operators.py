@@ -81,7 +81,7 @@ def _assemble(w: Writer, versions: Versions, *parts: str) -> str:
         windows = [[r or range(0) for r in node.attrs["windows"][i]] for node in versions]
         for axis, ranges in enumerate(zip(*windows)):
             if ranges[0].step != 1:
-                part = _spread(w, part, axis, ranges, [shape[axis] for shape in shapes])
+                part = _spread(w, part, len(shapes[0]), axis, ranges, [shape[axis] for shape in shapes])
         margins = [
             [r.start if r.step == 1 else 0 for r in window]
             + [size - r.stop if r.step == 1 else 0 for r, size in zip(window, shape)]
@@ -92,13 +92,14 @@ def _assemble(w: Writer, versions: Versions, *parts: str) -> str:
     return total or ""
 
 
-def _spread(w: Writer, x: str, axis: int, ranges: Sequence[range], sizes: Sequence[int]) -> str:
+def _spread(w: Writer, x: str, rank: int, axis: int, ranges: Sequence[range], sizes: Sequence[int]) -> str:
     """Zeros with the entries of `x` at stepped positions along one axis. The gaps read a zero that is put last."""
     order = w.positions(w.size_of(x, axis))
     start, step = w.numbers([r.start for r in ranges]), w.numbers([r.step for r in ranges])
     places = w.op("Add", start, w.op("Mul", order, step))
     gaps = w.op("Expand", w.integers(-1), w.numbers([[size] for size in sizes]))
-    padded = w.op("Pad", x, w.integers([0, 1]), "", w.integers([axis]))
+    # Pad's `axes` would be shorter, but ONNX Runtime overlooks them when it moves a Transpose past the node.
+    padded = w.op("Pad", x, w.integers([i == rank + axis for i in range(2 * rank)]))
     return w.op("Gather", padded, w.op("ScatterElements", gaps, places, order), axis=axis)
 
 

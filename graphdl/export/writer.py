@@ -34,11 +34,17 @@ class Writer:
 
     def __init__(self, axes: Mapping[str, tuple[int, int]], points: Sequence[Point]) -> None:
         self.nodes: list[Any] = []
-        self.initializers: list[Any] = []
+        self._constants: list[Any] = []
+        self._read: set[str] = set()
         self._main, self._serials = self.nodes, itertools.count()
         self._points = points
         self._known: dict[Any, str] = {}
         self.sizes = {name: self.size_of(f"input{i}", axis) for name, (i, axis) in axes.items()}
+
+    @property
+    def initializers(self) -> list[Any]:
+        """The constants that some node reads. Runtimes warn of others."""
+        return [x for x in self._constants if x.name in self._read]
 
     def new_name(self) -> str:
         return f"value{next(self._serials)}"
@@ -49,6 +55,7 @@ class Writer:
     def several(self, kind: str, operands: Sequence[str], outputs: list[str], **attributes: Any) -> list[str]:
         from onnx import helper
 
+        self._read.update(operands)
         self.nodes.append(helper.make_node(kind, operands, outputs, **attributes))
         return outputs
 
@@ -63,8 +70,8 @@ class Writer:
     def constant(self, data: Any, dtype: Any = None) -> str:
         from onnx import numpy_helper
 
-        self.initializers.append(numpy_helper.from_array(np.asarray(data, dtype), f"constant{len(self.initializers)}"))
-        return self.initializers[-1].name
+        self._constants.append(numpy_helper.from_array(np.asarray(data, dtype), f"constant{len(self._constants)}"))
+        return self._constants[-1].name
 
     def integers(self, data: Any) -> str:
         return self.constant(data, np.int64)

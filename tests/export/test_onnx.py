@@ -53,6 +53,7 @@ FUNCTIONS = {
     "order": lambda x: (gd.sort(x), gd.argsort(x, 0, descending=True), *gd.topk(x, 2), gd.searchsorted(x[0] * 0, x)),
     "writes": lambda x: (x.at[:, ::-2].set(1.0), x.at[1:].add(x[:-1]), W[:, 0].at[x.argmax(1)].set(x[:, 0])),
     "sums at rows": lambda x: gd.zeros((6, 6), "f4").at[x.argmax(1)].add(x),
+    "products": lambda x: (gd.cumulative_prod(x, axis=1), gd.prod(x, axis=1), gd.digamma(abs(x) + 2)),
     "from the end": lambda x: (x[-30:], x[:-30], x[:-30:-1], x[::2].reshape(-1, 2)),
 }
 
@@ -94,7 +95,15 @@ def test_division_shifts_and_order_keep_numpys_edges(dtype, tmp_path):
         results += [gd.searchsorted(gd.sort(x[0]), y, side) for side in ("left", "right")]
         results += [gd.atan2(x, y)] if dtype == "float32" else []
         if is_float:
-            return [*results, gd.floor(gd.log10(x)), gd.floor(gd.log2(x)), gd.lgamma(x), gd.round(x), nn.relu(x)]
+            return [
+                *results,
+                gd.floor(gd.log10(x)),
+                gd.floor(gd.log2(x)),
+                gd.lgamma(x),
+                gd.round(x),
+                nn.relu(x),
+                gd.cos(x),
+            ]
         return [*results, x << y, x >> y]
 
     export_onnx(f, (x, y), tmp_path / "f.onnx", free_batch=False)

@@ -70,6 +70,13 @@ def test_image_layers(name, path):
         assert_agrees(path, layer, normal(batch, 11, 7, 6))
 
 
+def test_a_stride_without_padding_takes_odd_and_even_lengths(path):
+    layer = nn.Conv1d(6, 5, 3, stride=2)
+    export_onnx(layer, normal(2, 9, 6), path, free_axes=LENGTH)
+    for length in 3, 30, 31:
+        assert_agrees(path, layer, normal(3, length, 6))
+
+
 def test_an_image_may_have_a_free_height_and_width(path):
     net = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.ReLU(), nn.Conv2d(4, 2, 3), nn.AdaptiveAvgPool2d(1))
     export_onnx(net, normal(1, 8, 8, 3), path, free_axes={1: "height", 2: "width"})
