@@ -92,7 +92,7 @@ class _Product:
         self.prefetches = not self.packs and bool(b_is_far)
         self.tile_width = self.panel
         wide = min(PANEL_BYTES // itemsize, zeros.VECTORS * self.lanes)
-        if self.packs and self.panel < wide and b_is_far & (self.b_column == 1) & (self.columns % wide == 0):
+        if self.packs and streams and self.panel < wide and self.columns % wide == 0:
             self.panel, self.panels = wide, self.columns // wide
         self.looks_ahead = self.packs and self.ways == 1 and self.panel * itemsize == PANEL_BYTES and streams
 

@@ -17,6 +17,7 @@ from .unrolling import unroll_tiny_kernels
 from .views import Buffer, View, padded_row_length
 
 ALIGNMENT = 64
+_LARGE = 256 * 1024  # from this size on, a temporary takes a larger free place rather than a new one
 
 
 @dataclass
@@ -72,6 +73,7 @@ class _Arena:
         self.offsets: dict[Buffer, int] = {}
         self.size = 0
         self._free: dict[int, list[int]] = defaultdict(list)
+        self._rooms: dict[int, int] = {}  # the size of the place at each offset
 
     def place(self, steps: list[Step]) -> None:
         touched = [[b.storage for b in (*step.reads, *step.writes) if b.storage.temporary] for step in steps]
@@ -85,11 +87,15 @@ class _Arena:
             for buffer in buffers:
                 if last_use.get(buffer) == i:
                     del last_use[buffer]
-                    self._free[_size_class(buffer)].append(self.offsets[buffer])
+                    self._free[self._rooms[self.offsets[buffer]]].append(self.offsets[buffer])
 
     def _take(self, size: int) -> int:
-        if self._free[size]:
-            return self._free[size].pop()
+        size = max(size, ALIGNMENT)  # so that no two places start at one offset
+        larger = (room for room, free in self._free.items() if free and _LARGE <= size < room <= 4 * size)
+        room = size if self._free.get(size) else min(larger, default=0)
+        if room:
+            return self._free[room].pop()
+        self._rooms[self.size] = size
         self.size += size
         return self.size - size
 

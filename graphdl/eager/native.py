@@ -28,7 +28,7 @@ Strategy = Callable[[Call, Sequence[Tensor], tuple[bool, ...]], Runner | None]
 # Below these sizes the gain would not repay the time to compile.
 _FLAT_ELEMENTS = 2048
 _SHAPED_ELEMENTS = 1536
-_PRODUCT_ROWS, _PRODUCT_TERMS = 16, 2**21
+_PRODUCT_ROWS, _PRODUCT_TERMS = 16, 2**19  # from here on OpenBLAS wakes its threads
 
 _BYTES_WORTH_KEEPING = 1 << 17  # hundreds of programs are kept, and beside a long call new memory costs little
 _WORTH_KEEPING = ("matmul", "sum", "max", "min")  # the backward pass works all else out again

@@ -1,6 +1,8 @@
 """Scaled dot-product attention. Long sequences go in blocks of queries, so the scores are never all in memory."""
 
+import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ from .layers import _drop_probability, dropout
 _MOST_SCORES_A_HEAD = 2**20
 _SCORES_A_BLOCK = 2**20
 _FEWEST_QUERIES_A_BLOCK = 64
+_CAUSAL_STRETCHES = 4  # each leaves out the keys after its last query, and has code of its own
 
 
 def scaled_dot_product_attention(
@@ -64,7 +67,7 @@ def _attention(
     shape = _shape_of_scores(q, k, v)
     mask = None if attn_mask is None else _checked_mask(asarray(attn_mask), shape)
 
-    def attend(q: Tensor, rows: Tensor | None, mask: Tensor | None) -> Tensor:
+    def attend(q: Tensor, rows: Tensor, mask: Tensor | None, k: Tensor, v: Tensor) -> Tensor:
         weights, totals = exponentials(q, k, mask, rows if is_causal else None, scale)
         # Dividing last spares a pass over the scores, forwards and backwards.
         return (dropout(weights, *dropping) if dropping else weights) @ v / totals
@@ -73,21 +76,27 @@ def _attention(
     rows = arange(queries, dtype="int32")[:, None]
     size = max(_SCORES_A_BLOCK // max(math.prod(batch) * keys, 1), _FEWEST_QUERIES_A_BLOCK)
     if queries * keys <= _MOST_SCORES_A_HEAD or queries <= size:
-        return attend(q, rows, mask)
+        return attend(q, rows, mask, k, v)
+    whole, stretches, parts = queries // size, _CAUSAL_STRETCHES if is_causal else 1, []
+    edges = {size * (whole * i // stretches) for i in range(stretches + 1)} | {queries}
+    for stop, start in itertools.pairwise(sorted(edges, reverse=True)):  # the others fit in the memory of the last
+        own, seen = slice(start, stop), slice(stop if is_causal else keys)
+        own_mask = None if mask is None else mask[..., own if mask.shape[-2] > 1 else slice(1), seen]
+        operands = q[..., own, :], rows[own], own_mask, k[..., seen, :], v[..., seen, :]
+        parts.append(_block_by_block(attend, min(size, stop - start), *operands))
+    return concat(parts[::-1], -2)
+
+
+def _block_by_block(
+    attend: Callable[..., Tensor], size: int, q: Tensor, rows: Tensor, mask: Tensor | None, k: Tensor, v: Tensor
+) -> Tensor:
+    def step(_: None, items: list[Any]) -> tuple[None, Tensor]:
+        q, rows, own_mask = items
+        return None, rematerialize(attend)(q, rows, mask if own_mask is None else own_mask, k, v)
 
     moving = [q, rows, mask if mask is not None and mask.shape[-2] > 1 else None]
-
-    @rematerialize
-    def block(q: Tensor, rows: Tensor, own_mask: Tensor | None) -> Tensor:
-        return attend(q, rows, mask if own_mask is None else own_mask)
-
-    whole = queries - queries % size
-    stacks = [None if x is None else _in_blocks(x[..., :whole, :], size) for x in moving]
-    _, blocks = scan(lambda _, items: (None, block(*items)), None, stacks)
-    result = reshape(moveaxis(blocks, 0, -3), (*batch, whole, v.shape[-1]))
-    if whole == queries:
-        return result
-    return concat([result, block(*(None if x is None else x[..., whole:, :] for x in moving))], -2)
+    blocks = moveaxis(scan(step, None, [None if x is None else _in_blocks(x, size) for x in moving])[1], 0, -3)
+    return reshape(blocks, (*blocks.shape[:-3], q.shape[-2], v.shape[-1]))
 
 
 _without_dropout = composite(_attention)

@@ -11,13 +11,15 @@ from ..autodiff.custom import custom_gradient
 from ..core import Tensor
 from ..node import Shape
 from ..ops.creation import zeros
+from ..ops.joining import stack
 from ..ops.shapes import matrix_transpose, moveaxis, reshape
 from ..ops.windows import assemble, take_window, whole
-from .patches import Sweep, patches_of
+from .patches import Sweep, patches_of, windows_of
 
 Sweeps = tuple[Sweep, ...]
 
 _POSITIONS_A_BLOCK = 1024
+_WIDE, _MANY = 64, 512  # the channels and positions from which fewer products repay more passes over memory
 
 
 def _rule(g: Tensor, out: Tensor, x: Tensor, w: Tensor, sweeps: Sweeps, groups: int) -> list[Tensor | None]:
@@ -31,6 +33,25 @@ def _rule(g: Tensor, out: Tensor, x: Tensor, w: Tensor, sweeps: Sweeps, groups: 
 @custom_gradient(_rule)
 def correlate(x: Tensor, w: Tensor, *, sweeps: Sweeps, groups: int) -> Tensor:
     """Each patch of `x` times the weight."""
+    is_wide = groups == 1 and min(w.shape[-2:]) >= _WIDE and len(x) * math.prod(s.steps for s in sweeps) >= _MANY
+    if is_wide and len(sweeps) == 2 and (sweeps[0].taps, sweeps[0].stride, sweeps[0].dilation) == (3, 1, 1):
+        return _two_rows_at_once(x, w, *sweeps)
+    return _product(x, w, sweeps, groups)
+
+
+def _two_rows_at_once(x: Tensor, w: Tensor, down: Sweep, across: Sweep) -> Tensor:
+    """Winograd's F(2, 3): two rows of results from four products with a row of the kernel, in place of six."""
+    pairs = -(-down.steps // 2)
+    rows = windows_of(x, [Sweep(4, pairs, down.start, 2), Sweep(1, across.span, across.start)])[..., 0, :]
+    a, b, c, d = (rows[:, :, i] for i in range(4))
+    top, middle, bottom = w[:1], w[1:2], w[2:]
+    factors = (a - c, top), (b + c, (top + bottom + middle) / 2), (c - b, (top + bottom - middle) / 2), (b - d, bottom)
+    p, q, r, s = (_product(*pair, (Sweep(1, pairs, 0), across._replace(start=0)), 1) for pair in factors)
+    y = reshape(stack([p + q + r, q - r - s], 2), (len(x), 2 * pairs, across.steps, w.shape[-1]))
+    return y[:, : down.steps]
+
+
+def _product(x: Tensor, w: Tensor, sweeps: Sweeps, groups: int) -> Tensor:
     patches, rank = patches_of(x, sweeps), len(sweeps)
     positions, out = patches.shape[: rank + 1], w.shape[-1]
     if groups == x.shape[-1] > 1:

@@ -72,6 +72,10 @@ def is_parameter(x: Any) -> bool:
     return isinstance(x, Variable) and (x.trainable or x.frozen)
 
 
+def _is_setting(x: Any) -> bool:
+    return isinstance(x, int | float | str) or (type(x) is tuple and set(map(type, x)) == {int})
+
+
 class IncompatibleKeys(NamedTuple):
     """The names that `load_state_dict` found on one side only."""
 
@@ -212,9 +216,7 @@ class Module(Watched):
         return self
 
     def __repr__(self) -> str:
-        plain = [
-            (name, x) for name, x in namespace_of(self).items() if isinstance(x, int | float | str) and name[0] != "_"
-        ]
+        plain = [(name, x) for name, x in namespace_of(self).items() if _is_setting(x) and name[0] != "_"]
         settings = ", ".join(f"{name}={x!r}" for name, x in plain if name != "training")
         children = "".join(f"({name}): {child!r}\n" for name, child in self.named_children())
         return f"{type(self).__name__}({settings}" + ("\n" + textwrap.indent(children, "  ") if children else "") + ")"

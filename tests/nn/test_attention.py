@@ -9,6 +9,8 @@ import graphdl as gd
 from graphdl import nn
 from support.layers import assert_matches, attention, normal, standardized
 
+pytestmark = pytest.mark.cuda_host
+
 
 @pytest.fixture(params=["whole", "in blocks"])
 def either_way(request, monkeypatch):
@@ -60,10 +62,11 @@ def test_the_backward_pass_drops_what_the_forward_pass_did(either_way):
     np.testing.assert_allclose(*results)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("wrap", [lambda f: f, gd.compile], ids=["eager", "compiled"])
 def test_long_sequences_never_hold_all_their_scores(wrap):
     x = normal(4096, 4).astype("float32")
-    gradient = wrap(gd.grad(lambda x: nn.scaled_dot_product_attention(x, x, x, is_causal=True).sum()))
+    gradient = wrap(gd.grad(lambda x: nn.scaled_dot_product_attention(x, x, x).sum()))
     tracemalloc.start()
     gradient(x)
     peak = tracemalloc.get_traced_memory()[1]

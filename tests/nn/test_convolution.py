@@ -7,6 +7,8 @@ import graphdl as gd
 from graphdl import nn
 from support.layers import assert_matches, convolution, normal
 
+pytestmark = pytest.mark.cuda_host
+
 
 @pytest.mark.parametrize(
     ("kernel", "stride", "padding", "margins", "dilation", "groups"),

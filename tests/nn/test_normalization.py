@@ -7,6 +7,8 @@ import graphdl as gd
 from graphdl import nn
 from support.layers import assert_matches, normal, standardized
 
+pytestmark = pytest.mark.cuda_host
+
 NORMS = {
     "layer": (lambda x, w, b: nn.layer_norm(x, 6, w, b), lambda x: standardized(x, -1)),
     "rms": (lambda x, w, b: nn.rms_norm(x, [6], w) + b, lambda x: x / np.sqrt((x**2).mean(-1, keepdims=True))),

@@ -30,7 +30,9 @@ def test_a_variable_may_be_assigned_its_own_slices():
     np.testing.assert_array_equal(w.numpy(), np.roll(np.arange(64.0), 32))
 
 
-@pytest.mark.parametrize(("x", "w"), [((1, 5, 5, 96), (3, 3, 96, 128)), ((6, 31, 33, 1), (3, 3, 1, 5))])
+@pytest.mark.parametrize(
+    ("x", "w"), [((1, 5, 5, 96), (3, 3, 96, 128)), ((5, 11, 10, 64), (3, 3, 64, 65)), ((6, 31, 33, 1), (3, 3, 1, 5))]
+)
 def test_convolutions_of_several_passes_and_blocks(x, w):
     x, w = normal(*x), normal(*w)
     y, pullback = gd.vjp(lambda x, w: nn.conv2d(x, w, padding=1), x, w)
