@@ -1,12 +1,12 @@
-"""Text data sets: intents, parts of speech and sentiment trees."""
+"""Text data sets: intents, slots, parts of speech and sentiment trees."""
 
-import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..sequences.files import Tagged, read_conllu
 from ..sequences.trees import Tree
 from .files import expecting, fetch, local_file, read_text
 
@@ -25,16 +25,20 @@ SST_URL = "https://nlp.stanford.edu/sentiment/trainDevTestTrees_PTB.zip"
 SST_CHECKSUM = "sha256:5c613a4f673fc74097d523a2c83f38e0cc462984d847b82c7aaf36b01cbbbfcc"
 
 Texts = tuple[list[str], np.ndarray]
-Tagged = tuple[list[list[str]], list[list[str]]]
 Trees = tuple[list[Tree], np.ndarray]
 
 
 def load_atis() -> tuple[Texts, Texts]:
     """`(texts, intents)` for training and test: 4,978 and 893 spoken requests about flights, by Hemphill et al."""
     train, test = (
-        _read(local_file(f"atis/{name}.gz") or fetch(f"atis/{name}", ATIS_URL + name, checksum), _intents)
-        for name, checksum in ATIS_FILES.items()
+        ([" ".join(words) for words, _, _ in rows], np.array([intent for _, _, intent in rows])) for rows in _atis()
     )
+    return train, test
+
+
+def load_atis_slots() -> tuple[Tagged, Tagged]:
+    """`(sentences, tags)` for training and test: the requests of `load_atis`, with their slots as BIO tags."""
+    train, test = (([words for words, _, _ in rows], [slots for _, slots, _ in rows]) for rows in _atis())
     return train, test
 
 
@@ -43,13 +47,7 @@ def load_ewt() -> tuple[Tagged, Tagged, Tagged]:
 
     There are 12,544, 2,001 and 2,077 lists of words, with their universal parts of speech.
     """
-    folder = "ud-english-ewt"
-    train, dev, test = (
-        _read(
-            local_file(f"{folder}/{name}.gz") or fetch(f"{folder}/{name}", EWT_URL + name, checksum), _parts_of_speech
-        )
-        for name, checksum in EWT_FILES.items()
-    )
+    train, dev, test = map(_parts_of_speech, _files("ud-english-ewt", EWT_URL, EWT_FILES))
     return train, dev, test
 
 
@@ -58,53 +56,52 @@ def load_sst() -> tuple[Trees, Trees, Trees]:
 
     There are 8,544, 1,101 and 2,210 trees. Each phrase has a label from 0 (negative) to 4; `labels` are the roots'.
     """
-    train, dev, test = (
-        _read(
-            local_file(f"sst/{name}.gz") or fetch("sst/trainDevTestTrees_PTB.zip", SST_URL, SST_CHECKSUM),
-            _sentiment_trees,
-            member=f"trees/{name}",
-        )
-        for name in ("train.txt", "dev.txt", "test.txt")
-    )
+    splits = []
+    for name in "train.txt", "dev.txt", "test.txt":
+        path = local_file(f"sst/{name}.gz") or fetch("sst/trainDevTestTrees_PTB.zip", SST_URL, SST_CHECKSUM)
+        trees = _parse_lines(path, _sentiment_tree, member=f"trees/{name}")
+        splits.append((trees, np.array([tree.label for tree in trees], np.int64)))
+    train, dev, test = splits
     return train, dev, test
 
 
-def _read(path: Path, parse: Callable[[io.StringIO], Any], member: str = "") -> Any:
+def _files(folder: str, url: str, checksums: dict[str, str]) -> Iterator[Path]:
+    for name, checksum in checksums.items():
+        yield local_file(f"{folder}/{name}.gz") or fetch(f"{folder}/{name}", url + name, checksum)
+
+
+def _parse_lines(path: Path, parse: Callable[[str], Any], member: str = "") -> list[Any]:
+    rows = []
     with expecting(path, "in the format of its data set"):
-        if not (text := read_text(path, member)).strip():
+        for number, line in enumerate(read_text(path, member).split("\n"), start=1):
+            try:
+                if line.strip():
+                    rows.append(parse(line))
+            except ValueError as error:
+                raise ValueError(f"line {number}: {error}") from None
+        if not rows:
             raise ValueError("it is empty")
-        return parse(io.StringIO(text))
+    return rows
 
 
-def _intents(lines: io.StringIO) -> Texts:
-    texts, intents = [], []
-    for line in filter(str.strip, lines):
-        words, _, tags = line.strip().partition("\t")
-        if not (words.startswith("BOS ") and words.endswith(" EOS") and tags):
-            raise ValueError(f"expected 'BOS words EOS', a tab and tags, not {line[:50]!r}")
-        texts.append(words[4:-4].strip())
-        intents.append(tags.split()[-1])
-    return texts, np.array(intents)
+def _atis() -> list[list[Any]]:
+    return [_parse_lines(path, _request) for path in _files("atis", ATIS_URL, ATIS_FILES)]
 
 
-def _parts_of_speech(lines: io.StringIO) -> Tagged:
-    try:
-        import conllu
-    except ImportError:
-        raise ImportError("reading UD English EWT needs conllu: pip install 'graphdl[data]'") from None
-    sentences, tags = [], []
-    try:
-        for sentence in conllu.parse_incr(lines, fields=["id", "form", "lemma", "upos"]):
-            words = [token for token in sentence if isinstance(token["id"], int)]  # not "don't", but "do" and "n't"
-            sentences.append([word["form"] for word in words])
-            tags.append([word["upos"] for word in words])
-    except (conllu.exceptions.ParseException, KeyError) as error:
-        raise ValueError(f"not CoNLL-U: {error}") from None
-    return sentences, tags
+def _request(line: str) -> tuple[list[str], list[str], str]:
+    """The words, their slots and the intent, which stands in the place of the tag of EOS."""
+    words, _, tags = (part.split() for part in line.partition("\t"))
+    if words[:1] + words[-1:] != ["BOS", "EOS"] or len(tags) != len(words):
+        raise ValueError(f"expected 'BOS words EOS', a tab and as many tags, not {line[:50]!r}")
+    return words[1:-1], tags[1:-1], tags[-1]
 
 
-def _sentiment_trees(lines: io.StringIO) -> Trees:
-    trees = [Tree.parse(line) for line in filter(str.strip, lines)]
-    if not all(tree.label in range(5) for tree in trees):
+def _parts_of_speech(path: Path) -> Tagged:
+    with expecting(path, "CoNLL-U"):
+        return read_conllu(path)
+
+
+def _sentiment_tree(line: str) -> Tree:
+    if (tree := Tree.parse(line)).label not in range(5):
         raise ValueError("every root must have a label from 0 to 4")
-    return trees, np.array([tree.label for tree in trees], np.int64)
+    return tree

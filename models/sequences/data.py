@@ -16,7 +16,7 @@ _POSITIONS_A_STEP = 1 << 15
 _POSITIONS_A_PREDICTION = 1 << 8
 
 
-def spans(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The ranges [start, start + size), one after another."""
     return np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
 
@@ -29,6 +29,7 @@ class Padded(NamedTuple):
     ids: Any  # (steps, columns, ...), with 0 where there is no token
     lengths: Any  # (columns,)
     gaps: Any = None  # (steps, columns), if sentences share a column
+    tags: Any = None  # (steps, columns), for a network that learns each tag given the one before
 
 
 class Corpus:
@@ -37,8 +38,9 @@ class Corpus:
     With every batch come the places of its outputs among those of all the sentences, with -1 for padding.
     """
 
-    def __init__(self, ids: np.ndarray, lengths: np.ndarray, by_token: bool) -> None:
+    def __init__(self, ids: np.ndarray, lengths: np.ndarray, by_token: bool, tags: np.ndarray | None = None) -> None:
         self._ids = np.concatenate([ids, np.zeros((1, *ids.shape[1:]), ids.dtype)])  # place -1 is the padding
+        self._tags = tags
         self._lengths, self._starts, self._by_token = lengths, np.cumsum(lengths) - lengths, by_token
         self._buckets = np.array([bucket(length, _FEWEST_STEPS) for length in lengths.tolist()], np.int64)
         self.sizes = lengths if by_token else np.ones_like(lengths)
@@ -92,7 +94,8 @@ class Corpus:
                 heapq.heapreplace(free, (top + length + 1, column))
             else:
                 break
-        return Padded(self._ids[tokens], np.full(width, max(free)[0] - 1), tokens < 0), tokens
+        tags = None if self._tags is None else self._tags[tokens]
+        return Padded(self._ids[tokens], np.full(width, max(free)[0] - 1), tokens < 0, tags), tokens
 
 
 def _widths(least: float) -> Iterator[int]:

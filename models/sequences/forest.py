@@ -10,7 +10,7 @@ import numpy as np
 import graphdl as gd
 
 from ..base import bucket
-from .data import cut, spans
+from .data import cut, ranges
 from .trees import Tree
 
 State = tuple[gd.Tensor, ...]
@@ -90,7 +90,7 @@ class Forest:
         """The rounds for these trees, and for each node of the schedule its place in the forest, or -1 for padding."""
         sizes = self.sizes[rows]
         starts = self.roots[rows] + 1 - sizes
-        nodes = spans(starts, sizes)
+        nodes = ranges(starts, sizes)
         heights = self._heights[nodes]
         order, counts = np.argsort(heights, kind="stable"), np.bincount(heights)
         leaves, branches, levels = order[: counts[0]], order[counts[0] :], counts[1:]
@@ -101,7 +101,7 @@ class Forest:
 
         numbers = np.empty(len(nodes), np.int64)
         numbers[leaves] = np.arange(len(leaves))
-        numbers[branches] = capacity + spans((np.cumsum(rounds) - rounds) * width, levels)
+        numbers[branches] = capacity + ranges((np.cumsum(rounds) - rounds) * width, levels)
         shifts = np.repeat(np.cumsum(sizes) - sizes - starts, sizes)[branches, None]
         words, children = np.zeros(capacity, np.int64), np.zeros((capacity, 2), np.int64)
         words[: len(leaves)] = self._ids[self._children[nodes[leaves], 0]]

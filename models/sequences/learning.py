@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.utils.validation import check_is_fitted
 
 import graphdl as gd
 from graphdl import optim
@@ -16,8 +19,9 @@ from ..base import check_weights, host_generator, rules
 from ..base.descent import Classes, Descent, Knobs
 from ..base.predictors import Predictor, weigh_classes
 from ..base.supervised import Epoch, Scored, Training
-from .data import Corpus, spans
+from .data import Corpus, ranges
 from .forest import Forest
+from .vectors import SOURCES, PretrainedTable, Table, align, words_and_vectors
 from .words import look_up, make_vocabulary, spelling
 
 Source = Corpus | Forest
@@ -75,14 +79,15 @@ class Labelled(NamedTuple):
 
     def _outputs(self, rows: np.ndarray) -> np.ndarray:
         sizes = self.source.sizes
-        return spans((np.cumsum(sizes) - sizes)[rows], sizes[rows])
+        return ranges((np.cumsum(sizes) - sizes)[rows], sizes[rows])
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class WordModel(Predictor):
-    """What the three estimators share. Each makes its network in `_make_network()`."""
+    """What the three estimators share. Each makes its network around a table of words, in `_make_network`."""
 
     embedding_dim: int = 64
+    word_vectors: Any = None
     lowercase: bool = True
     min_count: int = 1
     dropout: float = 0.3
@@ -96,6 +101,7 @@ class WordModel(Predictor):
 
     _rules = {
         "embedding_dim": rules.integer(1),
+        "word_vectors": rules.one_of(None) | SOURCES,
         "lowercase": rules.FLAG,
         "min_count": rules.integer(1),
         "word_dropout": rules.number(0, 1),
@@ -103,16 +109,46 @@ class WordModel(Predictor):
         "calibrate": rules.FLAG,
     }
 
+    @property
+    def word_vectors_(self) -> dict[str, np.ndarray]:
+        """The learned vector of each word of `vocabulary_`."""
+        check_is_fitted(self)
+        with gd.no_grad():
+            vectors = self._table.vectors(gd.arange(1, len(self.vocabulary_) + 1)).numpy()
+        return dict(zip(self.vocabulary_, vectors))
+
     def _build(self) -> None:
-        self._use(self._make_network(), Classes(len(self.classes_)))
+        words, size = len(self.vocabulary_), self.embedding_dim
+        if hasattr(self, "pretrained_dim_"):
+            fixed = words + 1, self.pretrained_dim_
+            self._table: Any = PretrainedTable(self.n_trained_words_, size, fixed, self._generator)
+        else:
+            self._table = Table(words, size, self._generator)
+        self._use(self._make_network(self._table), Classes(len(self.classes_)))
+
+    def _describe(self, encoder: Any, prefix: str) -> dict[str, Any]:
+        """A file holds `word_vectors` as a string or as one array, whatever form it was given in."""
+        plain = copy.copy(self)
+        if isinstance(self.word_vectors, os.PathLike):
+            plain.word_vectors = os.fspath(self.word_vectors)
+        elif not isinstance(self.word_vectors, str | None):
+            plain.word_vectors = words_and_vectors(self.word_vectors)
+        return super(WordModel, plain)._describe(encoder, prefix)
 
     def _state(self) -> dict[str, Any]:
         return {"network": self._network}
 
-    def _learn_words(self, words: Iterable[str]) -> None:
+    def _learn_words(self, words: Iterable[str]) -> np.ndarray | None:
+        """Make the vocabulary, and give any pretrained vectors of its words."""
         self.vocabulary_ = make_vocabulary(self._spellings(words), self.min_count)
         if not self.vocabulary_:
             raise ValueError(f"X has no words to learn from, or none that occurs min_count={self.min_count} times")
+        if self.word_vectors is None:
+            return None
+        self.n_trained_words_ = len(self.vocabulary_)
+        self.vocabulary_, pretrained = align(self.word_vectors, self.vocabulary_, self.lowercase)
+        self.pretrained_dim_ = pretrained.shape[1]
+        return pretrained
 
     def _word_ids(self, words: Iterable[str]) -> np.ndarray:
         return look_up(self._spellings(words), self.vocabulary_)
@@ -132,9 +168,11 @@ class WordModel(Predictor):
         rows, held = self._hold_out(np.unique(owners[weights > 0]), known if (sizes == 1).all() else None)
         return Plan(rows, held, known, weights)
 
-    def _fit(self, source: Source, plan: Plan, judged: np.ndarray | None = None) -> None:
+    def _fit(self, source: Source, plan: Plan, pretrained: np.ndarray | None, judged: np.ndarray | None = None) -> None:
         """Train a new network. `judged` names the output that `predict` reads for each row, if it has several."""
         self._build()
+        if pretrained is not None:
+            self._table.fixed.assign(pretrained)
         network, (rows, held, codes, weights) = self._network, plan
         descent = Descent(network, self._target, optim.Adam(network.parameters()), self._generator, max_norm=_MAX_NORM)
         examples = Labelled(source, codes, weights, len(self.classes_), int(self.batch_size))
@@ -143,7 +181,8 @@ class WordModel(Predictor):
         step, epochs = gd.compile(descent.step), self._epochs(math.ceil(len(rows) / self.batch_size))
         training = Training(self, descent, step, self._forward, examples, knobs, "linear", epochs)
         if self.calibrate and held is None:
-            replace(training, examples=examples._replace(judged=judged)).run_with_trial(rows, network.output)
+            softened = getattr(network, "softening", network.output)
+            replace(training, examples=examples._replace(judged=judged)).run_with_trial(rows, softened)
         else:
             training.run(rows, held)
 

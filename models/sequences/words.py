@@ -10,9 +10,7 @@ import itertools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Set
-from numbers import Integral
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -84,46 +82,3 @@ def _pair_codes(ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     previous = np.append(0, ids)
     previous[np.cumsum(lengths)] = 0  # no pair spans two texts
     return (previous[:-1] << 32) + ids
-
-
-def read_rows(data: Any, name: str, what: str, read: Callable[[Any], Any]) -> list[Any]:
-    """`read(row)` for each row of a list, array, Series or one-column table. An error is told its row."""
-    if hasattr(data, "columns"):
-        if len(data.columns) != 1:
-            raise ValueError(f"{name} has the columns {list(data.columns)[:10]}; pass the one that holds the {what}")
-        data = data[data.columns[0]]
-    if not is_sequence(data) or hasattr(data, "tocsr"):
-        raise ValueError(f"{name} must be a list of {what}, not one {type(data).__name__}")
-    rows = []
-    for i, row in enumerate(data):
-        try:
-            rows.append(read(row))
-        except ValueError as error:
-            raise ValueError(f"row {i} of {name}: {error}") from None
-    return rows
-
-
-def is_sequence(x: Any) -> bool:
-    return isinstance(x, Iterable) and not isinstance(x, str | bytes | Mapping | Set) and getattr(x, "ndim", 1) > 0
-
-
-def read_tokens(sentence: Any) -> list[str]:
-    """A sequence of strings, or of whole numbers that stand for words, as a list of strings."""
-    if not is_sequence(sentence):
-        advice = "; split it first, and put a lone sentence in a list of its own" * isinstance(sentence, str)
-        raise ValueError(f"expected a list of tokens, not {sentence!r:.40}{advice}")
-    tokens = list(sentence)
-    for token in tokens:
-        if not isinstance(token, str | Integral):
-            raise ValueError(f"a token must be a string or an integer, not {token!r:.40}")
-    return [str(token) for token in tokens]
-
-
-def read_text(text: Any) -> list[str]:
-    """A string, which is tokenised, or a list of tokens."""
-    if isinstance(text, str):
-        return tokenize(text)
-    if not is_sequence(text):
-        advice = "decode it first" if isinstance(text, bytes) else "drop the row, or put '' for a missing text"
-        raise ValueError(f"expected a string or a list of tokens, not {text!r:.40}; {advice}")
-    return read_tokens(text)

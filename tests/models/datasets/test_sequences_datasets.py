@@ -9,7 +9,7 @@ import zipfile
 import pooch
 import pytest
 
-from graphdl.models.datasets import load_atis, load_ewt, load_sst, text
+from graphdl.models.datasets import load_atis, load_atis_slots, load_ewt, load_sst, text
 
 ATIS = "BOS cheapest fare to oslo EOS\t O O O O B-city atis_airfare\nBOS list flights EOS\tO O O atis_flight\n"
 WORDS = [("1-2", "can't", "_"), ("1", "ca", "AUX"), ("2", "n't", "PART"), ("2.1", "go", "VERB"), ("3", "_", "SYM")]
@@ -45,6 +45,8 @@ def assert_all_load():
     assert [(X, y.tolist()) for X, y in atis] == [
         (["cheapest fare to oslo", "list flights"], ["atis_airfare", "atis_flight"])
     ] * 2
+    words = [["cheapest", "fare", "to", "oslo"], ["list", "flights"]]
+    assert load_atis_slots() == ((words, [["O", "O", "O", "B-city"], ["O", "O"]]),) * 2
     assert ewt == (([["ca", "n't", "_"]], [["AUX", "PART", "SYM"]]),) * 3
     assert [(X[0].words(), y.tolist()) for X, y in sst] == [(["8\u00a01/2", "shines"], [3, 0])] * 3
 
