@@ -124,6 +124,7 @@ def _unzip(path: File, rows: list[list[tuple[str, str]]]) -> Tagged:
 def read_word_vectors(path: File, limit: int | None = None, *, encoding: str = "utf-8") -> tuple[list[str], np.ndarray]:
     """`words, vectors` from a text file of GloVe, word2vec or fastText, or from its first `limit` words."""
     rules.check("limit", limit, rules.one_of(None) | rules.integer(1))
+    lines: Iterator[tuple[int, str]]
     lines = ((number, line.rstrip(_BLANK)) for number, line in _lines(path, encoding) if line.strip(_BLANK))
     if (first := next(lines, None)) is None:
         raise ValueError(f"{os.fspath(path)} holds no vectors")

@@ -63,8 +63,10 @@ def span_report(y_true: Any, y_pred: Any) -> dict[str | None, SpanScores]:
         for rows in (true_rows, predicted_rows)
     )
     counts = [Counter(span.kind for _, span in spans) for spans in (true & predicted, true, predicted)]
-    by_kind = {kind: _scores(*(count[kind] for count in counts)) for kind in sorted(counts[1] | counts[2])}
-    return {None: _scores(*(count.total() for count in counts)), **by_kind}
+    report: dict[str | None, SpanScores] = {None: _scores(*(count.total() for count in counts))}
+    for kind in sorted(counts[1] | counts[2]):
+        report[kind] = _scores(*(count[kind] for count in counts))
+    return report
 
 
 def _scores(right: int, true: int, predicted: int) -> SpanScores:
@@ -114,5 +116,5 @@ def _continues(before: str, tag: str) -> bool:
 
 
 def _spell(length: int, scheme: str) -> str:
-    first, inner, last, single = SCHEMES[scheme]
+    first, inner, last, single = tuple(SCHEMES[scheme])
     return single if length == 1 else first + inner * (length - 2) + last
