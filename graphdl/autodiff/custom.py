@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ..base.errors import GradientError, located
-from ..core import ALIAS, Operand, Tensor, asarray, frozen, record
-from ..node import Op, broadcasts_to
+from ..core import ALIAS, Operand, Tensor, asarray, frozen, is_symbolic, modes, record, slot
+from ..node import Op, broadcasts_to, serials
+from ..ops.creation import ones_like
+from .walk import Tape
 
 
 def custom_gradient(rule: Callable[..., Any]) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
@@ -19,7 +21,16 @@ def custom_gradient(rule: Callable[..., Any]) -> Callable[[Callable[..., Tensor]
 
     def joint_rule(gs: list[Tensor], outs: list[Tensor], operands: list[Tensor], wanted: Any, keywords: dict) -> list:
         inputs = operands[:-1]  # the last is the function's own result
-        return _checked(rule(gs[0], outs[0], *inputs, **keywords), inputs)
+
+        def cotangents(g: Tensor) -> list[Tensor | None]:
+            return _checked(rule(g, outs[0], *inputs, **keywords), inputs)
+
+        floor = next(serials)
+        found = cotangents(gs[0])
+        for i, x in enumerate(found if modes.recording and gs[0].requires_grad else ()):
+            if x is not None and wanted[i] and slot(gs[0]) not in Tape([x], floor).leaves:
+                found[i] = record(_CUT_OFF, [x, gs[0]], {"rule": lambda g, i=i: cotangents(g)[i]}, [x._value])[0]
+        return found
 
     def decorate(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         @functools.wraps(function)
@@ -39,6 +50,20 @@ def custom_gradient(rule: Callable[..., Any]) -> Callable[[Callable[..., Tensor]
         return customised
 
     return decorate
+
+
+def _refuse_unless_zero(g: Tensor, out: Tensor, x: Tensor, cotangent: Tensor, rule: Callable[..., Any]) -> None:
+    probe = rule(ones_like(cotangent))
+    if probe is not None and (is_symbolic(probe) or probe.any()):
+        raise located(
+            GradientError,
+            "jvp and higher derivatives differentiate a custom gradient, but its result does not follow from its "
+            "cotangent by gd functions; do not use .numpy(), .item() or .detach() there, and return None for zero",
+        )
+
+
+# What a rule has made of its cotangent in a way that the tape cannot see. Forward mode would take that for zero.
+_CUT_OFF = Op(ALIAS, rules=[lambda g, out, x, cotangent, rule: g, _refuse_unless_zero])
 
 
 def _checked(returned: Any, inputs: list[Tensor]) -> list[Tensor | None]:
