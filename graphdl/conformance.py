@@ -45,7 +45,7 @@ def _branches(a: gd.Tensor, b: gd.Tensor) -> Any:
     def until(end: int) -> Any:
         return gd.while_loop(lambda carry: carry[0] < end, step, (0, a[0]), max_steps=5)
 
-    return until(0), until(3), until(9), gd.cond(a[0, 0] > 100, lambda: b[gd.argmax(a) + 100], lambda: b[1])
+    return until(0), until(3), until(5), gd.cond(a[0, 0] > 100, lambda: b[gd.argmax(a) + 100], lambda: b[1])
 
 
 def _checks(a: gd.Tensor, b: gd.Tensor) -> Any:

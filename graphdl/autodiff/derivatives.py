@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..base import tree
+from ..base import dtypes, tree
 from ..base.errors import located
-from ..core import Operand, Tensor, asarray, differentiating, fresh_source, is_symbolic, modes, using
+from ..core import Operand, Tensor, asarray, differentiating, fresh_source, is_number, is_symbolic, modes, using
 from ..node import serials
 from .tensors import as_seed, gradients_on
 from .walk import Tape
@@ -21,7 +21,7 @@ class Pullback:
         self.of_leaves, self._structure, self._caller = of_leaves, structure, caller
 
     def __call__(self, cotangent: Any) -> tuple[Any, ...]:
-        given, structure = tree.flatten(cotangent)
+        given, structure = tree.flatten_like(cotangent, self._structure)
         if structure != self._structure:
             raise located(TypeError, f"{self._caller}: the cotangent must be nested in the same way as the result")
         return self.of_leaves(dict(enumerate(given)))
@@ -43,6 +43,8 @@ def named_vjp(function: Callable[..., Any], primals: tuple[Any, ...], has_aux: b
     sources = [_source(x, caller) for x in leaves]
     with differentiating():
         result, aux = _split(function(*tree.unflatten(primal_structure, sources)), has_aux, caller)
+        if is_number(result) and asarray(result).dtype.kind == "i":  # such as the 0 that one branch of a cond returns
+            result = asarray(result, dtypes.float64)
         leaves, result_structure = tree.flatten(result)
         outputs = [asarray(x) for x in leaves]
     tape = Tape(outputs, floor)

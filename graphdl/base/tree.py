@@ -26,6 +26,23 @@ def _structure(tree: Any, leaves: list[Any]) -> Structure:
     return LEAF
 
 
+def flatten_like(tree: Any, like: Structure) -> tuple[list[Any], Structure]:
+    """`flatten`, but a dict that has the keys of its counterpart in `like` takes on their order."""
+    leaves, structure = flatten(tree)
+    return (leaves, structure) if structure == like else flatten(_reordered(tree, like))
+
+
+def _reordered(tree: Any, like: Structure) -> Any:
+    if like is None or like is LEAF:
+        return tree
+    kind, keys, children = like
+    if keys is not None and type(tree) in (dict, OrderedDict) and tree.keys() == set(keys):
+        return kind((key, _reordered(tree[key], child)) for key, child in zip(keys, children))
+    if keys is None and type(tree) is kind and len(tree) == len(children):
+        return unflatten((kind, None, (LEAF,) * len(tree)), map(_reordered, tree, children))
+    return tree
+
+
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     return _build(structure, iter(leaves))
 

@@ -16,6 +16,9 @@ def functional_call(module: Module, weights: Mapping[str, Operand], /, *args: An
     The names are those of `named_parameters()` or `state_dict()`, and Variables that are not named keep their part.
     The module does not change, so other threads may use it meanwhile.
     """
+    if not isinstance(weights, Mapping):
+        cure = "pass dict(module.named_parameters()), or a dict with some of those names"
+        raise located(TypeError, f"functional_call: the weights are a {type(weights).__name__}; {cure}")
     variables = {name: x for name, x in walk(module) if isinstance(x, Variable)}
     if unknown := [name for name in weights if name not in variables]:
         raise located(ValueError, f"functional_call: the module has no {unknown}; its names are {list(variables)}")

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core import Tensor, asarray, using
+from ..base import dtypes
+from ..core import Tensor, as_number, asarray, using
 from ..eager.views import getitem
 from ..node import Type
 from ..ops.creation import zeros
@@ -22,14 +23,19 @@ from .closure import Closure
 from .stages import Stages
 from .steps import Step, Team, run_steps
 
+Kind = Type | type
+"""The type of an array, or `int` or `float` for a Python number, which takes on the dtype of what it meets."""
+
+NUMBERS: dict[Any, Type] = {int: Type((), dtypes.int64), float: Type((), dtypes.float64)}
+
 
 class Table:
-    """Rows of one type: values from outside, and the results of calls."""
+    """Rows of one kind: values from outside, and the results of calls."""
 
-    __slots__ = ("data", "known", "position", "results", "rows", "tensors", "type")
+    __slots__ = ("data", "kind", "known", "position", "results", "rows", "tensors", "type")
 
-    def __init__(self, kind: Type, position: int) -> None:
-        self.type, self.position, self.rows = kind, position, 0
+    def __init__(self, kind: Any, position: int) -> None:
+        self.kind, self.type, self.position, self.rows = kind, NUMBERS.get(kind, kind), position, 0
         self.results: Callable[[], Results | None] = lambda: None
         self.data: dict[int, Any] = {}  # numbers and arrays, by row
         self.tensors: dict[int, Tensor] = {}
@@ -61,15 +67,17 @@ class Table:
 class Results:
     """A table as deferred tensors know it. It keeps the agenda alive, and nothing else does."""
 
-    __slots__ = ("__weakref__", "agenda", "table", "type")
+    __slots__ = ("__weakref__", "agenda", "kind", "table", "type")
 
     def __init__(self, agenda: Agenda, table: Table) -> None:
-        self.agenda, self.table, self.type = agenda, table, table.type
+        self.agenda, self.table, self.kind, self.type = agenda, table, table.kind, table.type
 
     def take(self, rows: int | np.ndarray, with_gradient: bool) -> Tensor:
         with using(recording=with_gradient, trace=None):
             table = asarray(self.agenda.finish()[self.table.position])
-            return getitem(table, rows) if type(rows) is int else gather(table, asarray(rows))
+            if type(rows) is not int:
+                return gather(table, asarray(rows))
+            return as_number(table[rows].detach()) if self.kind in NUMBERS else getitem(table, rows)
 
 
 class Group:
@@ -102,12 +110,12 @@ class Group:
 class Agenda:
     def __init__(self) -> None:
         self.is_open = True  # whether more calls may join
-        self.tables: dict[Type, Table] = {}
+        self.tables: dict[Kind, Table] = {}
         self.groups: list[Group] = []
         self.latest: dict[Any, Group] = {}  # by trace
         self._finished: list[Tensor] | None = None
 
-    def table(self, kind: Type) -> Table:
+    def table(self, kind: Kind) -> Table:
         if kind not in self.tables:
             self.tables[kind] = Table(kind, len(self.tables))
         return self.tables[kind]

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..autodiff.presence import only_if
 from ..base import dtypes, tree
-from ..base.errors import located
+from ..base.errors import TraceError, located
 from ..core import (
     Operand,
     Pieces,
@@ -47,20 +47,25 @@ def cond(pred: Operand, if_true: Callable[..., Any], if_false: Callable[..., Any
     is_in_a_graph = any(isinstance(x, Tensor) and is_symbolic(x) for x in tree.flatten(operands)[0])
     if not is_symbolic(pred) and not (is_in_a_graph and is_from_variable(pred)):
         return tree.map_leaves(as_carry, (if_true if pred else if_false)(*operands))
-    branches = _Branch(pred, if_true, operands), _Branch(~pred, if_false, operands)
-    results = _joined(*branches)
-    _join_gradients(*branches)
-    return tree.unflatten(branches[0].structure, results)
+    try:
+        true = _Branch(pred, if_true, operands)
+        false = _Branch(~pred, if_false, operands, like=true.structure)
+    except RecursionError:
+        message = "cond: tracing follows both branches, so this recursion never ends; write it with gd.while_loop"
+        raise located(TraceError, message) from None
+    results = _joined(true, false)
+    _join_gradients(true, false)
+    return tree.unflatten(true.structure, results)
 
 
 class _Branch:
     """One traced branch, which joins the graph with `add`."""
 
-    def __init__(self, is_taken: Tensor, function: Callable[..., Any], operands: tuple[Any, ...]) -> None:
+    def __init__(self, is_taken: Tensor, function: Callable[..., Any], operands: tuple, like: Any = None) -> None:
         self.is_taken = is_taken
 
         def step(carries: list[Tensor], xs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            leaves, self.structure = tree.flatten(function(*operands))
+            leaves, self.structure = tree.flatten_like(function(*operands), like)
             return [], [as_carry(x) for x in leaves]
 
         tracing = partial(trace_step, step, [], [], is_branch=True)

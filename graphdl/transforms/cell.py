@@ -38,13 +38,13 @@ class Cell:
         self._caller = caller
         self._function, self._carry_structure, self._x_structure = function, carry_structure, x_structure
         self.y_structure: Any = None  # known after the first call
+        self._first_ys: list[Tensor] | None = None
 
     def __call__(self, carries: list[Tensor], xs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         result = self._function(tree.unflatten(self._carry_structure, carries), tree.unflatten(self._x_structure, xs))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise located(TypeError, "scan: the cell must return (carry, y); y may be None")
-        returned, structure = tree.flatten(result[0])
-        ys, self.y_structure = tree.flatten(result[1])
+        returned, structure = tree.flatten_like(result[0], self._carry_structure)
         new = [promoted(as_carry(x), old) for x, old in zip(returned, carries)]
         if structure != self._carry_structure or not all(map(_may_follow, new, carries)):
             raise located(
@@ -53,7 +53,20 @@ class Cell:
                 f"{described(self._carry_structure, carries)} to {described(structure, returned)}; "
                 "give the first carry the type that a step returns",
             )
-        return new, [asarray(y) for y in ys]
+        return new, self._ys(result[1])
+
+    def _ys(self, returned: Any) -> list[Tensor]:
+        leaves, structure = tree.flatten_like(returned, self.y_structure)
+        ys = [as_carry(y) for y in leaves]
+        if self._first_ys is None:
+            self._first_ys, self.y_structure = ys, structure
+        elif structure != self.y_structure or any(y.shape != first.shape for y, first in zip(ys, self._first_ys)):
+            raise located(
+                TypeError,
+                "scan: every step must return a y of the same structure and shapes, but one gave "
+                f"{described(self.y_structure, self._first_ys)} and another {described(structure, ys)}",
+            )
+        return ys
 
 
 def as_carry(x: Operand) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..base import dtypes, tree
-from ..base.errors import TraceError
+from ..base.errors import GradientError, TraceError
 from ..base.wrapper import Wrapper
 from ..core import Deferred, Number, Tensor, Variable, as_number, asarray, is_number, is_symbolic, modes
 from ..core.leaves import tensor
@@ -19,11 +19,11 @@ from ..guards.guard import Guard
 from ..guards.watch import Watch
 from ..node import CONSTANT, Type, Value
 from ..state import Watched, clock
-from .agenda import Agenda, Group
+from .agenda import NUMBERS, Agenda, Group, Kind
+from .cell import as_carry
 from .closure import trace_closure
 
 _MOST_TRACES = 256
-_NUMBERS = {int: Type((), dtypes.int64), float: Type((), dtypes.float64)}
 _COUNTER = Type((), dtypes.uint64)
 
 
@@ -80,11 +80,11 @@ def _described(items: Iterable[Any], leaves: list[Any]) -> tuple[Any, ...]:
     for x in items:
         kind = type(x)
         if kind is Deferred:
-            key.append(x._grad[0].type)
+            key.append(x._grad[0].kind)
             leaves.append(x)
         elif kind is tuple:
             key.append(_described(x, leaves))
-        elif kind is int or kind is Tensor:
+        elif kind is int or kind is float or kind is Tensor:
             key.append(_kind_of(x))
             leaves.append(x)
         else:
@@ -100,7 +100,7 @@ def _kind_of(x: Any) -> Any:
     if kind is int or kind is float:
         return kind if kind is float or -(2**63) <= x < 2**63 else None
     if kind is Deferred:
-        return x._grad[0].type
+        return x._grad[0].kind
     if kind is Tensor:
         return None if is_symbolic(x) or is_number(x) else Type(x.shape, x.dtype)
     if (kind is np.ndarray or isinstance(x, np.generic)) and x.dtype in dtypes.SUPPORTED:
@@ -111,6 +111,11 @@ def _kind_of(x: Any) -> Any:
     return (id(x),) if is_setting else None
 
 
+def _result_kind(x: Tensor) -> Kind:
+    kind = Type(x.shape, x.dtype)
+    return next((number for number in NUMBERS if is_number(x) and NUMBERS[number] == kind), kind)
+
+
 def _trace(cell: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Traced | None:
     leaves, structure = tree.flatten((args, kwargs))
     kinds = list(map(_kind_of, leaves))
@@ -118,7 +123,7 @@ def _trace(cell: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
         return None
     try:
         traced = _Traced(cell, leaves, structure, kinds)
-    except TraceError:
+    except (TraceError, GradientError, TypeError, IndexError):  # the plain call may yet do, or will raise them itself
         return None
     return traced if traced.can_wait else None
 
@@ -128,20 +133,23 @@ class _Traced:
 
     def __init__(self, cell: Callable[..., Any], leaves: list[Any], structure: Any, kinds: list[Any]) -> None:
         self._places = [i for i, kind in enumerate(kinds) if type(kind) in (Type, type)]
-        self._types = [_NUMBERS.get(kinds[i], kinds[i]) for i in self._places]
+        self._inputs = [kinds[i] for i in self._places]
+        self._outputs: list[Kind] = []
         self._settings = [x for i, x in enumerate(leaves) if i not in self._places]  # kept, since their ids are keys
         watch = Watch(cell, self._settings)
 
         def on_stand_ins(stand_ins: list[Tensor]) -> Any:
             chosen = list(leaves)
             for i, x in zip(self._places, stand_ins):
-                chosen[i] = Number(as_number(x), kinds[i]) if kinds[i] in _NUMBERS else x
+                chosen[i] = Number(as_number(x), kinds[i]) if kinds[i] in NUMBERS else x
             args, kwargs = tree.unflatten(structure, chosen)
-            return watch.run(lambda: cell(*args, **kwargs))
+            result = watch.run(lambda: cell(*args, **kwargs))
+            self._outputs = [_result_kind(as_carry(x)) for x in tree.flatten(result)[0]]
+            return result
 
         trained = [type(kinds[i]) is Type and kinds[i].dtype.kind == "f" and modes.recording for i in self._places]
         likes = [tensor(0.0, requires_grad=wants) for wants in trained]
-        closure = trace_closure(on_stand_ins, likes, self._types, "batched")
+        closure = trace_closure(on_stand_ins, likes, [NUMBERS.get(kind, kind) for kind in self._inputs], "batched")
         body, trace = closure.body, closure.trace
         self._count = len(body.results) - len(closure.written)
         self._carries = body.carries_gradient[: self._count]
@@ -202,8 +210,8 @@ class _Traced:
         """The group for the Variables as they are now: an update must not reach the calls that were made before it."""
         state = [asarray(w) for w in self._weights]
         if group is None or not all(now._value is then._value for now, then in zip(state, group.state)):
-            inputs = [agenda.table(kind) for kind in self._types + [_COUNTER] * len(self._draws)]
-            outputs = [agenda.table(x.type) for x in self._closure.body.values[: self._count]]
+            inputs = [agenda.table(kind) for kind in self._inputs + [_COUNTER] * len(self._draws)]
+            outputs = [agenda.table(kind) for kind in self._outputs]
             group = agenda.latest[self] = Group(self._closure, self._stages, state, inputs, outputs)
             agenda.groups.append(group)
         group.epoch = clock.epoch

@@ -32,10 +32,16 @@ def eager_loop(
     final_carries, final_ys = _settled(step, before, carries, ys, xs)
     stacks = []
     for column, like in zip(zip(*rows), final_ys):
-        parts = [y if y.dtype == like.dtype else asarray(y, like.dtype) for y in column]
+        dtype = max([like, *reversed(column)], key=_precedence).dtype
+        parts = [y if y.dtype == dtype else asarray(y, dtype) for y in column]
         stacked = stack(parts[::-1] if extent.reverse else parts)
         stacks.append(pad(stacked, [(0, spare)] + [(0, 0)] * like.ndim))
     return [asarray(x, like.dtype) for x, like in zip(carries, final_carries)], stacks
+
+
+def _precedence(y: Tensor) -> tuple[int, bool]:
+    """The last step's y decides the dtype, unless it is a number or of a lower kind, as one from `gd.cond` may be."""
+    return {"b": 0, "f": 2}.get(y.dtype.kind, 1), not is_number(y)
 
 
 def eager_while(step: Step, carries: list[Tensor], extent: Extent) -> list[Tensor]:

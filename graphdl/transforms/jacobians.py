@@ -12,6 +12,7 @@ from ..base.errors import located
 from ..core import Tensor, asarray, using
 from ..ops.creation import arange, zeros_like
 from ..ops.shapes import reshape
+from .cell import described
 from .mapping import map_examples
 
 
@@ -24,11 +25,14 @@ def jvp(
     """
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise located(TypeError, "jvp: primals and tangents are tuples with an entry an argument, as in (x,), (v,)")
-    (points, structure), (directions, given) = tree.flatten(tuple(primals)), tree.flatten(tuple(tangents))
-    shapes = [[asarray(x).shape for x in side] for side in (points, directions)]
-    if structure != given or shapes[0] != shapes[1]:
-        message = "jvp: the tangents must be nested and shaped as the primals are"
-        raise located(ValueError, f"{message}, but have shapes {shapes[1]} for {shapes[0]}")
+    points, structure = tree.flatten(tuple(primals))
+    directions, given = tree.flatten_like(tuple(tangents), structure)
+    if structure != given or any(asarray(x).shape != asarray(v).shape for x, v in zip(points, directions)):
+        raise located(
+            ValueError,
+            "jvp: the tangents must be nested and shaped as the primals are, "
+            f"but are {described(given, directions)} for {described(structure, points)}",
+        )
     result, pullback, *aux = named_vjp(function, tuple(primals), has_aux, "jvp")
     outputs, nesting = tree.flatten(result)
 

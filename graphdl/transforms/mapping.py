@@ -36,7 +36,7 @@ class _Vmapped(Wrapper):
         function, (in_axes, out_axes) = self.function, self._settings
         leaves, structure = tree.flatten((args, kwargs))
         axes = _axis_of_each_leaf(tuple(in_axes) if type(in_axes) is list else in_axes, args, "in_axes")
-        axes += [0 if isinstance(x, _ARRAYS) else None for x in leaves[len(axes) :]]
+        axes += [0 if isinstance(x, _ARRAYS) and x.ndim else None for x in leaves[len(axes) :]]
         batches = _batches(leaves, axes)
         others = [asarray(x) if type(x) is np.ndarray and axis is None else x for x, axis in zip(leaves, axes)]
 
@@ -73,7 +73,8 @@ def _batches(leaves: list[Any], axes: list[int | None]) -> list[Tensor]:
     for x, axis in mapped:
         if not isinstance(x, _ARRAYS) or not -x.ndim <= axis < x.ndim:
             what = f"shape {x.shape}" if isinstance(x, _ARRAYS) else f"a {type(x).__name__}"
-            raise located(ValueError, f"vmap: {what} has no axis {axis} to map; pass an array, or None in in_axes")
+            cure = "pass arrays, alone or in tuples, lists and dicts, or None in in_axes"
+            raise located(ValueError, f"vmap: {what} has no axis {axis} to map; {cure}")
         first, first_axis = mapped[0]
         if x.shape[axis] != first.shape[first_axis]:
             raise located(
@@ -94,7 +95,7 @@ def map_examples(function: Callable[[list[Tensor]], Any], batches: list[Tensor],
         raise located(
             TraceError,
             "vmap: the function assigns a Variable, which all examples would do at once; "
-            "return the values and assign outside, or loop with gd.scan",
+            "return the values and assign outside, or loop with gd.scan; for batch normalisation call .eval() first",
         )
     draws = [w in trace.assigned for w in closure.read]
     operands = batches + [_streams(w, size) if is_stream else w._read() for w, is_stream in zip(closure.read, draws)]
@@ -120,6 +121,8 @@ def _placed(x: Tensor, axis: int | None, differs: bool) -> Tensor:
         return moveaxis(x, 0, normalize_axes(axis, x.ndim, "vmap: out_axes"))
     if differs:
         raise located(ValueError, "vmap: out_axes is None for a result that differs between examples; give its axis")
+    if not len(x):
+        raise located(ValueError, "vmap: with no examples there is no result to share; give an axis in out_axes")
     return x[0]
 
 

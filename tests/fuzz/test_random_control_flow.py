@@ -30,7 +30,8 @@ NESTS = [
     "xp.cond(v[0] > u[1], lambda v: {0}, lambda v: {1}, {2})",
     "xp.cond(n > 1, lambda v: {0}, lambda u: {1}, {2})",
     "xp.while_loop(lambda c: c[0] < n, lambda c: (c[0] + 1, (lambda v, u: {0})(c[2], c[1]), c[1]), (0, {1}, u), 3)[1]",
-    "xp.while_loop(lambda v: (v * v).sum() > 0.7, lambda v: 0.6 * xp.tanh({0}), {1}, 4)",
+    "xp.while_loop(lambda c: (c[0] < 4) & ((c[1] * c[1]).sum() > 0.7), "
+    "lambda c: (c[0] + 1, (lambda v: 0.6 * xp.tanh({0}))(c[1])), (0, {1}), 4)[1]",
     "xp.scan(lambda v, u: ({0}, None), {1}, w, n)[0]",
 ]
 

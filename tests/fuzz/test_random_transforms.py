@@ -96,7 +96,10 @@ def branched(m, f, x, w):
 
 
 def repeated(m, f, x, w):
-    return m.while_loop(lambda c: m.positive(c[1] + 0.3), lambda c: f(c, w) - 0.4, x, 2)
+    def keep_going(carry):
+        return (carry[0] < 2) & m.positive(carry[1][1] + 0.3)
+
+    return m.while_loop(keep_going, lambda carry: (carry[0] + 1, f(carry[1], w) - 0.4), (0, x), 2)[1]
 
 
 def compiled(m, f, x, w):

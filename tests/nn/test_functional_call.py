@@ -66,3 +66,9 @@ def test_a_transformed_layer_is_still_part_of_its_module(transform, run):
         assert_close(twin(TASKS[0]), TASKS[0])
     assert_close(nn.functional_call(net, twin.state_dict(), TASKS[0]), TASKS[0])
     assert_close(net(TASKS[0]), layer(TASKS[0]))
+
+
+def test_weights_without_names_are_refused():
+    net = nn.Linear(2, 1)
+    with pytest.raises(TypeError, match="named_parameters"):
+        nn.functional_call(net, net.parameters(), np.ones(2))

@@ -518,7 +518,10 @@ def _(d):
 
 
 def _halving(x, limit):
-    return gd.while_loop(lambda x: gd.any(abs(x) > limit), lambda x: x / 2, x, max_steps=6)
+    def keep_going(carry):
+        return (carry[0] < 6) & gd.any(abs(carry[1]) > limit)
+
+    return gd.while_loop(keep_going, lambda carry: (carry[0] + 1, carry[1] / 2), (0, x), max_steps=6)[1]
 
 
 def _halved(x, limit):

@@ -376,7 +376,7 @@ class Program:
         if self.rng.random() < 0.4:
             step = f"gd.cond(c[0] % 2, lambda: {step}, lambda: (lambda v: {self._side(x, shape)})(c[1]))"
         end = self._leaf((), "int64", "argument", 5)
-        return f"gd.while_loop(lambda c: c[0] < abs({end}), lambda c: (c[0] + 1, {step}), (0, {x}), 4)[1]"
+        return f"gd.while_loop(lambda c: c[0] < abs({end}) % 5, lambda c: (c[0] + 1, {step}), (0, {x}), 4)[1]"
 
     def _assign(self, x, shape):
         dtype = self.scope[x].dtype

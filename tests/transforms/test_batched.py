@@ -176,3 +176,26 @@ def test_a_failed_call_raises_when_it_is_read_and_spoils_no_later_one():
             bad.item()
     cell(8)
     assert cell(2).item() == 2
+
+
+def test_numbers_that_a_cell_returns_stay_numbers():
+    traces = []
+
+    def cell(h, depth, cost):
+        traces.append(1)
+        return h * depth + cost, depth + 1, 0.5
+
+    def unroll(cell):
+        h, depth, cost = cell(*cell(*cell(gd.ones(2, "float32"), 1, 0.0)))
+        return h * depth + cost
+
+    found = unroll(gd.batched(cell))
+    assert len(traces) == 1
+    assert (found.dtype, found.tolist()) == (gd.float32, unroll(cell).tolist())
+
+
+def test_a_cell_that_cannot_be_traced_is_called_at_once():
+    w = gd.Variable(2.0)
+    assert gd.batched(lambda x: (x * w, "label"))(gd.ones(()))[1] == "label"
+    gd.batched(lambda x: (x * w).backward())(gd.ones(()))
+    assert w.grad.item() == 1

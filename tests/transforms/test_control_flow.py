@@ -48,7 +48,7 @@ def _handed_on(cond, loop, w, x, n):
 
 def _loop(cond, loop, w, x, n):
     u = wary(w)
-    return loop(lambda c: c[0] < n, lambda c: (c[0] + 1, wary(c[2] @ u), c[1] * x), (0, wary(x), wary(w[0])), 3)[1]
+    return loop(lambda c: c[0] < n, lambda c: (c[0] + 1, wary(c[2] @ u), c[1] * x), (0, wary(x), wary(w[0])), 4)[1]
 
 
 def _branch_in_a_loop(cond, loop, w, x, n):
@@ -244,9 +244,58 @@ def test_a_loop_ends_on_its_condition_or_its_bound(run):
 
         return gd.while_loop(keep_going, body, {"n": n, "steps": 0}, most)["steps"]
 
-    cases = [(27, None), (1, None), (27, 5), (27, np.array(0)), (4, 1)]
+    cases = [(27, None), (1, None), (32, 5), (1, np.array(0)), (2, 9)]
     assert [run(collatz)(np.array(n), most).item() for n, most in cases] == [111, 0, 5, 0, 1]
     assert tests.item() == 117 + len(cases)
+    for most in (4, np.array(4), 0):
+        with pytest.raises(ValueError, match=r"still holds after max_steps(.|\n)*test_control_flow.py"):
+            run(collatz)(np.array(32), most)
+
+
+@pytest.mark.parametrize("transform", [gd.grad, gd.hessian, gd.rematerialize, lambda f: lambda x: gd.vmap(f)(x[None])])
+def test_a_loop_that_is_cut_short_raises_under_any_transform(run, transform):
+    def grow(x):
+        return gd.cond(x > 1, lambda: gd.while_loop(lambda c: c < 10, lambda c: c * x, x, 3), lambda: x)
+
+    tested = run(transform(grow))
+    assert all(np.isfinite(tested(np.array(x)).item()) for x in (0.5, 2.0))
+    with pytest.raises(ValueError, match="max_steps=3"):
+        tested(np.array(1.5))
+
+
+def test_the_order_of_a_dicts_keys_does_not_matter(run):
+    def cell(carry, x):
+        y = gd.cond(x > 0, lambda: [{"a": x, "b": 2 * x}], lambda: [{"b": 4 * x, "a": 3 * x}])
+        return {"sum": carry["sum"] + x, "count": carry["count"] + 1}, y
+
+    last, (ys,) = run(lambda xs: gd.scan(cell, {"count": 0, "sum": 0.0}, xs))(np.array([2.0, -1.0]))
+    assert {key: x.tolist() for key, x in (last | ys).items()} == {"count": 2, "sum": 1, "a": [2, -3], "b": [4, -4]}
+
+
+def test_eager_steps_whose_ys_differ_are_refused():
+    with pytest.raises(TypeError, match=r"\{a: .*\{b: "):
+        gd.scan(lambda c, x: (c, {"a": x} if x > 0 else {"b": x}), 0, np.array([2.0, -1.0]))
+
+
+@pytest.mark.parametrize("otherwise", [0, 0.0])
+@pytest.mark.parametrize("xs", [[0.5, -1], [-1, 0.5]])
+def test_a_branch_may_return_a_plain_zero(run, xs, otherwise):
+    def relu(x):
+        return gd.cond(x > 0, lambda: x, lambda: otherwise)
+
+    xs = np.array(xs, "float32")
+    ys = run(lambda xs: gd.scan(lambda c, x: (c, relu(x)), 0, xs)[1])(xs)
+    assert (ys.dtype, ys.tolist()) == (gd.float32, np.maximum(xs, 0).tolist())
+    assert [run(gd.grad(relu))(x).item() for x in xs] == (xs > 0).tolist()
+
+
+def test_a_traced_recursion_is_named():
+    def factorial(n):
+        return gd.cond(n <= 1, lambda: 1, lambda: n * factorial(n - 1))
+
+    assert factorial(np.array(4)).item() == 24
+    with pytest.raises(gd.TraceError, match="recursion"):
+        gd.compile(factorial)(np.array(4))
 
 
 def test_placeholders_go_through_both(backend):

@@ -66,3 +66,27 @@ def test_refusals():
         gd.jvp(gd.sin, X, V)
     with pytest.raises(TypeError, match="only floats"):
         gd.jacobian(gd.argmax)(X)
+
+
+def test_tangents_and_cotangents_go_by_their_keys(run):
+    def function(p):
+        return {"sum": p["a"] + 2 * p["b"], "a": p["a"]}
+
+    assert_close(
+        run(lambda x, v: gd.jvp(function, ({"a": x, "b": x},), ({"b": v, "a": x},)))(X, V)[1]["sum"], X + 2 * V
+    )
+    assert_close(run(lambda x, v: gd.vjp(function, {"a": x, "b": x})[1]({"a": x, "sum": v}))(X, V)[0]["b"], 2 * V)
+
+
+@pytest.mark.parametrize("cut", [gd.Tensor.numpy, gd.Tensor.detach])
+def test_forward_mode_refuses_a_custom_gradient_that_it_cannot_see_through(cut):
+    sine = gd.custom_gradient(lambda g, out, x: cut(g) * gd.cos(x))(gd.sin)
+    assert_close(gd.grad(lambda x: sine(x).sum())(X), np.cos(X))
+    for derivative in (lambda: gd.jvp(sine, (X,), (V,)), lambda: gd.grad(gd.grad(lambda x: sine(x) ** 2))(1.0)):
+        with pytest.raises(gd.GradientError, match="custom gradient"):
+            derivative()
+
+
+def test_a_custom_gradient_may_be_zeros(run):
+    scaled = gd.custom_gradient(lambda g, out, x, y: (g * y, gd.zeros_like(y)))(gd.multiply)
+    assert_close(run(lambda x, v: gd.jvp(lambda x: scaled(x, x), (x,), (v,))[1])(X, V), X * V)

@@ -182,3 +182,14 @@ def test_refusals_name_the_users_line(call, error, words):
     with pytest.raises(error, match=words) as caught:
         call()
     assert __file__ in str(caught.value) and STATE.item() == 0 and STATE.grad is None
+
+
+@pytest.mark.parametrize("scale", [2.0, np.float64(2), np.array(2.0)])
+def test_a_scalar_that_is_passed_by_keyword_is_shared(run, scale):
+    scaled = gd.vmap(lambda x, scale: x * scale)
+    assert run(lambda x, scale: scaled(x, scale=scale))(np.arange(2.0), scale).tolist() == [0, 2]
+
+
+def test_no_examples_have_no_result_to_share():
+    with pytest.raises(ValueError, match="no examples"):
+        gd.vmap(lambda x: gd.ones(2), out_axes=None)(np.ones(0))
