@@ -171,7 +171,11 @@ def _assemble(*parts: Array, windows: tuple[tuple[range, ...], ...], shape: tupl
 def _scatter(x: Array, rows: Array, values: Array, add: bool) -> Array:
     if add:
         sums = np.array(x, dtypes.scatter_accumulator(x.dtype, len(rows), len(x)), order="C")
-        np.add.at(sums, rows, values.astype(sums.dtype, copy=False))
+        values = values.astype(sums.dtype, copy=False)
+        if values.size > 32 * (rows.size + 32) and np.unique(rows).size == rows.size:
+            sums[rows] += values  # the same bits, where `add.at` would go through long rows number by number
+        else:
+            np.add.at(sums, rows, values)
         return sums.astype(x.dtype, copy=False)
     result = np.array(x, order="C")
     # Contiguous operands, because NumPy may walk a reversed view backwards and the last write must win.

@@ -199,3 +199,12 @@ def test_a_cell_that_cannot_be_traced_is_called_at_once():
     assert gd.batched(lambda x: (x * w, "label"))(gd.ones(()))[1] == "label"
     gd.batched(lambda x: (x * w).backward())(gd.ones(()))
     assert w.grad.item() == 1
+
+
+@pytest.mark.parametrize("picks", [[2, 0, 1], [2, 0, 2]])
+def test_long_results_are_stacked_in_any_order_and_any_number_of_times(picks):
+    w, weights = gd.Variable(np.ones((3, 500))), np.arange(1500.0).reshape(3, 500)
+    look_up = gd.batched(lambda i: 2 * w[i])
+    rows = [look_up(i) for i in range(3)]
+    gd.sum(gd.stack([rows[i] for i in picks]) * weights).backward()
+    assert_close(w.grad, 2 * np.eye(3)[picks].T @ weights)
