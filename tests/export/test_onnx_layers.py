@@ -167,7 +167,7 @@ def halved_until_small(x):
 
 LOOPS = {
     "while": halved_until_small,
-    "bounded while": lambda x: gd.while_loop(lambda y: y.sum() < 1e6, lambda y: abs(y) * 2, x, max_steps=3),
+    "bounded while": lambda x: gd.while_loop(lambda y: y.sum() < 99, lambda y: abs(y) * 2, x, max_steps=30),
     "cond": lambda x: gd.cond(x[0, 0] > 0, lambda y: y * 2, lambda y: y - y.mean(0), x),
     "over the batch": lambda x: gd.scan(lambda c, row: (c + row, (c, row > 0)), x[0], x, reverse=True),
     "nested": lambda x: gd.scan(lambda c, column: (c + halved_until_small(column)[0], c), x[:, 0], x.T),
