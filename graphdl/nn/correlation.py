@@ -54,14 +54,24 @@ def _two_rows_at_once(x: Tensor, w: Tensor, down: Sweep, across: Sweep) -> Tenso
 def _product(x: Tensor, w: Tensor, sweeps: Sweeps, groups: int) -> Tensor:
     patches, rank = patches_of(x, sweeps), len(sweeps)
     positions, out = patches.shape[: rank + 1], w.shape[-1]
-    if groups == x.shape[-1] > 1:
-        terms = patches[..., None] * reshape(w, (*w.shape[:rank], groups, out // groups))
-        return reshape(terms.sum(tuple(range(rank + 1, 2 * rank + 1))), (*positions, out))
+    if _is_thin(x, out, groups):
+        terms = _groups_last(patches, groups) * reshape(w, (*w.shape[:-1], groups, out // groups))
+        return reshape(terms.sum(tuple(range(rank + 1, 2 * rank + 2))), (*positions, out))
     depth = math.prod(w.shape[:-1])
     if groups == 1:
         return reshape(patches, (*positions, depth)) @ reshape(w, (depth, out))
     rows = reshape(_by_group(patches, groups), (groups, math.prod(positions), depth))
     return reshape(moveaxis(rows @ _by_group(reshape(w, (depth, out)), groups), 0, 1), (*positions, out))
+
+
+def _is_thin(x: Tensor, out: int, groups: int) -> bool:
+    """Whether a group has one channel on either side, so that a plain sum serves better than a matrix product."""
+    return groups == out or groups == x.shape[-1] > 1
+
+
+def _groups_last(patches: Tensor, groups: int) -> Tensor:
+    """(..., channels / groups, groups, 1)."""
+    return moveaxis(_by_group(patches, groups), 0, -1)[..., None]
 
 
 def _by_group(x: Tensor, groups: int) -> Tensor:
@@ -73,8 +83,8 @@ def _weight_gradient(x: Tensor, g: Tensor, sweeps: Sweeps, groups: int) -> Tenso
     patches, rank = patches_of(x, sweeps), len(sweeps)
     taps, out = patches.shape[rank + 1 : -1], g.shape[-1]
     shape = (*taps, x.shape[-1] // groups, out)
-    if groups == x.shape[-1] > 1:
-        terms = patches[..., None] * reshape(g, (*g.shape[:-1], *(1,) * rank, groups, out // groups))
+    if _is_thin(x, out, groups):
+        terms = _groups_last(patches, groups) * reshape(g, (*g.shape[:-1], *(1,) * (rank + 1), groups, out // groups))
         return reshape(terms.sum(tuple(range(rank + 1))), shape)
     depth = math.prod(shape[:-1])
     # A small weight is too little to share between cores, so blocks of positions each make a part of the sum.
@@ -85,11 +95,12 @@ def _weight_gradient(x: Tensor, g: Tensor, sweeps: Sweeps, groups: int) -> Tenso
     return reshape(moveaxis(parts.sum(1), 0, 1), shape)
 
 
-def _blocks(positions: Shape, least: int) -> int:
-    """The most blocks of at least `least` positions into which the leading axes divide."""
-    blocks, most = 1, math.prod(positions) // least
+def _blocks(positions: Shape, each: int) -> int:
+    """How many blocks of about `each` positions the leading axes divide into."""
+    blocks, wanted = 1, max(math.prod(positions) / each, 1)
     for size in positions:
-        parts = max((n for n in range(1, min(size, most // blocks) + 1) if size % n == 0), default=1)
+        divisors = [n for n in range(1, size + 1) if size % n == 0]
+        parts = min(divisors, key=lambda n: abs(math.log(blocks * n / wanted)), default=1)
         blocks *= parts
         if parts < size:
             break

@@ -31,6 +31,16 @@ def test_conv2d(kernel, stride, padding, margins, dilation, groups):
     )
 
 
+@pytest.mark.parametrize(("channels", "out", "groups"), [(3, 1, 1), (1, 5, 1), (6, 2, 2)])
+def test_one_channel_a_group(channels, out, groups):
+    assert_matches(
+        lambda x, w: nn.conv2d(x, w, groups=groups),
+        lambda x, w: convolution(x, w, groups=groups),
+        normal(2, 5, 7, channels),
+        normal(3, 2, channels // groups, out),
+    )
+
+
 def test_conv1d_of_one_signal():
     assert_matches(
         lambda x, w: nn.conv1d(x, w, None, 2, 3, 3),

@@ -80,10 +80,11 @@ def test_a_profile_names_kernels_and_lines_and_changes_nothing():
 
 
 def test_a_convolution_and_its_gradients_hold_no_copy_of_the_patches():
-    for stride in 1, 2:
+    for stride, count, out in (1, 4, 8), (2, 4, 8), (1, 4, 1), (1, 257, 8):
         gradients = gd.grad(lambda x, w, stride=stride: gd.sum(nn.conv2d(x, w, None, stride, 3) ** 2), (0, 1))
-        image = 4 * 32 * 32 * 8 * 4
-        assert plan_of(gradients, (4, 32, 32, 8), (7, 7, 8, 8)).arena_size < 6 * image  # the patches are 12 or 49
+        images = count * 32 * 32 * 8 * 4
+        plan = plan_of(gradients, (count, 32, 32, 8), (7, 7, 8, out))
+        assert plan.arena_size < 6 * images  # the patches would take 12 or 49 times as much
 
 
 def test_a_concatenation_of_shifted_slices_is_read_in_place():
