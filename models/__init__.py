@@ -1,5 +1,6 @@
 """Models built on the engine, as scikit-learn estimators."""
 
+from .base.chunked import train_on_chunks
 from .base.estimator import ESTIMATORS, Estimator, load
 from .base.training import DivergenceError
 from .boltzmann import DBN, RBM, DBNClassifier, DBNRegressor
@@ -29,6 +30,7 @@ __all__ = [
     "TextClassifier",
     "TreeClassifier",
     "load",
+    "train_on_chunks",
 ]
 
 _EXPORTED = {name: globals()[name] for name in __all__}

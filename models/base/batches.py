@@ -60,6 +60,18 @@ class Batches:
             yield int(counts.sum()), float(np.average(losses, weights=counts))
 
 
+def whole_batches(arrays: tuple[Rows, ...], size: int, random: np.random.Generator) -> Iterator[list[Any]]:
+    """One shuffled pass as arguments of `step.scan`, for a step that knows no padding. A few rows are left over."""
+    order = random.permutation(arrays[0].shape[0])
+    for plan in _chunks(arrays, order[len(order) % size :].reshape(-1, size)):
+        yield [as_batches(x, plan) for x in arrays]
+
+
+def as_batches(x: Rows, plan: np.ndarray) -> Any:
+    """`gather` for a plan without padding, where dense rows keep their dtype."""
+    return gather(x, plan) if sparse.issparse(x) else x[plan]
+
+
 def map_rows(function: gd.Compiled, *arrays: Rows, rows: np.ndarray | None = None, block: int | None = None) -> Any:
     """`function(*arrays)`, which gives one result a row (or a tuple of them), as NumPy arrays.
 

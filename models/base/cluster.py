@@ -1,23 +1,30 @@
-"""Shards on a dask.distributed cluster. Imported only once a Dask collection has been passed in."""
+"""Shards on a dask.distributed cluster, and Dask collections as shards. Imported only once one has been passed in."""
 
 from __future__ import annotations
 
 import itertools
 import math
+import operator
+import re
+import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import dask
 import dask.array as da
 import numpy as np
 from dask.distributed import futures_of, get_client, wait
+from scipy import sparse
 
 import graphdl as gd
 
-from .shards import Shards, add_up, is_dask
+from .disk import Disk, loaded
+from .shards import MovableShards, add_up, concatenate, is_dask, local_memory
 from .validation import as_labels
 
 _FAN_IN = 4
@@ -31,7 +38,7 @@ class _Sealed:
     value: Any
 
 
-class Cluster(Shards):
+class Cluster(MovableShards):
     """Chunks as futures. Nothing is scattered, so the scheduler can make again whatever a lost worker held."""
 
     def __init__(self, client: Any, chunks: Sequence[Any]) -> None:
@@ -61,7 +68,7 @@ class Cluster(Shards):
         for worker, group in groups:
             arguments = _Sealed([[items[i] for i in group] for items in each])
             tasks.append(self._submit(worker, _collect, sent, arguments, *(self.chunks[i] for i in group)))
-        results = dict(zip((i for _, group in groups for i in group), itertools.chain(*self.client.gather(tasks))))
+        results = dict(zip((i for _, group in groups for i in group), itertools.chain(*self._gather(tasks))))
         return [results[i] for i in range(len(self.chunks))]
 
     def total(self, function: Callable[..., Any]) -> Any:
@@ -69,7 +76,17 @@ class Cluster(Shards):
         sums = [self._submit(worker, _total, sent, *(self.chunks[i] for i in group)) for worker, group in groups]
         while len(sums) > _FAN_IN:
             sums = [self._submit(None, _add, *sums[i : i + _FAN_IN]) for i in range(0, len(sums), _FAN_IN)]
-        return add_up(self.client.gather(sums))
+        return add_up(self._gather(sums))
+
+    def split(self, function: Callable[..., Any], chunk: Any, count: int) -> list[Any]:
+        pieces = self._submit(None, function, chunk)
+        return [self._submit(None, operator.getitem, pieces, i) for i in range(count)]
+
+    def join(self, function: Callable[..., Any], chunks: Sequence[Any], seat: int) -> Any:
+        return self._submit(self._seated(seat), function, *chunks)
+
+    def bundled(self, groups: Sequence[list[Any]], seats: Sequence[int]) -> Self:
+        return self.of(groups).update_on(list(map(self._seated, seats)), list)
 
     def even_places(self, sizes: list[int]) -> list[Any]:
         """A worker for each chunk, so that all threads have about as many rows: its holder, while that has room."""
@@ -85,9 +102,21 @@ class Cluster(Shards):
             loads[places[i]] += sizes[i]
         return places
 
+    @cached_property
+    def _workers(self) -> list[str]:
+        return sorted(self.client.nthreads())
+
+    def _seated(self, seat: int) -> str | None:
+        return self._workers[seat % len(self._workers)] if self._workers else None
+
+    def _gather(self, tasks: list[Any]) -> list[Any]:
+        with _explaining_loss():
+            return self.client.gather(tasks)
+
     def _holders(self) -> list[Any]:
         """The worker that has each chunk, or None while a lost one is being made again."""
-        holders = self.client.who_has(self.chunks)
+        with _explaining_loss():
+            holders = self.client.who_has(self.chunks)
         return [min(holders.get(chunk.key, ()), default=None) for chunk in self.chunks]
 
     def _groups(self, places: list[Any]) -> list[tuple[str | None, list[int]]]:
@@ -105,21 +134,23 @@ class Cluster(Shards):
 
     def _submit(self, worker: str | None, function: Callable[..., Any], *arguments: Any) -> Any:
         place = {"workers": [worker], "allow_other_workers": True} if worker else {}
-        return self.client.submit(function, *arguments, pure=False, **place)
+        with _explaining_loss():
+            return self.client.submit(function, *arguments, pure=False, **place)
 
 
 def active_client() -> Any:
+    """The Client in use, or None."""
     try:
         return get_client()
     except ValueError:
-        raise ValueError(
-            "X is a Dask collection, but no cluster is active; create a dask.distributed.Client, or pass X.compute()"
-        ) from None
+        return None
 
 
 def worker_memory() -> float:
     """The bytes that one thread of the smallest worker has."""
-    workers = active_client().scheduler_info(n_workers=-1)["workers"].values()
+    if (client := active_client()) is None:
+        return local_memory()
+    workers = client.scheduler_info(n_workers=-1)["workers"].values()
     return min(((w["memory_limit"] or math.inf) / w["nthreads"] for w in workers), default=math.inf)
 
 
@@ -136,15 +167,13 @@ def blank_row(X: Any) -> Any:
     return np.zeros((1, X.shape[1]))
 
 
-def open_rows(prepare: Callable[..., Any], X: Any, **columns: Any) -> Cluster:
+def open_rows(prepare: Callable[..., Any], X: Any, **columns: Any) -> MovableShards:
     """`prepare(rows, *their parts of columns)` for each chunk of `X`. The columns may be cut otherwise, or be local."""
-    client = active_client()
     given = {"X": X} | {name: column for name, column in columns.items() if is_dask(column)}
     pieces = {name: _pieces(column) for name, column in given.items()}
-    futures = iter(client.compute([piece for column in pieces.values() for piece in column]))
-    held = {name: [next(futures) for _ in column] for name, column in pieces.items()}
-    _finish([future for column in held.values() for future in column])
-    outlines = {name: Cluster(client, column).collect(_outline) for name, column in held.items()}
+    everything = _computed([piece for column in pieces.values() for piece in column])
+    held = {name: [everything.chunks.pop(0) for _ in column] for name, column in pieces.items()}
+    outlines = {name: everything.of(column).collect(_outline) for name, column in held.items()}
     edges = {name: np.cumsum([0, *(rows for rows, *_ in outline)]).tolist() for name, outline in outlines.items()}
     rows = edges["X"][-1]
     if not rows:
@@ -153,9 +182,9 @@ def open_rows(prepare: Callable[..., Any], X: Any, **columns: Any) -> Cluster:
 
     def parts(name: str, column: Any) -> list[Any]:
         """For each chunk of X, the (piece, start, stop) that make up its rows of this column."""
-        if name not in held and np.ndim(column) == 0:
+        if name not in held and not sparse.issparse(column) and np.ndim(column) == 0:
             return [_Sealed(column)] * len(kept)
-        if (length := edges[name][-1] if name in held else len(column)) != rows:
+        if (length := edges[name][-1] if name in held else _length(column)) != rows:
             raise ValueError(f"inconsistent numbers of samples: X has {rows} rows, but {name} has {length}")
         if name not in held:
             return [_Sealed(_slice(column, *span)) for span in kept.values()]
@@ -171,8 +200,9 @@ def open_rows(prepare: Callable[..., Any], X: Any, **columns: Any) -> Cluster:
         return _in_chunk(prepare, start, X, *map(_join, columns))
 
     each = [start for start, _ in kept.values()], *itertools.starmap(parts, columns.items())
-    shards = Cluster(client, [held["X"][i] for i in kept])
-    if futures_of(X):
+    shards = everything.of([held["X"][i] for i in kept])
+    del held["X"]  # so that each piece is freed once it has been replaced
+    if futures_of(X) or not isinstance(shards, Cluster):
         return shards.update(assemble, *each)
     # Rows that were not persisted have no home yet, and Dask may have loaded them all on one worker.
     return shards.update_on(shards.even_places([stop - start for start, stop in kept.values()]), assemble, *each)
@@ -180,7 +210,10 @@ def open_rows(prepare: Callable[..., Any], X: Any, **columns: Any) -> Cluster:
 
 def map_lazily(function: Callable[[Any], np.ndarray], X: Any) -> Any:
     """`function` of each chunk of `X`, as a Dask array that is computed when asked for."""
-    example, pieces = function(blank_row(X)), _pieces(X)
+    with warnings.catch_warnings(action="ignore"):  # they would be about a row that the user never gave
+        example, pieces = function(blank_row(X)), _pieces(X)
+    if not isinstance(example, np.ndarray):
+        raise TypeError("the result for a Dask collection is one Dask array; turn off set_output and further results")
     lengths = [math.nan] if hasattr(X, "columns") else X.chunks[0]
     if math.isnan(sum(lengths)):
         lengths = dask.compute(*map(dask.delayed(_length), pieces))
@@ -197,7 +230,19 @@ def map_lazily(function: Callable[[Any], np.ndarray], X: Any) -> Any:
 def fetch(*columns: Any) -> list[Any]:
     """The columns on this machine. They come from one computation, and so share one order of rows."""
     computed = dask.compute(*(_pieces(column) if is_dask(column) else [] for column in columns))
-    return [np.concatenate(pieces) if pieces else column for pieces, column in zip(computed, columns)]
+    return [concatenate(pieces) if pieces else column for pieces, column in zip(computed, columns)]
+
+
+def _computed(pieces: list[Any]) -> MovableShards:
+    """The pieces on the cluster, or without one in files. They come from one computation, so their rows match."""
+    if (client := active_client()) is not None:
+        with _explaining_loss():
+            futures = client.compute(pieces)
+        _finish(futures)
+        return Cluster(client, futures)
+    disk = Disk(dask.config.get("temporary_directory", None))
+    store = dask.delayed(disk.store, pure=False)
+    return disk.of(dask.compute(*map(store, pieces), scheduler="synchronous"))
 
 
 def _pieces(x: Any) -> list[Any]:
@@ -205,22 +250,34 @@ def _pieces(x: Any) -> list[Any]:
 
     Optimised, X and y would each get their own copy of a sort or a join, and those need not order rows alike.
     """
-    if isinstance(x, da.Array) and x.ndim == 2 and x.numblocks[1] > 1:
-        x = x.rechunk({1: -1})
+    if isinstance(x, da.Array) and math.prod(x.numblocks[1:]) > 1:
+        x = x.rechunk(dict.fromkeys(range(1, x.ndim), -1))
     pieces = x.to_delayed(optimize_graph=False)
     return pieces.ravel().tolist() if isinstance(x, da.Array) else pieces
 
 
 def _finish(tasks: list[Any]) -> None:
     """Wait for the tasks, and raise the error of the first that failed."""
-    wait(tasks)
-    for task in tasks:
-        if task.status == "error":
-            task.result()
+    with _explaining_loss():
+        wait(tasks)
+        for task in tasks:
+            if task.status != "finished":
+                task.result()
+
+
+@contextmanager
+def _explaining_loss() -> Iterator[None]:
+    try:
+        yield
+    except CancelledError as error:
+        raise RuntimeError(
+            "the cluster has lost rows that it cannot make again, as it does when a worker dies with data from "
+            "client.scatter; let the workers load them (dd.read_parquet, da.from_zarr), or scatter with broadcast=True"
+        ) from error
 
 
 def _length(piece: Any) -> int:
-    return piece.shape[0]
+    return piece.shape[0] if hasattr(piece, "shape") else len(piece)
 
 
 def _outline(piece: Any) -> tuple[int, int, int]:
@@ -240,14 +297,17 @@ def _slice(column: Any, start: int, stop: int) -> Any:
 def _join(parts: Any) -> Any:
     if isinstance(parts, _Sealed):
         return parts.value
-    return np.concatenate([as_labels(_slice(*part)) for part in parts])
+    slices = [_slice(loaded(piece), start, stop) for piece, start, stop in parts]
+    return concatenate([x if sparse.issparse(x) else as_labels(x) for x in slices])
 
 
 def _in_chunk(function: Callable[..., Any], start: int, *arguments: Any) -> Any:
+    """A row that an error names is counted from the first row of all."""
     try:
         return function(*arguments)
     except ValueError as error:
-        raise ValueError(f"in the chunk that begins at row {start}, counting from there: {error}") from None
+        message = re.sub(r"(?<=\bin row )\d+", lambda row: str(start + int(row[0])), str(error))
+        raise ValueError(message) from None
 
 
 def _sealed_with_device(function: Callable[..., Any]) -> _Sealed:

@@ -46,6 +46,9 @@ class Estimator(BaseEstimator):
 
     _accepts_sparse: ClassVar[bool] = False
 
+    _takes_dask: ClassVar[bool] = False
+    """Whether `fit` reads Dask collections. Predictions for one are then lazy; otherwise every method refuses it."""
+
     _generator: gd.random.Generator
     """The source of all the model's draws: seeded from `random_state` when a fit starts afresh, and stored."""
 

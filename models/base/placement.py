@@ -1,5 +1,9 @@
-"""`device=` for every estimator: its public methods run inside `gd.device`, so that a family need not think of it."""
+"""`device=` for every estimator: its public methods run inside `gd.device`, so that a family need not think of it.
 
+Those that take `X` also map themselves over a Dask collection, or refuse one.
+"""
+
+import copy
 import functools
 import inspect
 import types
@@ -7,11 +11,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
 
 import graphdl as gd
 
+from .shards import is_dask
+from .validation import refuse_dask
+
 _CONDITIONAL = type(available_if(bool)(print))
 _STARTS_ANEW = "fit", "fit_transform"
+_ROW_BY_ROW = {
+    *("predict", "predict_proba", "predict_log_proba", "decision_function"),
+    *("transform", "reconstruct", "score_samples", "free_energy"),
+}
 
 
 def run_on_device(kind: type) -> None:
@@ -53,7 +65,29 @@ def _wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
             result = method(self, *args, **kwargs)
             return _items_on(gd.default_device(), result) if inspect.isgenerator(result) else result
 
-    return on_device
+    return _with_dask(on_device) if list(inspect.signature(method).parameters)[1:2] == ["X"] else on_device
+
+
+def _with_dask(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def with_dask(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_dask(X := args[0] if args else kwargs.get("X")):
+            if not self._takes_dask:
+                refuse_dask(self, X)
+            if method.__name__ in _ROW_BY_ROW:
+                from .cluster import map_lazily
+
+                check_is_fitted(self)
+                kwargs.pop("X", None)
+                # The copy holds on to this fit, whatever happens to the estimator before the result is computed.
+                return map_lazily(functools.partial(_call, copy.deepcopy(self), method.__name__, args[1:], kwargs), X)
+        return method(self, *args, **kwargs)
+
+    return with_dask
+
+
+def _call(model: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], X: Any) -> Any:
+    return getattr(model, name)(X, *args, **kwargs)
 
 
 def _when_fitted(getter: Callable[[Any], Any]) -> Callable[[Any], Any]:

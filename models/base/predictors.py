@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,22 @@ from graphdl import nn
 
 from . import rules
 from .batches import map_finite
+from .blocks import Blocks
+from .chunked import Encoder, open_table
 from .descent import OPTIMIZERS, Numbers, suited_rate
 from .estimator import Estimator
-from .labels import NAME_THEM, encode_labels, find_classes, label_weights, weigh_classes
+from .labels import (
+    NAME_THEM,
+    distinct_labels,
+    encode_labels,
+    find_classes,
+    label_weights,
+    refuse_missing,
+    weigh_classes,
+)
 from .scores import ClassifierMixin, RegressorMixin
-from .supervised import Table
+from .shards import Shards, is_dask
+from .supervised import Chosen, Table
 from .training import hold_out
 from .validation import check_indicators, check_labels, check_rows, check_targets, check_weights, has_several_labels
 
@@ -47,10 +59,12 @@ class Predictor(Estimator):
         self._network: Any = network
         self._target, self._forward = target, gd.compile(network.forward)
 
-    def _hold_out(self, rows: np.ndarray, y: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
+    def _hold_out(self, rows: Chosen, y: np.ndarray | None) -> tuple[Chosen, Chosen]:
         """The rows to train on, and any to stop early by. If `y` holds the class of each row, each is split alike."""
         if not self.early_stopping:
             return rows, None
+        if isinstance(rows, Blocks):
+            return rows.hold_out(self.validation_fraction)
         groups = y[rows] if y is not None and y.ndim == 1 else None
         return hold_out(rows, self.validation_fraction, self._generator, groups)
 
@@ -75,6 +89,18 @@ class Classifier(ClassifierMixin, Estimator):
         codes = encode_labels(y, self.classes_)
         return codes, weigh_classes(self, codes, weights, complete=fresh and classes is None)
 
+    def _check_y(self, y: Any, rows: int) -> np.ndarray:
+        """The `y` of one chunk of a Dask collection."""
+        refuse_missing(y := check_labels(self, y, rows))
+        return y
+
+    def _encoder(self, shards: Shards, fresh: bool) -> Encoder:
+        """`_read_targets` for a chunk, from the labels of all of them."""
+        labels, totals = map(np.concatenate, zip(*shards.collect(_label_totals)))
+        codes, weighted = Classifier._read_targets(self, labels, totals, fresh)
+        before, after = (np.bincount(codes, x, len(self.classes_)) for x in (totals, weighted))
+        return partial(_encode_classes, self.classes_, after / np.where(before > 0, before, 1))
+
     def predict(self, X: Any) -> np.ndarray:
         """The label with the highest score."""
         scores = self._scores(X)
@@ -93,6 +119,21 @@ class Classifier(ClassifierMixin, Estimator):
         return self._target.log_probabilities(scores).numpy()
 
 
+def _label_totals(part: Any) -> tuple[np.ndarray, np.ndarray]:
+    _, y, weights = part
+    labels = distinct_labels(y)
+    return labels, np.bincount(encode_labels(y, labels), weights, len(labels))
+
+
+def _encode_classes(classes: np.ndarray, factors: np.ndarray, y: Any, weights: np.ndarray) -> tuple[Any, np.ndarray]:
+    codes = encode_labels(y, classes)
+    return codes, weights * factors[codes]
+
+
+def _encode_indicators(factors: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[Any, np.ndarray]:
+    return np.where(y, factors, -1).astype(np.float32), weights
+
+
 class MultiLabelClassifier(Classifier):
     """A classifier that also takes a table of 0 and 1 for `y`. Its `label_values_` are then those two values."""
 
@@ -103,7 +144,18 @@ class MultiLabelClassifier(Classifier):
         if fresh:
             self.classes_, self.label_values_ = np.arange(y.shape[1]), np.array([0, 1], y.dtype)
         factors = label_weights(self.class_weight, weights @ self._of_known_labels(y), weights.sum())
-        return np.where(y, factors, -1).astype(np.float32), weights
+        return _encode_indicators(factors, y, weights)
+
+    def _check_y(self, y: Any, rows: int) -> np.ndarray:
+        return check_indicators(self, y, rows) if has_several_labels(y) else super()._check_y(y, rows)
+
+    def _encoder(self, shards: Shards, fresh: bool) -> Encoder:
+        first = shards.collect(lambda part: part[1][:1].copy())[0]
+        if not (has_several_labels(first) or hasattr(self, "label_values_")):
+            return super()._encoder(shards, fresh)
+        self._read_targets(first, np.ones(1), fresh)
+        totals, weights = zip(*shards.collect(lambda part: (part[2] @ part[1], part[2].sum())))
+        return partial(_encode_indicators, label_weights(self.class_weight, np.sum(totals, 0), sum(weights)))
 
     def _of_known_labels(self, y: np.ndarray) -> np.ndarray:
         if y.shape[1] != len(self.classes_):
@@ -126,12 +178,19 @@ class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
     """A predictor that gives each row of `X` one number or several, from `_scores(X)`."""
 
     def _read_targets(self, y: Any, weights: np.ndarray, fresh: bool, classes: Any = None) -> tuple[Any, np.ndarray]:
-        y = check_targets(self, y, len(weights)).reshape(len(weights), -1)
+        y = self._check_y(y, len(weights))
         if fresh:
             self.n_outputs_: int = y.shape[1]
         elif y.shape[1] != self.n_outputs_:
             raise ValueError(f"y has {y.shape[1]} columns, but had {self.n_outputs_} when training began")
         return y, weights
+
+    def _check_y(self, y: Any, rows: int) -> np.ndarray:
+        return check_targets(self, y, rows).reshape(rows, -1)
+
+    def _encoder(self, shards: Shards, fresh: bool) -> Encoder:
+        self._read_targets(shards.collect(lambda part: part[1][:1].copy())[0], np.ones(1), fresh)
+        return lambda y, weights: (y, weights)
 
     def _new_target(self) -> Numbers:
         return Numbers(self.n_outputs_)
@@ -161,13 +220,29 @@ class TablePredictor(Predictor):
         "schedule": rules.one_of("cosine", "constant"),
     }
 
-    def _validation(self, X: Any, y: Any, sample_weight: Any) -> tuple[Table, np.ndarray] | None:
+    def _examples(self, X: Any, y: Any, sample_weight: Any) -> tuple[Table, Chosen]:
+        """The examples of `fit`, and the rows of them that count. Of a Dask collection the table is a sample."""
+        shuffle = getattr(self, "shuffle", True)
+        if not is_dask(X):
+            X = check_rows(self, X, reset=True)
+            y, weights = self._read_targets(y, check_weights(sample_weight, X.shape[0]), fresh=True)
+            return Table(X, y, weights, self.batch_size, shuffle), np.flatnonzero(weights)
+        shards = open_table(self, X, y, sample_weight)
+        rows = (
+            Blocks.mixed(shards, self.batch_size, self.epochs, self._generator) if shuffle else Blocks.in_order(shards)
+        )
+        X, y, weights = rows.sample()
+        return Table(X, y, weights, self.batch_size, shuffle), rows
+
+    def _validation(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Chosen] | None:
         """The user's own validation examples, if there are any, and the rows of them that count."""
         if X is None and y is None and sample_weight is None:
             return None
         if X is None or y is None:
             raise ValueError("validation needs both X_val and y_val")
         try:
+            if is_dask(X):
+                return None, Blocks.in_order(open_table(self, X, y, sample_weight, reset=False))
             X = check_rows(self, X, reset=False)
             y, weights = self._read_targets(y, check_weights(sample_weight, X.shape[0]), fresh=False)
             return Table(X, y, weights, self.batch_size), np.flatnonzero(check_weights(weights, len(weights)))

@@ -113,10 +113,16 @@ class Scaler(nn.Module):
         self.density = gd.Variable(np.zeros(columns), trainable=False)
         self.factor = gd.Variable(np.ones(columns), trainable=False)
 
-    def update(self, X: Rows, rows: np.ndarray | None = None, weights: np.ndarray | None = None) -> None:
-        """Add `X[rows]` to the statistics. `weights[rows]` count relative to their mean."""
+    def update(self, X: Rows, rows: Any = None, weights: np.ndarray | None = None, array: int = 0) -> None:
+        """Add `X[rows]` to the statistics. `weights[rows]` count relative to their mean.
+
+        If `rows` are Blocks, `X` only stands for their `array`: 0 for the table, or 1 for the targets.
+        """
         rows = np.arange(X.shape[0]) if rows is None else rows
-        self.merge(Statistics.of(X, rows, None if weights is None else weights[rows]), len(rows))
+        if isinstance(rows, np.ndarray):
+            self.merge(Statistics.of(X, rows, None if weights is None else weights[rows]), len(rows))
+        else:
+            self.merge(rows.statistics(array), len(rows))
 
     def merge(self, statistics: Statistics, rows: int) -> None:
         """Add the statistics of so many `rows`."""

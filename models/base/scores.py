@@ -7,6 +7,7 @@ import sklearn.base
 from sklearn.metrics import r2_score
 
 from .labels import distinct_labels, plain_labels, require_one_type
+from .shards import is_dask
 from .validation import check_indicators, check_labels, check_targets, check_weights
 
 
@@ -24,13 +25,21 @@ def r_squared(estimator: Any, predicted: np.ndarray, y: Any, sample_weight: Any)
     return float(r2_score(y, predicted, sample_weight=weights))
 
 
+def _at_hand(*columns: Any) -> list[Any]:
+    if not any(map(is_dask, columns)):
+        return list(columns)
+    from .cluster import fetch
+
+    return fetch(*columns)
+
+
 class ClassifierMixin(sklearn.base.ClassifierMixin):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of rows that get their label."""
-        return accuracy(self, self.predict(X), y, sample_weight)
+        return accuracy(self, *_at_hand(self.predict(X), y, sample_weight))
 
 
 class RegressorMixin(sklearn.base.RegressorMixin):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R^2, averaged over the targets."""
-        return r_squared(self, self.predict(X), y, sample_weight)
+        return r_squared(self, *_at_hand(self.predict(X), y, sample_weight))

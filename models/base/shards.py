@@ -12,6 +12,9 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+from scipy import sparse
+
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -23,8 +26,12 @@ class Shards(ABC):
 
     def copy(self) -> Self:
         """The same chunks, which updates of these shards leave alone."""
+        return self.of(self.chunks)
+
+    def of(self, chunks: Iterable[Any]) -> Self:
+        """Other chunks that are kept in the same way."""
         twin = copy.copy(self)
-        twin.chunks = list(self.chunks)
+        twin.chunks = list(chunks)
         return twin
 
     @abstractmethod
@@ -38,6 +45,22 @@ class Shards(ABC):
     @abstractmethod
     def total(self, function: Callable[..., Any]) -> Any:
         """The sum of the results of all chunks, as `add` defines it."""
+
+
+class MovableShards(Shards):
+    """Shards whose rows can go from chunk to chunk. A `seat` is any number: equal ones mean the same worker."""
+
+    @abstractmethod
+    def split(self, function: Callable[..., Any], chunk: Any, count: int) -> list[Any]:
+        """A new chunk for each of the `count` items of the function's result."""
+
+    @abstractmethod
+    def join(self, function: Callable[..., Any], chunks: Sequence[Any], seat: int) -> Any:
+        """`function(*chunks)` as a new chunk."""
+
+    @abstractmethod
+    def bundled(self, groups: Sequence[list[Any]], seats: Sequence[int]) -> Self:
+        """Shards in which each chunk is a list of chunks, to be read with `disk.loaded`."""
 
 
 class Local(Shards):
@@ -61,6 +84,13 @@ def add(a: Any, b: Any) -> Any:
 
 def add_up(parts: Iterable[Any]) -> Any:
     return functools.reduce(add, parts)
+
+
+def concatenate(parts: Sequence[Any]) -> Any:
+    """The rows of arrays or sparse matrices; sparse if any of them is."""
+    if any(map(sparse.issparse, parts)):
+        return sparse.vstack(list(map(sparse.csr_array, parts)), format="csr")
+    return np.concatenate(parts)
 
 
 def is_dask(x: Any) -> bool:

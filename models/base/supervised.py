@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -13,12 +14,16 @@ from graphdl import nn
 from graphdl.random import Generator
 
 from .batches import Batches, map_rows
+from .blocks import Blocks, Turn
 from .descent import Descent, Knobs
 from .estimator import Estimator
 from .training import EarlyStopping, Snapshot, Watching, host_generator, pace
 from .validation import Rows
 
 Epoch = Iterator[tuple[int, float]]
+Chosen = Any
+"""Some rows: their numbers, or Blocks, of which a Table then holds only a sample."""
+
 Scored = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 _FOLDS, _MOST_TRIALS, _ENOUGH_HELD = 5, 3, 400
@@ -40,22 +45,37 @@ class Examples(Protocol):
 
 
 class Table(NamedTuple):
-    """Examples that are the rows of an array or a sparse matrix. The weights have a mean of about 1."""
+    """Examples that are the rows of an array or a sparse matrix. The weights count in multiples of `unit`."""
 
     X: Rows
     y: np.ndarray
     weights: np.ndarray
     batch_size: int
     shuffle: bool = True
+    unit: float = 1.0
 
-    def epoch(
-        self, step: gd.Compiled, rows: np.ndarray, knobs_at: Callable[[float], Knobs], generator: Generator
-    ) -> Epoch:
-        batches = Batches(self.X, self.y, batch_size=self.batch_size, rows=rows, weights=self.weights)
+    def epoch(self, step: gd.Compiled, rows: Chosen, knobs_at: Callable[[float], Knobs], generator: Generator) -> Epoch:
+        if isinstance(rows, Blocks):
+            of_block = partial(_weighted_batches, self.batch_size, self.unit)
+            return rows.run(of_block, step, knobs_at(0), generator=generator, shuffle=self.shuffle)
+        batches = Batches(self.X, self.y, batch_size=self.batch_size, rows=rows, weights=self.weights / self.unit)
         return batches.run(step, knobs_at(0), shuffle=generator if self.shuffle else None)
+
+    def weight_of(self, rows: Chosen) -> float:
+        return rows.total(lambda X, y, weights: weights.sum()) if isinstance(rows, Blocks) else self.weights[rows].sum()
 
     def scored(self, forward: gd.Compiled, rows: np.ndarray) -> Scored:
         return map_rows(forward, self.X, rows=rows), self.y[rows], self.weights[rows]
+
+
+def _weighted_batches(batch_size: int, unit: float, X: Rows, y: np.ndarray, weights: np.ndarray) -> Batches:
+    return Batches(X, y, batch_size=batch_size, weights=weights / unit)
+
+
+def _loss_of_block(turn: Turn, X: Rows, y: np.ndarray, weights: np.ndarray) -> Epoch:
+    forward, target = turn.replica.objects
+    losses = target.losses(gd.tensor(map_rows(forward, X)), gd.tensor(y))
+    yield weights.sum(), np.average(losses.numpy(), weights=weights)
 
 
 @dataclass
@@ -76,10 +96,10 @@ class Training:
     cure: str = "lower learning_rate"
     opening: Knobs | None = None
     """Other knobs for the first quarter of the epochs."""
-    validation: tuple[Examples, np.ndarray] | None = None
+    validation: tuple[Examples, Chosen] | None = None
     """The user's own examples and rows, in place of held ones. Without `early_stopping` their loss is only recorded."""
 
-    def run(self, rows: np.ndarray, held: np.ndarray | None = None, stage: str | None = None) -> None:
+    def run(self, rows: Chosen, held: Chosen = None, stage: str | None = None) -> None:
         """Train on `rows`. The loss of any `held` rows stops it early, by the model's `patience` and `tol`."""
 
         def run_epoch(epoch: int) -> Epoch:
@@ -93,13 +113,16 @@ class Training:
         stopping = self._stopping(held)
         self.model._train(run_epoch, epochs=self.epochs, rows=len(rows), stopping=stopping, stage=stage, cure=self.cure)
 
-    def _stopping(self, held: np.ndarray | None) -> EarlyStopping | None:
+    def _stopping(self, held: Chosen) -> EarlyStopping | None:
         examples, rows = self.validation or (self.examples, held)
         if rows is None:
             return None
 
         def validate() -> float:
-            return replace(self, examples=examples).losses(rows)[0]
+            if not isinstance(rows, Blocks):
+                return replace(self, examples=examples).losses(rows)[0]
+            weights, losses = zip(*rows.epoch(_loss_of_block, (self.forward, self.descent.target), Generator(0)))
+            return float(np.average(losses, weights=weights))
 
         if self.validation and not self.model.early_stopping:
             return Watching(validate)
@@ -107,7 +130,7 @@ class Training:
 
     def run_with_trial(
         self,
-        rows: np.ndarray,
+        rows: Chosen,
         output: nn.Linear,
         priors: Sequence[float] = (0.0,),
         knobs_for: Callable[[float, int], Knobs] | None = None,
@@ -120,7 +143,8 @@ class Training:
         """
         knobs_for = knobs_for or (lambda prior, rows: self.knobs)
         totals = np.zeros((len(priors), len(_SHRINKAGES)))
-        for kept, held in self._trials(rows):
+        at_hand = np.arange(len(cast(Table, self.examples).y)) if isinstance(rows, Blocks) else rows
+        for kept, held in self._trials(at_hand):
             totals += self._losses_under([knobs_for(prior, len(kept)) for prior in priors], kept, held)
         best = int(totals.argmin()) if totals.min() < _CLEAR_GAIN * totals[0, 0] else 0
         prior, shrinkage = priors[best // len(_SHRINKAGES)], _SHRINKAGES[best % len(_SHRINKAGES)]

@@ -8,6 +8,8 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
+from .shards import is_dask
+
 Rows = Any
 """A 2-d NumPy array of any real dtype, or a SciPy CSR matrix."""
 
@@ -17,6 +19,7 @@ _UNIT_CURE = "convert dates and durations to numbers in a unit of your choice, a
 
 def check_rows(estimator: Any, X: Any, *, reset: bool, allow_nan: bool = False) -> Rows:
     """`read_rows`, where with `reset` the estimator records the columns; without, they must be those it recorded."""
+    refuse_dask(estimator, X)
     named = hasattr(X, "columns")
     if named:  # a wrong column is best reported by its name
         _check_column_labels(estimator, list(X.columns), reset)
@@ -124,6 +127,15 @@ def unmasked(values: Any, filler: float | None = np.nan) -> Any:
         return np.ma.getdata(values) if np.ma.isMaskedArray(values) else values
     cells = values.data if values.dtype.kind in "biuf" else values.data.astype(object)
     return np.where(values.mask, np.array(filler), cells)[()]
+
+
+def refuse_dask(estimator: Any, X: Any) -> None:
+    if is_dask(X):
+        cure = "give it one chunk at a time" if hasattr(estimator, "partial_fit") else "take a sample"
+        raise TypeError(
+            f"this call of {type(estimator).__name__} would bring the whole Dask collection into this process; "
+            f"pass X.compute() if that fits in memory, or else {cure}"
+        )
 
 
 def refuse_repeated(names: list[Any]) -> None:

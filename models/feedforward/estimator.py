@@ -10,10 +10,10 @@ from sklearn.exceptions import ConvergenceWarning
 
 import graphdl as gd
 
-from ..base import Rows, check_rows, check_weights, rules, warn
+from ..base import check_rows, check_weights, rules, warn
 from ..base.descent import OPTIMIZERS, Classes, Descent, Knobs, Labels
 from ..base.predictors import SUPERVISED_ARGUMENTS, HiddenLayers, MultiLabelClassifier, Regressor, TablePredictor
-from ..base.supervised import Table, Training
+from ..base.supervised import Chosen, Table, Training
 from .model import ACTIVATIONS, Network
 
 _PRIORS = 3.0, 10.0, 30.0, 100.0, 300.0
@@ -42,6 +42,7 @@ class FeedForward(TablePredictor):
     shuffle: bool = True
     scale: bool = True
 
+    _takes_dask = True
     _rules = {"penalty": rules.one_of("l2", "l1", "elasticnet", None)}
 
     def _build(self) -> None:
@@ -80,10 +81,11 @@ class FeedForward(TablePredictor):
         The loss of `X_val` and `y_val` is recorded after each. With `early_stopping` they replace held-out rows.
         """
         with self._fitting():
-            X, y, weights = self._read(X, y, sample_weight, fresh=True)
-            rows, validation = np.flatnonzero(weights), self._validation(X_val, y_val, sample_weight_val)
-            rows, held = (rows, None) if validation else self._hold_out(rows, y)
-            training = replace(self._observe(X, y, weights, rows), validation=validation)
+            table, rows = self._examples(X, y, sample_weight)
+            self._start()
+            validation = self._validation(X_val, y_val, sample_weight_val)
+            rows, held = (rows, None) if validation else self._hold_out(rows, table.y)
+            training = replace(self._observe(table, rows), validation=validation)
             if self._wants_trial() and self.penalty and self._hidden_sizes():
                 self.prior_ = training.run_with_trial(rows, self._network.layers[-1], _PRIORS, self._knobs)
             else:
@@ -93,9 +95,12 @@ class FeedForward(TablePredictor):
 
     def _partial_fit(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
         with self._fitting(resume=True) as fresh:
-            X, y, weights = self._read(X, y, sample_weight, fresh, partial=True, classes=classes)
+            X = check_rows(self, X, reset=fresh)
+            y, weights = self._read_targets(y, check_weights(sample_weight, X.shape[0], partial=True), fresh, classes)
+            if fresh:
+                self._start()
             if len(rows := np.flatnonzero(weights)):
-                training = self._observe(X, y, weights, rows)
+                training = self._observe(Table(X, y, weights, self.batch_size, self.shuffle), rows)
                 rate = training.knobs.rate
                 if self.learning_rate == "auto" and self.schedule != "constant" and self.history_:
                     # At the full rate a few rows would undo what many have taught. The last rate says how far it is.
@@ -104,26 +109,19 @@ class FeedForward(TablePredictor):
                 replace(training, knobs=training.knobs._replace(rate=rate), epochs=1).run(rows)
         return self
 
-    def _read(
-        self, X: Any, y: Any, sample_weight: Any, fresh: bool, partial: bool = False, classes: Any = None
-    ) -> tuple[Rows, np.ndarray, np.ndarray]:
-        """The checked rows, targets and weights. A `fresh` model is built for them."""
-        X = check_rows(self, X, reset=fresh)
-        y, weights = self._read_targets(y, check_weights(sample_weight, X.shape[0], partial=partial), fresh, classes)
-        if fresh:
-            is_logistic_regression = getattr(self, "loss", None) == "logistic"
-            self.n_samples_seen_, self.prior_ = 0, _LOGISTIC_PRIOR if is_logistic_regression else _PRIORS[0]
-            self._build()
-        return X, y, weights
+    def _start(self) -> None:
+        is_logistic_regression = getattr(self, "loss", None) == "logistic"
+        self.n_samples_seen_, self.prior_ = 0, _LOGISTIC_PRIOR if is_logistic_regression else _PRIORS[0]
+        self._build()
 
-    def _observe(self, X: Rows, y: np.ndarray, weights: np.ndarray, rows: np.ndarray) -> Training:
+    def _observe(self, table: Table, rows: Chosen) -> Training:
         """Bring the running statistics up to date. Weights count relative to their mean over all calls."""
-        for scaler, values in ((self._network.scaler, X), (getattr(self._target, "scaler", None), y)):
+        for array, scaler in enumerate((self._network.scaler, getattr(self._target, "scaler", None))):
             if scaler is not None:
-                scaler.update(values, rows, weights)
+                scaler.update(table[array], rows, table.weights, array)
         seen, self.n_samples_seen_ = self.n_samples_seen_, self.n_samples_seen_ + len(rows)
-        self._mean_weight.assign((seen * self._mean_weight.item() + weights[rows].sum()) / self.n_samples_seen_)
-        table = Table(X, y, weights / self._mean_weight.item(), self.batch_size, self.shuffle)
+        self._mean_weight.assign((seen * self._mean_weight.item() + table.weight_of(rows)) / self.n_samples_seen_)
+        table = table._replace(unit=self._mean_weight.item())
         knobs = self._knobs(getattr(self, "prior_", _PRIORS[0]), self.n_samples_seen_)
         cure = f"{'' if self.scale else 'set scale=True, or '}lower learning_rate from {knobs.rate:.3g}"
         return Training(self, self._descent, self._step, self._forward, table, knobs, self.schedule, self.epochs, cure)

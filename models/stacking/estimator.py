@@ -87,6 +87,7 @@ class DeepStackingNetwork(base.Estimator, ABC):
         "validation_fraction": rules.one_of(None, "auto") | rules.number(0, 1, "()"),
         "dtype": rules.one_of("float64", "float32"),
     }
+    _takes_dask = True
     _structure = ("n_components", "n_stacked", "dtype")
 
     def fit(

@@ -147,7 +147,7 @@ def test_many_sums_are_added_on_the_cluster(client, monkeypatch):
 def test_faults_are_named(client):
     model, bad = DSNClassifier(**SMALL), X.copy()
     bad[260, 2] = np.nan
-    with pytest.raises(ValueError, match=r"begins at row 251, .*NaN in row 9, column 2"):
+    with pytest.raises(ValueError, match="NaN in row 260, column 2"):
         model.fit(da.from_array(bad, (UNEQUAL, 4)), LABELS)
     with pytest.raises(ValueError, match="X has 400 rows, but y has 399"):
         model.fit(da.from_array(X), da.from_array(LABELS[1:]))
@@ -160,10 +160,9 @@ def test_a_width_too_large_for_a_worker_is_refused(client, monkeypatch):
         DSNClassifier(20_000).fit(da.from_array(X), LABELS)
 
 
-def test_without_a_cluster_fit_says_so_and_predict_works():
+def test_without_a_cluster_the_chunks_are_read_in_turn():
     model = DSNClassifier(**SMALL).fit(X, LABELS)
-    with pytest.raises(ValueError, match="no cluster is active"):
-        model.fit(da.from_array(X), LABELS)
+    assert_same_model(clone(model).fit(da.from_array(X, (UNEQUAL, 4)), LABELS), model)
     np.testing.assert_array_equal(model.predict(da.from_array(X, (150, 4))).compute(), model.predict(X))
 
 

@@ -1,0 +1,242 @@
+"""Blocks: the rows of Dask collections, mixed once and then trained on in rounds. See docs/dask.md.
+
+In a round each replica of a step runs on its own blocks, and then they are averaged. The plan follows from the chunks
+and the length of training, never from the workers, so every cluster gives the same model.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from graphdl.random import Generator
+
+from . import rules
+from .batches import Batches, spaced_rows
+from .disk import loaded
+from .scaling import Statistics
+from .shards import MovableShards, Shards, add, concatenate
+from .training import host_generator
+
+if TYPE_CHECKING:
+    from .replicas import Replica, State
+
+Part = tuple[Any, ...]
+"""The same rows of several arrays. For an estimator they are X, the targets and the weights."""
+
+Epoch = Iterator[tuple[Any, float]]
+
+_STEPS_PER_REPLICA_SQUARED = 500
+_FEWEST_STEPS_AN_EPOCH, _MOST_STEPS_A_ROUND, _FEWEST_ROUNDS = 8, 1000, 10
+_LEAST_BLOCK_BYTES = 4 << 20
+_SAMPLE_ROWS, _SAMPLE_BYTES = 5000, 64 << 20
+_FAN_OUT = 8
+
+
+class Turn(NamedTuple):
+    """A replica's turn on one block, which is its part of the epoch from `start` to `stop`, on a scale of 0 to 1."""
+
+    replica: Replica
+    generator: Generator
+    start: float
+    stop: float
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Each of `rounds` has one chunk for each replica: a list of blocks. `views` act on a block as it is read."""
+
+    rounds: list[Shards]
+    rows: int
+    row_bytes: float
+    views: tuple[Callable[[Part], Part], ...] = ()
+
+    @classmethod
+    def in_order(cls, shards: MovableShards) -> Blocks:
+        """The chunks as they are, for one replica."""
+        rows, size = shards.total(_measure)
+        return cls([shards.of([chunk]) for chunk in shards.copy().update(_alone).chunks], rows, size / max(rows, 1))
+
+    @classmethod
+    def mixed(cls, shards: MovableShards, batch_size: int, epochs: int, generator: Generator) -> Blocks:
+        """Equal blocks, each a fair sample of all the rows, however those were ordered. `shards` are used up."""
+        (rows, size), chunks = shards.total(_measure), len(shards.chunks)
+        replicas, rounds, depth = _plan(math.ceil(rows / batch_size), epochs, chunks, size)
+        # Block number (turn * replicas + replica) belongs to one of that replica's rounds.
+        turns = np.array_split(np.arange(depth), rounds)
+        seats = [i * replicas + replica for i, run in enumerate(turns) for _ in run for replica in range(replicas)]
+        blocks = _mix(shards, shards.chunks, seats, host_generator(generator))
+        groups: list[list[Any]] = [[] for _ in range(rounds * replicas)]
+        for seat, block in zip(seats, blocks):
+            groups[seat].append(block)
+        bundles = shards.bundled(groups, range(len(groups))).chunks
+        return cls([shards.of(bundles[i : i + replicas]) for i in range(0, len(bundles), replicas)], rows, size / rows)
+
+    def __len__(self) -> int:
+        """The number of rows."""
+        return self.rows
+
+    def total(self, function: Callable[..., Any], combine: Callable[[Any, Any], Any] = add) -> Any:
+        """`function(*arrays)` of all blocks that have rows, combined in a fixed order. None if there are none."""
+        each = partial(_total, self.views, function, combine)
+        return _reduce(combine, itertools.chain.from_iterable(shards.collect(each) for shards in self.rounds))
+
+    def statistics(self, array: int = 0) -> Statistics:
+        """The weighted statistics of an estimator's X, or with `array=1` of its targets."""
+        return self.total(lambda *part: Statistics.of(part[array], None, part[2]), Statistics.merge)
+
+    def sample(self) -> Part:
+        """A few thousand rows from all blocks, on this machine, for what a quick look can settle."""
+        share = min(_SAMPLE_ROWS, _SAMPLE_BYTES / self.row_bytes) / self.rows
+
+        def some(*part: Any) -> list[Part]:
+            return [tuple(spaced_rows(x, math.ceil(share * x.shape[0])).copy() for x in part)]
+
+        return _joined(*self.total(some, operator.add))
+
+    def hold_out(self, fraction: float) -> tuple[Blocks, Blocks]:
+        """The rows to train on, and the `fraction` of each block to validate by."""
+        kept, held = (replace(self, views=(*self.views, partial(_cut, fraction, side))) for side in (False, True))
+        if not (count := held.total(_length)):
+            raise ValueError(
+                f"{self.rows} samples are too few to hold some out for validation; turn early_stopping off"
+            )
+        return replace(kept, rows=self.rows - count), replace(held, rows=count)
+
+    def epoch(self, work: Callable[..., Epoch], objects: Any, generator: Generator) -> Epoch:
+        """One pass of `work(turn, *arrays)` over the blocks, which trains `turn.replica.objects`, copies of `objects`.
+
+        It yields rows and their mean loss, as `train` takes them. After each round `objects` hold the average.
+        """
+        from .replicas import Original
+
+        original, random = Original(objects), host_generator(generator)
+        for i, shards in enumerate(self.rounds):
+            span = i / len(self.rounds), (i + 1) / len(self.rounds)
+            task = partial(_round, original.outline, original.state(), self.views, work, span)
+            sums, states = zip(*shards.collect(task, random.integers(2**63, size=len(shards.chunks)).tolist()))
+            counts, losses = zip(*sums)
+            if sum(counts):
+                original.merge(states, counts)
+                yield sum(counts), sum(losses) / sum(counts)
+
+    def run(
+        self, batches: Callable[..., Batches], step: Any, *constants: Any, generator: Generator, shuffle: bool = True
+    ) -> Epoch:
+        """`batches(*arrays).run(step, *constants)` on every block, as one epoch."""
+
+        def work(turn: Turn, *part: Any) -> Epoch:
+            return batches(*part).run(turn.replica.objects, *constants, shuffle=turn.generator if shuffle else None)
+
+        return self.epoch(work, step, generator)
+
+
+def _plan(steps: int, epochs: int, chunks: int, size: int) -> tuple[int, int, int]:
+    """The replicas, the rounds of an epoch and the blocks of a replica, for `size` bytes that make so many `steps`."""
+    import dask
+
+    replicas = dask.config.get("graphdl.replicas", None)
+    rules.check("Dask's setting graphdl.replicas", replicas, rules.one_of(None) | rules.integer(1))
+    if replicas is None:
+        # Averaged replicas get about as far as one does in its share of the steps, so only long training gets many.
+        most = min(math.sqrt(steps * epochs / _STEPS_PER_REPLICA_SQUARED), steps / _FEWEST_STEPS_AN_EPOCH, chunks)
+        replicas = 1 << int(math.log2(max(most, 1)))
+    replicas = min(int(replicas), steps)
+    fewest = min(math.ceil(_FEWEST_ROUNDS / epochs), steps // replicas) if replicas > 1 else 1
+    depth = max(fewest, math.ceil(min(chunks, size // _LEAST_BLOCK_BYTES) / replicas))
+    return replicas, min(max(fewest, math.ceil(steps / replicas / _MOST_STEPS_A_ROUND)), depth), depth
+
+
+def _mix(shards: MovableShards, chunks: list[Any], seats: Sequence[int], random: np.random.Generator) -> list[Any]:
+    """A block for each of `seats`, with an equal share of every chunk. The list `chunks` is emptied.
+
+    Many blocks are reached in several stages, since a piece for each pair of a chunk and a block would be too many.
+    """
+    groups = np.array_split(np.array(seats), min(len(seats), _FAN_OUT))
+    is_last, sizes = len(groups) == len(seats), [len(group) for group in groups]
+    dealt: list[list[Any]] = [[] for _ in groups]
+    while chunks:
+        batch = [chunks.pop() for _ in range(len(chunks) if is_last else min(len(chunks), _FAN_OUT))]
+        pieces = []
+        while batch:
+            pieces.append(shards.split(partial(_deal, sizes, random.integers(2**63)), batch.pop(), len(sizes)))
+        for pile, group, column in zip(dealt, groups, zip(*pieces)):
+            pile.append(shards.join(partial(_shuffled, random.integers(2**63)), column, group[len(pile) % len(group)]))
+    if is_last:
+        return [block for (block,) in dealt]
+    return [block for pile, group in zip(dealt, groups) for block in _mix(shards, pile, group.tolist(), random)]
+
+
+def _deal(sizes: list[int], seed: Any, part: Part) -> list[Part]:
+    """The rows at random, in proportion to `sizes`. Rounding favours none of the piles."""
+    random, rows = np.random.default_rng(seed), _length(*part)
+    edges = np.cumsum(sizes[:-1]) / sum(sizes) * rows + random.uniform()
+    return [tuple(x[pile] for x in part) for pile in np.split(random.permutation(rows), edges.astype(int))]
+
+
+def _shuffled(seed: Any, *parts: Part) -> Part:
+    part = _joined(*parts)
+    order = np.random.default_rng(seed).permutation(_length(*part))
+    return tuple(x[order] for x in part)
+
+
+def _joined(*parts: Part) -> Part:
+    return tuple(map(concatenate, zip(*parts)))
+
+
+def _alone(part: Part) -> list[Part]:
+    return [part]
+
+
+def _length(*part: Any) -> int:
+    return part[0].shape[0]
+
+
+def _measure(part: Part) -> tuple[int, int]:
+    return _length(*part), sum(x.data.nbytes + x.indices.nbytes if sparse.issparse(x) else x.nbytes for x in part)
+
+
+def _cut(fraction: float, held: bool, part: Part) -> Part:
+    edge = min(math.ceil(fraction * _length(*part)), max(_length(*part) - 1, 0))
+    return tuple(x[:edge] if held else x[edge:] for x in part)
+
+
+def _read(views: Sequence[Callable[[Part], Part]], block: Any) -> Part:
+    return functools.reduce(lambda part, view: view(part), views, loaded(block))
+
+
+def _reduce(combine: Callable[[Any, Any], Any], results: Iterator[Any]) -> Any:
+    results = (result for result in results if result is not None)
+    return functools.reduce(combine, results, next(results, None))
+
+
+def _total(views: Any, function: Callable[..., Any], combine: Any, blocks: list[Any]) -> Any:
+    return _reduce(combine, (function(*part) for part in map(partial(_read, views), blocks) if _length(*part)))
+
+
+def _round(
+    outline: bytes, state: State, views: Any, work: Any, span: tuple[float, float], blocks: list[Any], seed: int
+) -> tuple[tuple[Any, float], State]:
+    """One replica's round: its rows and their summed loss, and its state."""
+    from .replicas import run_replica
+
+    random, edges = np.random.default_rng(seed), np.linspace(*span, len(blocks) + 1).tolist()
+
+    def run(replica: Replica) -> tuple[Any, float]:
+        rows, total, generator = 0, 0.0, Generator(int(random.integers(2**63)))
+        for block, ends in zip(blocks, itertools.pairwise(edges)):
+            if _length(*(part := _read(views, block))):
+                for count, loss in work(Turn(replica, generator, *ends), *part):
+                    rows, total = rows + count, total + count * loss
+        return rows, total
+
+    return run_replica(outline, state, random, run)

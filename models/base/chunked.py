@@ -1,0 +1,122 @@
+"""From Dask collections to Blocks: for an estimator's `fit`, and for a compiled step of the user's own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.base import clone
+
+import graphdl as gd
+
+from . import rules
+from .batches import as_batches, whole_batches
+from .blocks import Blocks, Epoch, Part, Turn
+from .shards import MovableShards, is_dask
+from .training import Snapshot, host_generator, make_generator, train
+from .validation import check_rows, check_weights
+
+Encoder = Callable[[Any, np.ndarray], tuple[Any, np.ndarray]]
+"""From a chunk's checked y and weights to the targets and weights of training."""
+
+
+def open_table(
+    model: Any,
+    X: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    *,
+    reset: bool = True,
+    read_rows: Callable[..., Any] = check_rows,
+    has_targets: bool = True,
+) -> MovableShards:
+    """Chunks of checked rows, targets and weights. With `reset` the model records the columns.
+
+    Rows of weight 0 are left out. The targets are read by the model's `_check_y` and `_encoder`; without
+    `has_targets` they are all 0.
+    """
+    from .cluster import blank_row, open_rows
+
+    check_rows(model, blank_row(X), reset=reset)
+    check = partial(_check, clone(model), read_rows, has_targets)
+    shards = open_rows(check, X, y=y if has_targets else None, sample_weight=sample_weight)
+    if not any(shards.collect(lambda part: part[2].any())):
+        raise ValueError("sample_weight is zero in every row, so there is nothing to learn from")
+    return shards.update(partial(_encoded, model._encoder(shards, reset))) if has_targets else shards
+
+
+def _check(model: Any, read_rows: Callable[..., Any], has_targets: bool, X: Any, y: Any, sample_weight: Any) -> Part:
+    X = read_rows(clone(model), X, reset=True)
+    y = model._check_y(y, X.shape[0]) if has_targets else np.zeros(X.shape[0], np.int64)
+    return X, y, check_weights(sample_weight, X.shape[0], partial=True)
+
+
+def _encoded(encoder: Encoder, part: Part) -> Part:
+    part = part[0], *encoder(*part[1:])
+    return part if part[2].all() else tuple(x[np.flatnonzero(part[2])] for x in part)
+
+
+def train_on_chunks(
+    step: gd.Compiled,
+    *arrays: Any,
+    epochs: int = 1,
+    batch_size: int = 64,
+    random_state: Any = None,
+    verbose: bool | int = False,
+) -> list[dict[str, Any]]:
+    """Train with `step(*batches)`, a compiled function that updates its weights and returns the mean loss of a batch.
+
+    The first of `arrays` is a Dask array or DataFrame; the others have as many rows, and may be local. Copies of the
+    step run where the rows are, and are averaged after each round. All the Variables that the step reaches end up
+    trained, or after an error as they were. It returns the loss of each epoch, as in an estimator's `history_`.
+    """
+    from .cluster import open_rows
+    from .replicas import Original
+
+    if not isinstance(step, gd.Compiled):
+        raise TypeError(f"train_on_chunks takes a compiled step, not a {type(step).__name__}; use gd.compile")
+    if not (arrays and is_dask(arrays[0])):
+        raise TypeError("train_on_chunks takes a Dask array or DataFrame after the step; for local rows use step.scan")
+    for name, value in {"epochs": epochs, "batch_size": batch_size, "random_state": random_state}.items():
+        rules.check(name, value, rules.COMMON[name])
+    generator, variables = make_generator(random_state), Original(step).variables
+    shards = open_rows(_as_arrays, arrays[0], **{f"array {i}": x for i, x in enumerate(arrays[1:], 2)})
+    blocks = Blocks.mixed(shards, batch_size, epochs, generator)
+    size = min(int(batch_size), blocks.total(lambda *part: part[0].shape[0], min))
+    history: list[dict[str, Any]] = []
+    before, work = Snapshot(variables), partial(_run_step, size)
+    try:
+        options: dict[str, Any] = {"epochs": epochs, "rows": len(blocks), "verbose": verbose, "cure": "lower the rate"}
+        train(lambda _: blocks.epoch(work, step, generator), variables, history, **options)
+    except Exception:
+        before.restore()
+        raise
+    return history
+
+
+def _as_arrays(*pieces: Any) -> Part:
+    return tuple(sparse.csr_array(x) if sparse.issparse(x) else np.asarray(x) for x in pieces)
+
+
+def _run_step(size: int, turn: Turn, *part: Any) -> Epoch:
+    step = turn.replica.objects
+    if not turn.start:
+        _require_own_variables(turn, [as_batches(x, np.arange(size)) for x in part])
+    for batches in whole_batches(part, size, host_generator(turn.generator)):
+        losses = step.scan(*batches)
+        if not isinstance(losses, gd.Tensor):
+            raise TypeError("train_on_chunks needs a step that returns its loss, and nothing else")
+        yield size * len(losses), float(losses.numpy().mean())
+
+
+def _require_own_variables(turn: Turn, batch: list[Any]) -> None:
+    """A function of an imported module is not copied, so through its globals it would train the wrong weights."""
+    known = {*turn.replica.variables, *turn.replica.streams, gd.random.default_generator.state}
+    if not known.issuperset(turn.replica.objects.graph(*batch).variables):
+        raise ValueError(
+            "the step reaches Variables through the globals of a function or class of an imported module, and those "
+            "are not sent to the workers; let the step pass the network to it, or compile a method of a Module"
+        )
