@@ -179,9 +179,13 @@ def _stacked(step: Callable[[int], Any], steps: int) -> Any:
     """`scan` as a Python loop."""
     results: list[Any] = []
     run_steps(lambda i: results.append(step(i)), steps)
-    columns = zip(*(tree.flatten(result)[0] for result in results))
+    structure = tree.flatten(results[0])[1]
+    flattened = [tree.flatten_like(result, structure) for result in results]
+    if any(own != structure for _, own in flattened):
+        raise located(ValueError, "scan: the steps returned results that are nested differently, so they do not stack")
+    columns = zip(*(leaves for leaves, _ in flattened))
     stacked = [stack(x) if isinstance(x[0], Tensor) or len(set(x)) > 1 else x[0] for x in columns]
-    return tree.unflatten(tree.flatten(results[0])[1], stacked)
+    return tree.unflatten(structure, stacked)
 
 
 class BoundCompiled(functools.partial):

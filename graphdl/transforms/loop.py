@@ -48,10 +48,10 @@ def scan(
 def while_loop(
     keep_going: Callable[[Any], Operand], body: Callable[[Any], Any], carry: Any, max_steps: Operand | None = None
 ) -> Any:
-    """Run `carry = body(carry)` for as long as `keep_going(carry)` holds.
+    """Run `carry = body(carry)` for as long as `keep_going(carry)` holds, and at most `max_steps` times.
 
     The carry may be a tuple, list or dict of tensors. A traced loop keeps `max_steps` carries for its gradient, and has
-    none without that bound. A loop that needs more steps raises ValueError.
+    none without that bound. To tell whether the bound stopped it, call `keep_going` on the result.
     """
     carries, structure = tree.flatten(carry)
     cell = Cell(lambda carry, _: (body(carry), None), structure, None, "while_loop")
@@ -70,10 +70,6 @@ def while_loop(
         state, _ = run_once_for_all((keep_going, body), tracing, "the body of gd.while_loop")
     else:
         state = eager_while(step, state, extent)
-    if max_steps is not None:
-        bound = "max_steps" if extent.capacity is None else f"max_steps={extent.capacity}"
-        cure = "allow more, or to stop there count the steps in the carry and test that in keep_going"
-        check(~state[0], f"while_loop: keep_going still holds after {bound} steps; {cure}")
     return tree.unflatten(structure, state[2:])
 
 

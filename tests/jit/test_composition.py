@@ -135,3 +135,11 @@ def test_the_gradient_of_a_lookup_in_a_loop_costs_a_row_a_step():
     np.testing.assert_allclose(compiled(table, ids).numpy(), gd.grad(f)(table, ids).numpy())
     loops = [step for step in lower(compiled.graph(table, ids)).steps if isinstance(step, Loop)]
     assert max(np.prod(x.kernel.shape) for loop in loops for x in loop.body if isinstance(x, Launch)) == 4
+
+
+def test_a_scan_that_runs_define_by_run_matches_results_by_key():
+    step = gd.compile(lambda x: {"a": x, "b": -x} if x > 1 else {"b": -x, "a": x})
+    with gd.no_compile():
+        assert step.scan(np.arange(4.0))["a"].tolist() == [0, 1, 2, 3]
+        with pytest.raises(ValueError, match="nested differently"):
+            gd.compile(lambda x: (x, x) if x > 1 else (x,)).scan(np.arange(4.0))

@@ -6,12 +6,13 @@ import scipy.sparse
 
 import graphdl as gd
 
-pytestmark = [pytest.mark.gpu, pytest.mark.cuda_host]
+pytestmark = pytest.mark.gpu
+ON_HOST = pytest.mark.cuda_host  # the others would take minutes with the GPU's threads run one after another
 
 TENTH = np.float32(0.1)
 
 
-@pytest.mark.parametrize("height, count", [(2, 20_000), (300, 40_000), (100_000, 40_000)])
+@pytest.mark.parametrize("height, count", [pytest.param(2, 20_000, marks=ON_HOST), (300, 40_000), (100_000, 40_000)])
 def test_a_scatter_of_many_terms_into_few_rows(run, height, count):
     rows = np.where(np.arange(count) % 100 == 3, height - 1, 0)
     start, values = np.arange(2 * height, dtype="f").reshape(-1, 2), np.full((count, 2), TENTH)
@@ -22,6 +23,7 @@ def test_a_scatter_of_many_terms_into_few_rows(run, height, count):
     np.testing.assert_allclose(result.numpy(), expected, rtol=1e-6)
 
 
+@ON_HOST
 def test_the_gradient_of_a_row_that_is_looked_up_often(run):
     slope = run(gd.grad(lambda w, rows: w[rows].mean()))(np.ones(500, "f"), np.zeros(50_000, int))
     np.testing.assert_allclose(slope.numpy(), np.eye(500)[0], rtol=1e-6)
@@ -35,6 +37,7 @@ def test_a_long_sparse_product_and_its_gradient(run):
     assert [product.item(), slope.item()] == pytest.approx([5000, 5000], rel=1e-6)
 
 
+@ON_HOST
 @pytest.mark.parametrize("left, right", [((), ()), ((), (2,)), ((3,), ()), ((2, 3), (2,))])
 @pytest.mark.parametrize("depth", [2**17, 2**17 + 5])
 def test_a_long_product(run, left, right, depth):

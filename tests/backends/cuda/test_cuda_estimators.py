@@ -47,7 +47,7 @@ def test_a_file_from_a_gpu_names_the_way_to_open_it_without_one(tmp_path, monkey
             raise gd.DeviceError("no GPU")
         return get_backend(name)
 
-    monkeypatch.setattr(gd.backend, "get_backend", missing)
+    monkeypatch.setattr("graphdl.devices.discovery.get_backend", missing)
     with pytest.raises(gd.DeviceError, match="device='cpu'"):
         models.load(tmp_path / "model")
     assert_close(models.load(tmp_path / "model", device="cpu").predict(X), labels)

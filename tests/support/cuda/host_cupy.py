@@ -131,8 +131,10 @@ class ndarray:
         return self._view(self._array[index if ... in index else (*index, ...)])
 
     def __setitem__(self, index, value):
-        assert index is ...
-        self._array[...] = _host(value)
+        if index is not ...:
+            index = _host(index)
+            assert ((index >= 0) & (index < len(self._array))).all(), "CuPy's index arrays wrap silently"
+        self._array[index] = _host(value)
 
     def get(self):
         counts["waits"] += 1
