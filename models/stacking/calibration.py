@@ -4,7 +4,9 @@ Where classes overlap, outputs are near probabilities already, and the curve sho
 it should be a steep line. So it is a positive blend of asinh(y / knee) for several knees, fitted by log loss.
 """
 
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy.optimize import nnls
@@ -20,6 +22,7 @@ KNEES = (0.003, 0.1, 3.0)
 
 _FIRST_GUESS, _LEAST = (0.2, 0.7, 3.0), (0.0, 0.0, 0.01)
 _MOST_PASSES, _TOLERANCE = 40, 1e-7
+_CLEAR_GAP = 2  # nats, summed over the rows
 
 
 def logits(outputs: gd.Tensor, blend: np.ndarray) -> gd.Tensor:
@@ -36,14 +39,32 @@ def as_two_classes(rates: gd.Tensor) -> gd.Tensor:
     return gd.concat([1 - rates, rates], 1)
 
 
-def calibrate(shards: Shards, coding: Coding) -> np.ndarray:
-    """The blend for the latest outputs of the shards. The loss is convex in it, so Newton's method needs few passes."""
-    doubt = 1 / (shards.total(count) + 2)  # as in Platt's scaling, so that no probability becomes 0
+def calibrate(parts: Sequence[Shards], coding: Coding) -> np.ndarray:
+    """The blend for the latest outputs of the training rows and any development rows, which are the last of `parts`.
+
+    A few development rows give a rough blend, and training rows alone one that is too sure. So all rows are pooled,
+    unless the development rows clearly fit their own blend better.
+    """
+    own = _best_blend(parts[-1:], coding)
+    if len(parts) == 1:
+        return own
+    pooled = _best_blend(parts, coding)
+    gap = _mean_loss(parts[-1:], coding, pooled, 0)[0] - _mean_loss(parts[-1:], coding, own, 0)[0]
+    return pooled if gap * parts[-1].total(count) < _CLEAR_GAP else own
+
+
+def _mean_loss(parts: Sequence[Shards], coding: Coding, blend: np.ndarray, doubt: float) -> list[Any]:
+    weight, *sums = add_up(part.total(partial(_log_loss, coding=coding, blend=blend, doubt=doubt)) for part in parts)
+    return [total / weight for total in sums]
+
+
+def _best_blend(parts: Sequence[Shards], coding: Coding) -> np.ndarray:
+    """The loss is convex in the blend, so Newton's method needs few passes."""
+    doubt = 1 / (sum(part.total(count) for part in parts) + 2)  # as in Platt's scaling: no probability becomes 0
     best = trial = np.array(_FIRST_GUESS)
     lowest = np.inf
     for _ in range(_MOST_PASSES):
-        weight, *sums = shards.total(partial(_log_loss, coding=coding, blend=trial, doubt=doubt))
-        loss, gradient, hessian = (part / weight for part in sums)
+        loss, gradient, hessian = _mean_loss(parts, coding, trial, doubt)
         if loss > lowest:
             trial = (best + trial) / 2
             continue

@@ -32,6 +32,7 @@ ARGUMENTS = """
 
     n_components, n_modules, n_steps: the hidden units of a module, the most modules, and the most L-BFGS steps of each.
     alpha: the L2 penalty on the upper weights. "auto" estimates the best one if early stopping is at work.
+    weight_decay: the L2 penalty on the lower weights. "auto" tries up to three if early stopping is at work.
     gamma: the weight of a term that asks the hidden units to give back X too.
     rbm, rbm_rows: whether an RBM, or which, gives the first lower weights; and on how many rows it trains.
     init: later modules start from the "previous" one, the "rbm", at "random", or "mixed".
@@ -57,6 +58,7 @@ class DeepStackingNetwork(base.Estimator, ABC):
     _: KW_ONLY
     n_steps: int = 20
     alpha: float | str = "auto"
+    weight_decay: float | str = 0.0
     gamma: float = 0.0
     rbm: Any = True
     rbm_rows: int = 20_000
@@ -76,7 +78,8 @@ class DeepStackingNetwork(base.Estimator, ABC):
     _rules = {
         "n_modules": rules.integer(1),
         "n_steps": rules.integer(0),
-        "alpha": rules.one_of("auto") | rules.number(0),
+        "alpha": rules.AUTO | rules.number(0),
+        "weight_decay": rules.AUTO | rules.number(0),
         "gamma": rules.number(0),
         "rbm": rules.FLAG | rules.instance(RBM, "an RBM"),
         "rbm_rows": rules.integer(1),
@@ -120,7 +123,7 @@ class DeepStackingNetwork(base.Estimator, ABC):
         weight, squared, error = shards.total(partial(error_sums, coding=coding))
         return float(squared / weight), float(error / weight)
 
-    def _calibrate(self, shards: Shards, coding: Coding) -> None:
+    def _calibrate(self, outputs: list[Shards], coding: Coding) -> None:
         """Fit what turns the last outputs into probabilities, if the estimator gives any."""
 
     def _build(self) -> None:
@@ -178,8 +181,10 @@ class DeepStackingNetwork(base.Estimator, ABC):
         """Ctrl-C keeps the modules that are finished."""
         patience, best = int(self.patience) if held and self.early_stopping else None, None
         alpha = float(self.alpha) if self.alpha != "auto" else None if patience else learning.LEAST_AUTO_ALPHA
+        tried = [prior / rows.total(data.count) for prior in learning.AUTO_PRIORS] if patience and self.n_steps else [0]
+        decays = tuple(map(float, tried if self.weight_decay == "auto" else [self.weight_decay]))
         sizes, stacked = (int(self.n_modules), int(self.n_steps)), int(self.n_stacked or 0)
-        recipe = learning.Recipe(*sizes, alpha, float(self.gamma), stacked, patience, self.verbose)
+        recipe = learning.Recipe(*sizes, alpha, decays, float(self.gamma), stacked, patience, self.verbose)
         try:
             for best in learning.grow(rows, held, coding, recipe, start, self._errors, self.history_):  # noqa: B007
                 pass
@@ -218,7 +223,7 @@ class DeepStackingNetwork(base.Estimator, ABC):
             weights = starts.with_outputs(weights, self._stacked(len(below)), self._generator)
         return gd.astype(weights, self.dtype).numpy()
 
-    def _adopt(self, coding: Coding, stack: list[Module], outputs: Shards) -> None:
+    def _adopt(self, coding: Coding, stack: list[Module], outputs: list[Shards]) -> None:
         self.n_modules_: int = len(stack)
         self._build()
         for variables, values in zip((self._coding, self._lower, self._upper), (coding, *zip(*stack))):
@@ -284,6 +289,9 @@ class DeepStackingNetwork(base.Estimator, ABC):
 class DSNClassifier(ClassifierMixin, DeepStackingNetwork):
     __doc__ = "A deep stacking network on one-hot targets." + ARGUMENTS
 
+    _: KW_ONLY
+    weight_decay: float | str = "auto"
+
     def _check_y(self, y: Any, rows: int) -> np.ndarray:
         distinct_labels(y := base.check_labels(self, y, rows))  # names the row of a missing label
         return y
@@ -297,8 +305,8 @@ class DSNClassifier(ClassifierMixin, DeepStackingNetwork):
     def _target_scale(self, shards: Shards) -> tuple[np.ndarray, np.ndarray]:
         return np.zeros(self.n_outputs_), np.ones(self.n_outputs_)
 
-    def _calibrate(self, shards: Shards, coding: Coding) -> None:
-        self.calibration_ = calibration.calibrate(shards, coding)
+    def _calibrate(self, outputs: list[Shards], coding: Coding) -> None:
+        self.calibration_ = calibration.calibrate(outputs, coding)
 
     def _labels(self, outputs: np.ndarray) -> np.ndarray:
         return self.classes_[outputs.argmax(1)]

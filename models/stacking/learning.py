@@ -19,6 +19,12 @@ from .model import Coding, Solution, best_alpha, solve
 
 LEAST_AUTO_ALPHA = 1e-4
 _AUTO_ALPHAS = np.geomspace(LEAST_AUTO_ALPHA, 100, 25)
+_MOST_JOINT_PENALTY = 0.01  # the penalties of the two layers multiply, and alpha is chosen before the decay has acted
+AUTO_PRIORS = (2.0, 0.2, 0.0)
+"""Weight decays to try, times the number of rows."""
+
+# Outputs below look more exact on the training rows than they will on new ones, so leaning on them costs more.
+_OUTPUT_DECAY = 25
 _HISTORY = 10
 _FIRST_GAIN, _LARGEST_FIRST_MOVE = 0.2, 0.5
 _STEPS_WITHOUT_GAIN = 5
@@ -31,6 +37,7 @@ class Recipe(NamedTuple):
     modules: int
     steps: int
     alpha: float | None  # None is chosen at the first module's start
+    decays: tuple[float, ...]  # the first module chooses among them; the strongest is first
     gamma: float
     stacked: int  # how many of the latest outputs a module sees; 0 for all
     patience: int | None  # None keeps every step and module
@@ -45,8 +52,8 @@ class Point(NamedTuple):
 class Objective:
     """The loss as a function of the lower weights alone. It remembers its latest point."""
 
-    def __init__(self, shards: Shards, coding: Coding, alpha: float | None, gamma: float) -> None:
-        self.shards, self.coding, self.alpha, self.gamma = shards, coding, alpha, gamma
+    def __init__(self, shards: Shards, coding: Coding, alpha: float | None, gamma: float, decay: float = 0.0) -> None:
+        self.shards, self.coding, self.alpha, self.gamma, self.decay = shards, coding, alpha, gamma, decay
         self.evaluations = 0
         self._point: Point | None = None
         self._gradient: np.ndarray | None = None
@@ -61,16 +68,24 @@ class Objective:
         shift = (total / rows if self._point is None else self._point.solution.mean).astype(w.dtype)
         sums = self.shards.total(partial(passes.moments, coding=self.coding, w=w, shift=shift, gamma=self.gamma))
         if self.alpha is None:
-            self.alpha = best_alpha(sums, self.shards.total(count), _AUTO_ALPHAS)
-        self._point, self._gradient, self._weight = Point(w, solve(sums, shift, self.alpha)), None, float(sums.weight)
+            rows = self.shards.total(count)
+            allowed = max(1, np.count_nonzero(_AUTO_ALPHAS * self.decay * rows <= _MOST_JOINT_PENALTY))
+            self.alpha = best_alpha(sums, rows, _AUTO_ALPHAS[:allowed])
+        solution = solve(sums, shift, self.alpha)
+        solution = solution._replace(loss=solution.loss + float((self._decayed(w) * w).sum()))
+        self._point, self._gradient, self._weight = Point(w, solution), None, float(sums.weight)
         return self._point
 
     def gradient(self, w: np.ndarray) -> np.ndarray:
         u = self.at(w).solution.upper.astype(w.dtype)
         if self._gradient is None:
             total = self.shards.total(partial(passes.gradient, coding=self.coding, w=w, u=u, gamma=self.gamma))
-            self._gradient = total / self._weight
+            self._gradient = total / self._weight + 2 * self._decayed(w)
         return self._gradient
+
+    def _decayed(self, w: np.ndarray) -> np.ndarray:
+        columns = len(self.coding.mean)
+        return self.decay * np.repeat([1.0, _OUTPUT_DECAY, 0.0], [columns, len(w) - columns - 1, 1])[:, None] * w
 
 
 def descend(objective: Objective, start: np.ndarray, steps: int) -> Iterator[Point]:
@@ -109,17 +124,30 @@ def tune(objective: Objective, held: Shards | None, start: np.ndarray, recipe: R
         for step, (lower, solution) in enumerate(descend(objective, start, recipe.steps)):
             upper = solution.upper[:, : len(coding.target_mean)].astype(lower.dtype)  # the rest is the decoder
             losses.append(solution.loss)
-            shown = {"objective": solution.loss}
+            shown = {}
             if held and (recipe.patience or recipe.verbose):
                 weight, squared, _ = held.total(partial(_errors_after, coding, lower, upper))
                 shown["validation_loss"] = squared / weight
             if not recipe.patience or patience.is_best(shown["validation_loss"]):
-                best, record = (lower, upper), {"losses": list(losses), "alpha": solution.alpha}
-            bar.set_postfix(shown, refresh=False)
+                best, record = (lower, upper), shown | {"losses": list(losses), "alpha": solution.alpha}
+            bar.set_postfix(shown, objective=solution.loss, refresh=False)
             bar.update(step > 0)
             if patience.exhausted:
                 break
-    return best, record | {"evaluations": objective.evaluations}
+    return best, record | {"weight_decay": objective.decay, "evaluations": objective.evaluations}
+
+
+def tune_best(
+    rows: Shards, held: Shards | None, coding: Coding, start: np.ndarray, recipe: Recipe, name: str
+) -> tuple[Module, Any]:
+    """`tune` under ever weaker decays, while each lowers the summed squared error of `held` by more than 1."""
+    best: Any = None
+    for decay in recipe.decays:
+        module, record = tune(Objective(rows, coding, recipe.alpha, recipe.gamma, decay), held, start, recipe, name)
+        if best and held and record["validation_loss"] > best[1]["validation_loss"] - 1 / held.total(count):
+            break
+        best = module, record
+    return best
 
 
 def grow(
@@ -130,21 +158,25 @@ def grow(
     start: Callable[[list[Module]], np.ndarray],
     errors: Callable[[Shards, Coding], tuple[float, float]],
     history: list[dict[str, Any]],
-) -> Iterator[tuple[list[Module], Shards]]:
+) -> Iterator[tuple[list[Module], list[Shards]]]:
     """Add modules until the development error has turned. Yields each best stack so far, with its outputs."""
     stack: list[Module] = []
-    alpha, patience = recipe.alpha, Patience(recipe.patience or 1)
+    patience = Patience(recipe.patience or 1)
     while len(stack) < recipe.modules and not patience.exhausted:
-        objective = Objective(rows, coding, alpha, recipe.gamma)
-        (w, u), record = tune(objective, held, start(stack), recipe, f"module {len(stack) + 1}")
-        stack, alpha = [*stack, (w, u)], objective.alpha
+        (w, u), record = tune_best(rows, held, coding, start(stack), recipe, f"module {len(stack) + 1}")
+        alpha = record["alpha"] if recipe.alpha is None else recipe.alpha
+        stack, recipe = [*stack, (w, u)], recipe._replace(alpha=alpha, decays=(record["weight_decay"],))
         for prefix, shards in ("", rows), ("validation_", held):
             if shards:
                 shards.update(partial(passes.advance, coding=coding, w=w, u=u, keep=recipe.stacked))
                 record[f"{prefix}loss"], record[f"{prefix}error"] = errors(shards, coding)
         history.append({"module": len(stack)} | record)
         if not recipe.patience or patience.is_best((record["validation_error"], record["validation_loss"])):
-            yield stack, (held or rows).copy().update(lambda chunk: chunk._replace(X=None, lower=chunk.lower[-1:]))
+            yield stack, [shards.copy().update(_latest_outputs) for shards in (rows, held) if shards]
+
+
+def _latest_outputs(chunk: Chunk) -> Chunk:
+    return chunk._replace(X=None, lower=chunk.lower[-1:])
 
 
 def _errors_after(coding: Coding, w: np.ndarray, u: np.ndarray, chunk: Chunk) -> np.ndarray:

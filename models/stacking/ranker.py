@@ -66,9 +66,9 @@ class DSNRanker(RealOutputs):
         loss, error = super()._errors(shards, coding)
         return loss, ranking_error(shards, int(self.k)) if self.has_queries_ else error
 
-    def _calibrate(self, shards: Shards, coding: Coding) -> None:
+    def _calibrate(self, outputs: list[Shards], coding: Coding) -> None:
         if self.has_click_rates_:
-            self.calibration_ = calibration.calibrate(shards, coding)
+            self.calibration_ = calibration.calibrate(outputs, coding)
 
     def _rates(self, outputs: np.ndarray) -> np.ndarray:
         logits = calibration.logits(calibration.as_two_classes(gd.tensor(outputs)), self.calibration_)

@@ -62,7 +62,8 @@ def test_an_rbm_that_learns_nothing_does_no_harm():
 
 def test_fine_tuning_improves_on_the_closed_form():
     a, b, labels, truth = train_test_split(*load_digits(return_X_y=True), random_state=0)
-    convex, tuned = (DSNClassifier(40, 1, n_steps=steps, random_state=0).fit(a / 16, labels) for steps in (0, 15))
+    options = {"weight_decay": 0, "random_state": 0}
+    convex, tuned = (DSNClassifier(40, 1, n_steps=steps, **options).fit(a / 16, labels) for steps in (0, 15))
     assert convex.history_[0]["losses"] == tuned.history_[0]["losses"][:1]
     assert 0.75 < convex.score(b / 16, truth) < tuned.score(b / 16, truth) - 0.02
 
@@ -162,9 +163,29 @@ def test_calibration_finds_the_least_log_loss(noise):
 
     outputs = np.eye(3)[LABELS] + noise * X[:, 2:]
     shards = Local([Chunk(None, np.arange(600), LABELS, np.ones(600), None, (outputs,))])
-    blend = calibration.calibrate(shards, Coding(None, None, np.zeros(3), np.ones(3)))
+    blend = calibration.calibrate([shards], Coding(None, None, np.zeros(3), np.ones(3)))
     assert blend.min() >= 0
     assert loss(blend) < minimize(loss, np.ones(3), bounds=[(0, None), (0, None), (0.01, None)]).fun + 1e-6
+
+
+@pytest.mark.parametrize("development_noise, is_pooled", [(0.25, True), (0.6, False)])
+def test_training_rows_join_the_calibration_unless_their_outputs_are_better(development_noise, is_pooled):
+    def part(rows, noise):
+        outputs = np.eye(3)[LABELS] + noise * X[:, 2:]
+        return Chunk(None, rows, LABELS[rows], np.ones(len(rows)), None, (outputs[rows],))
+
+    training, held = part(np.arange(550), 0.25), part(np.arange(550, 600), development_noise)
+    coding = Coding(None, None, np.zeros(3), np.ones(3))
+    expected = calibration.calibrate([Local([training, held] if is_pooled else [held])], coding)
+    np.testing.assert_allclose(calibration.calibrate([Local([training]), Local([held])], coding), expected)
+
+
+def test_the_default_decay_is_strong_unless_held_rows_object():
+    line, waves = (
+        DSNClassifier(30, 1, rbm=False, random_state=0).fit(X[:, :2], y).history_[0]["weight_decay"]
+        for y in (X[:, 0] + X[:, 2] > 0, np.sin(4 * X[:, 0]) > 0)
+    )
+    assert line == pytest.approx(2 / 480, rel=0.02) and waves < line / 5
 
 
 def test_rows_of_weight_zero_are_left_out():

@@ -46,6 +46,13 @@ def test_the_gradient_is_that_of_the_loss_with_the_upper_weights_solved_anew(alp
     np.testing.assert_allclose(f.gradient(W), differences, rtol=0, atol=1e-9)
 
 
+def test_weight_decay_spares_the_bias_and_is_heavier_on_the_outputs_below():
+    plain, decayed = objective(), objective()
+    decayed.decay, rates = 0.1, 0.1 * np.array([1] * COLUMNS + [25] * CLASSES + [0])[:, None]
+    assert decayed.at(W).solution.loss == pytest.approx(plain.at(W).solution.loss + (rates * W**2).sum())
+    np.testing.assert_allclose(decayed.gradient(W), plain.gradient(W) + 2 * rates * W, atol=1e-13)
+
+
 @PENALTIES
 def test_normal_equations_and_the_loss_from_the_sums(alpha, gamma):
     solution, G = objective(alpha, gamma).at(W).solution, design(W)
