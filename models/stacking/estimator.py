@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from itertools import islice
 from typing import Any, Self
 
 import numpy as np
@@ -91,6 +92,7 @@ class DeepStackingNetwork(base.Estimator, ABC):
         "dtype": rules.one_of("float64", "float32"),
     }
     _takes_dask = True
+    _accepts_sparse = True
     _structure = ("n_components", "n_stacked", "dtype")
 
     def fit(
@@ -260,10 +262,7 @@ class DeepStackingNetwork(base.Estimator, ABC):
 
             # The copy holds on to this fit, whatever happens to the estimator before the result is computed.
             return map_lazily(partial(copy.copy(self)._apply, finish, depth=depth), X)
-        stages = self._stages(X)
-        for _ in range(depth or self.n_modules_):
-            outputs = next(stages)
-        return finish(self, outputs)
+        return finish(self, next(islice(self._stages(X), (depth or self.n_modules_) - 1, None)))
 
     def _staged(self, finish: Callable[[Any, np.ndarray], np.ndarray], X: Any) -> Iterator[Any]:
         check_is_fitted(self)
@@ -278,11 +277,6 @@ class DeepStackingNetwork(base.Estimator, ABC):
         from ..base.cluster import fetch
 
         return fetch(self.predict(X), *columns)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
 
 
 @dataclass(repr=False, eq=False)

@@ -1,4 +1,4 @@
-"""The error of a deep stacking network against its depth."""
+"""The error of a deep stacking network against its depth. It needs matplotlib: pip install 'graphdl[plot]'."""
 
 from typing import Any
 
@@ -8,10 +8,8 @@ from sklearn.utils.validation import check_is_fitted
 
 def plot_depth(model: Any, ax: Any = None) -> Any:
     """Draw the training and development error after each module, and mark the depth that was kept. Gives the axes."""
-    try:
-        from matplotlib import pyplot, ticker
-    except ImportError:
-        raise ImportError("plots need matplotlib: pip install 'graphdl[plot]'") from None
+    from matplotlib import pyplot, ticker
+
     check_is_fitted(model)
     ax = ax or pyplot.subplots(layout="constrained")[1]
     depths = [record["module"] for record in model.history_]

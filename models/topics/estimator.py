@@ -29,8 +29,6 @@ _MAX_EXACT_TABLE = 1 << 26
 _ALWAYS_PADDED = 256
 _STEADY_STEPS = 8  # from so many batches on, the parts of one corpus need about the same padding
 
-AUTO = rules.one_of("auto")
-
 _ARGUMENTS = """n_components: the number of hidden units.
     log_counts: whether each count becomes round(log(1 + count)), as in the papers.
     algorithm, gibbs_steps, reconstruction: "pcd", "cd" or "exact"; sweeps an update; words by "sample" or "mean".
@@ -80,12 +78,12 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         "reconstruction": rules.one_of("sample", "mean"),
         "weighting": rules.one_of("document", "word"),
         "center": rules.FLAG,
-        "weight_decay": AUTO | rules.number(0),
+        "weight_decay": rules.AUTO | rules.number(0),
         "mode_penalty": rules.number(0),
         "sparsity_target": rules.number(0, 1, "()"),
         "sparsity_cost": rules.number(0),
-        "learning_rate": AUTO | rules.POSITIVE,
-        "epochs": AUTO | rules.integer(1),
+        "learning_rate": rules.AUTO | rules.POSITIVE,
+        "epochs": rules.AUTO | rules.integer(1),
         "likelihood": rules.one_of("auto", "exact", "ais", "ais_per_length"),
         "ais_steps": rules.integer(1),
         "ais_chains": rules.integer(1),
@@ -338,7 +336,7 @@ class OverReplicatedSoftmax(TopicModel):
     _rules = {
         "hidden_words": rules.number(0, MAX_BATCH_WORDS),
         "hidden_words_mode": rules.one_of("fixed", "ratio", "total"),
-        "full_epochs": AUTO | rules.integer(0),
+        "full_epochs": rules.AUTO | rules.integer(0),
         "mean_field_steps": rules.integer(1),
         "inference": rules.one_of("fast", "mean_field"),
     }

@@ -29,6 +29,10 @@ class Parameters(NamedTuple):
         """For each word, a lower bound on the score of the state that a document of that word alone would choose."""
         return self.word_bias + gd.sum(gd.maximum(self.weights + self.hidden_bias, 0), 1)
 
+    def hidden_logits(self, counts: Any, lengths: gd.Tensor) -> gd.Tensor:
+        """v W + N a."""
+        return counts @ self.weights + lengths[:, None] * self.hidden_bias
+
     def fast_logits(self, counts: Any, lengths: gd.Tensor, extra: gd.Tensor) -> gd.Tensor:
         """The input of the hidden units if the `extra` unobserved words are in proportion to the observed ones."""
         totals = (lengths + extra)[:, None]
@@ -36,7 +40,7 @@ class Parameters(NamedTuple):
 
     def mean_field(self, counts: Any, lengths: gd.Tensor, extra: gd.Tensor, steps: Any) -> gd.Tensor:
         """The input of the hidden units after `steps` updates of both layers, starting from `fast_logits`."""
-        observed = counts @ self.weights + (lengths + extra)[:, None] * self.hidden_bias
+        observed = self.hidden_logits(counts, lengths + extra)
 
         def update(logits: gd.Tensor, _: None) -> tuple[gd.Tensor, None]:
             return observed + extra[:, None] * self.expected_weights(gd.sigmoid(logits)), None
@@ -51,14 +55,12 @@ class Parameters(NamedTuple):
 
     def log_weight(self, counts: Any, lengths: gd.Tensor) -> gd.Tensor:
         """log p(v) + log Z of the one-layer model."""
-        logits = counts @ self.weights + lengths[:, None] * self.hidden_bias
-        return counts @ self.word_bias + gd.sum(gd.softplus(logits), 1)
+        return counts @ self.word_bias + gd.sum(gd.softplus(self.hidden_logits(counts, lengths)), 1)
 
     def log_weight_bound(self, counts: Any, lengths: gd.Tensor, extra: gd.Tensor, steps: Any) -> gd.Tensor:
         """The mean-field lower bound on log p(v) + log Z of the two-layer model."""
         logits = self.mean_field(counts, lengths, extra, steps)
-        hidden = gd.sigmoid(logits)
-        observed = counts @ self.weights + lengths[:, None] * self.hidden_bias
+        hidden, observed = gd.sigmoid(logits), self.hidden_logits(counts, lengths)
         entropy = gd.softplus(logits) - hidden * logits
         return counts @ self.word_bias + gd.sum(observed * hidden + entropy, 1) + extra * self.scores(hidden)
 
@@ -66,7 +68,7 @@ class Parameters(NamedTuple):
         self, counts: Any, lengths: gd.Tensor, extra: gd.Tensor, states: gd.Tensor, scores: gd.Tensor
     ) -> gd.Tensor:
         """log p(v) + log Z of the two-layer model, summed over these states. Over all states it is exact."""
-        observed = counts @ self.weights + lengths[:, None] * self.hidden_bias
+        observed = self.hidden_logits(counts, lengths)
         return counts @ self.word_bias + gd.logsumexp(observed @ states.T + extra[:, None] * scores, 1)
 
 

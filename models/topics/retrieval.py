@@ -11,6 +11,8 @@ from sklearn.preprocessing import normalize
 from sklearn.utils import check_consistent_length, column_or_1d, gen_batches
 from sklearn.utils.extmath import safe_sparse_dot
 
+from ..base import rules
+
 _BLOCK = 1 << 21
 
 
@@ -31,8 +33,7 @@ class RetrievalCurves:
 
     def mean(self, average: str = "query") -> np.ndarray:
         """One curve: the mean over all queries, or with "label" the mean of each label's mean."""
-        if average not in ("query", "label"):
-            raise ValueError(f"average must be 'query' or 'label', not {average!r}")
+        rules.check("average", average, rules.one_of("query", "label"))
         _, codes, sizes = np.unique(self.labels, return_inverse=True, return_counts=True)
         return np.average(self.precision, 0, weights=1 / sizes[codes] if average == "label" else None)
 
@@ -44,8 +45,7 @@ def retrieval_curves(
 
     A level of `recall` is the share retrieved `of` the "relevant" documents, or of the whole "database".
     """
-    if of not in ("relevant", "database"):
-        raise ValueError(f"of must be 'relevant' or 'database', not {of!r}")
+    rules.check("of", of, rules.one_of("relevant", "database"))
     levels = np.geomspace(0.001, 1, 13) if recall is None else np.atleast_1d(recall).astype(np.float64)
     if levels.ndim != 1 or not ((levels > 0) & (levels <= 1)).all():
         raise ValueError(f"recall must be a list of shares in (0, 1], not {recall!r}")
