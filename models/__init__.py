@@ -5,7 +5,7 @@ from .base.estimator import ESTIMATORS, Estimator, load
 from .base.training import DivergenceError
 from .boltzmann import DBN, RBM, DBNClassifier, DBNRegressor
 from .feedforward import LinearClassifier, MLPClassifier, MLPRegressor
-from .hedge import HedgeClassifier
+from .hedge import HedgeClassifier, HedgeRegressor
 from .sequences import SequenceTagger, TextClassifier, TreeClassifier
 from .stacking import DSNClassifier, DSNRanker, DSNRegressor, StumpSelector
 from .topics import OverReplicatedSoftmax, ReplicatedSoftmax
@@ -20,6 +20,7 @@ __all__ = [
     "DSNRegressor",
     "DivergenceError",
     "HedgeClassifier",
+    "HedgeRegressor",
     "LinearClassifier",
     "MLPClassifier",
     "MLPRegressor",

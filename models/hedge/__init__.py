@@ -1,7 +1,8 @@
-"""Hedge backpropagation: a neural classifier for streams. See docs/hedge.md."""
+"""Hedge backpropagation: neural models for streams. See docs/hedge.md."""
 
-from .estimator import HedgeClassifier
+from .classifier import HedgeClassifier
 from .history import AlphaHistory
 from .plots import plot_alpha
+from .regressor import HedgeRegressor
 
-__all__ = ["AlphaHistory", "HedgeClassifier", "plot_alpha"]
+__all__ = ["AlphaHistory", "HedgeClassifier", "HedgeRegressor", "plot_alpha"]

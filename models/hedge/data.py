@@ -41,6 +41,15 @@ def as_label(y: Any) -> np.ndarray:
     return as_labels([y])
 
 
+def as_target(y: Any) -> float:
+    try:
+        if not (is_time(y) or y is np.ma.masked) and math.isfinite(target := float(y)):
+            return target
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError(f"an event's target must be one finite number, but y is {y!r:.50}")
+
+
 def as_weight(w: Any) -> float:
     try:
         if 0 <= (weight := float(w)) < math.inf:
@@ -163,13 +172,17 @@ class Labels:
 
 
 class Stream(NamedTuple):
-    """A table to learn from. `codes` are positions in `labels`, not all of which the model need have met yet."""
+    """A table to learn from. `y` holds numbers, or positions in `labels`, which the model need not all have met yet."""
 
     table: Table
-    labels: Labels
-    codes: np.ndarray
+    y: np.ndarray
     weights: np.ndarray
+    labels: Any = None
 
-    def log_loss(self, rows: np.ndarray, probabilities: np.ndarray) -> float:
-        of_label = np.maximum(probabilities[np.arange(len(rows)), self.codes[rows]], _SMALLEST_PROBABILITY)
-        return float(np.average(-np.log(of_label), weights=self.weights[rows]))
+    def loss(self, rows: np.ndarray, answers: np.ndarray) -> float:
+        """The mean log loss of probabilities, or the mean squared error of numbers."""
+        if self.labels:
+            losses = -np.log(np.maximum(answers[np.arange(len(rows)), self.y[rows]], _SMALLEST_PROBABILITY))
+        else:
+            losses = (answers[:, 0] - self.y[rows]) ** 2
+        return float(np.average(losses, weights=self.weights[rows]))

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .estimator import HedgeClassifier
+from .estimator import HedgeEstimator
 
 
-def plot_alpha(model: HedgeClassifier, ax: Any = None) -> Any:
+def plot_alpha(model: HedgeEstimator, ax: Any = None) -> Any:
     """Draw `model.alpha_history_` as a map of events against depth, with the mean depth on top. Returns the axes."""
     import matplotlib.pyplot as plt
     from matplotlib.ticker import MaxNLocator

@@ -1,20 +1,20 @@
-"""What makes an estimator a classifier for river's pipelines, wrappers and checks. river is optional.
+"""What makes an estimator a classifier or regressor for river's pipelines, wrappers and checks. river is optional.
 
 scikit-learn's checks refuse any subclass of river's `Estimator`, for its `_more_tags`. So this class inherits from
-river's `Base` alone, and defines the hooks that river lets a classifier override.
+river's `Base` alone, and defines the hooks that river lets an estimator override.
 """
 
 import copy
 from typing import Any
 
 try:
-    from river.base import Base, MiniBatchClassifier
+    from river.base import Base, MiniBatchClassifier, MiniBatchRegressor
 except ImportError:
-    Base, MiniBatchClassifier = object, None  # type: ignore[assignment, misc]
+    Base = object  # type: ignore[assignment, misc]
 
 
-class RiverClassifier(Base):
-    _supervised = _multiclass = True
+class RiverEstimator(Base):
+    _supervised = True
     _tags: set[str] = set()
 
     def _unit_test_skips(self) -> set[str]:
@@ -29,5 +29,14 @@ class RiverClassifier(Base):
         return model.set_params(**new_params or {})
 
 
-if MiniBatchClassifier is not None:
+class RiverClassifier(RiverEstimator):
+    _multiclass = True
+
+
+class RiverRegressor(RiverEstimator):
+    pass
+
+
+if Base is not object:
     MiniBatchClassifier.register(RiverClassifier)
+    MiniBatchRegressor.register(RiverRegressor)

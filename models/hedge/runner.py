@@ -20,8 +20,8 @@ class Runner:
     """`name` is that of the estimator, for messages."""
 
     def __init__(self, learner: Learner, name: str) -> None:
-        self.learner, self.name = learner, name
-        self.step, self.predict = gd.compile(learner.step), gd.compile(learner.predict)
+        self.learner, self.name, self._outputs = learner, name, learner.network.heads[0].out_features
+        self.step, self.learn, self.predict = map(gd.compile, (learner.step, learner.learn, learner.predict))
 
     def call(self, function: gd.Compiled, features: Features, values: Sequence[Any]) -> gd.Tensor:
         event = features.as_array(values)
@@ -40,14 +40,15 @@ class Runner:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Learn a chunk from the start of `rows`, up to a class that has no room. Gives it, and what was predicted."""
         chunk, width = rows[: self._chunk_size(features, stream.table)], features.room
-        chunk = chunk[np.maximum.accumulate(stream.codes[chunk]) < len(self.learner.known)]
+        if stream.labels:
+            chunk = chunk[np.maximum.accumulate(stream.y[chunk]) < self._outputs]
         events = stream.table.events(chunk, width + TRAILERS)
-        events[:, width], events[:, width + 1] = stream.codes[chunk], stream.weights[chunk]
+        events[:, width], events[:, width + 1] = stream.y[chunk], stream.weights[chunk]
         events[:, width + 2 :] = settings
         return chunk, self._scan(self.step, features, events, chunk)
 
     def _chunk_size(self, features: Features, table: Table) -> int:
-        return max(1, _CHUNK_VALUES // max(features.room, len(self.learner.known), len(table.places)))
+        return max(1, _CHUNK_VALUES // max(features.room, self._outputs, len(table.places)))
 
     def _scan(self, function: gd.Compiled, features: Features, events: np.ndarray, rows: np.ndarray) -> np.ndarray:
         try:

@@ -26,7 +26,15 @@ from support.settings import CHECK_ARGUMENTS
 pytestmark = pytest.mark.gpu
 
 # A row of weight 2 and a repeated row fall into different minibatches, as in scikit-learn's SGD estimators.
-MINIBATCHES = {"DBNClassifier", "DBNRegressor", "HedgeClassifier", "LinearClassifier", "MLPClassifier", "MLPRegressor"}
+MINIBATCHES = {
+    "DBNClassifier",
+    "DBNRegressor",
+    "HedgeClassifier",
+    "HedgeRegressor",
+    "LinearClassifier",
+    "MLPClassifier",
+    "MLPRegressor",
+}
 # They also fall differently into the held-out rows and the RBM's minibatches. Without those, the checks must pass.
 NOTHING_DRAWN = {
     name: {"validation_fraction": None, "rbm": False, "n_steps": 1} for name in ("DSNRanker", "DSNRegressor")

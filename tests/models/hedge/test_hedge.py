@@ -156,6 +156,14 @@ def test_a_feature_that_appears_is_learned_and_one_that_vanishes_is_not_missed()
     assert model.features_ == ["old", "void", "new"]
 
 
+def test_a_gap_is_told_from_a_value_at_the_mean():
+    rng = np.random.default_rng(0)
+    X, is_missing = rng.normal(size=(3000, 2)), rng.random(3000) < 0.3
+    y = (X[:, 1] > 0) ^ is_missing
+    X[is_missing, 0] = np.nan
+    assert (HedgeClassifier(random_state=0).test_then_train(X, y) == y)[1000:].mean() > 0.93
+
+
 def test_features_that_are_only_ever_named_with_a_one():
     words = np.random.default_rng(0).integers(0, 12, 600).tolist()
     labels = [word % 3 for word in words]
@@ -313,7 +321,7 @@ def test_settings_change_on_a_live_model(trained):
     by_attribute.set_params(learning_rate=1e-30, beta=1, smoothing=0).learn_one({"a": 9}, 1)
     np.testing.assert_allclose(by_attribute.alpha_, alpha)
     assert state(by_attribute)[0]["heads.0.weight"] == state(by_table)[0]["heads.0.weight"]
-    assert by_attribute._runner.step.compilations == 1
+    assert by_attribute._runner.learn.compilations == 1
     for change, message in (({"learning_rate": -1}, "learning_rate must"), ({"clip": 3}, "clip was 4")):
         with pytest.raises(ValueError, match=message):
             copy.deepcopy(trained).set_params(**change).learn_one({"a": 1}, 0)

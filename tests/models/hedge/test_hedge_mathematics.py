@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
+from scipy.signal import lfilter
 from scipy.special import log_softmax, logsumexp, softmax
 
 import graphdl as gd
 from graphdl.models.hedge.history import WINDOWS, AlphaLog
-from graphdl.models.hedge.learning import Learner, initial_layers
-from graphdl.models.hedge.model import LOSS_SCALINGS, HedgeNetwork, Settings, hedge_rule
+from graphdl.models.hedge.learning import ClassLearner, NumberLearner, initial_layers
+from graphdl.models.hedge.model import HedgeNetwork, Settings, hedge_rule, scaled_losses
 from graphdl.models.hedge.standardizer import Standardizer
 
 SIZES, CLASSES = (4, 6, 5, 6), 3
@@ -18,7 +19,7 @@ def network(input_head=True, loss_scaling="raw"):
     for part in layers + heads:
         part.weight = gd.Variable(part.weight.numpy().astype(np.float64))
         part.bias = gd.Variable(np.full(part.out_features, 0.1))  # off the kink, where a dead layer would put the next
-    learner = Learner(HedgeNetwork(layers, heads, loss_scaling), None)
+    learner = ClassLearner(HedgeNetwork(layers, heads, loss_scaling), None)
     learner.known.assign(True)
     return learner
 
@@ -81,6 +82,17 @@ def test_a_step_follows_central_differences_of_the_weighted_loss(run, input_head
             assert value - new[index] == pytest.approx((objectives[0] - objectives[1]) / 2e-5, abs=2e-10)
 
 
+@pytest.mark.parametrize("y, slope", [(11.0, 0.5), (50.0, 1), (-1e300, -1)])
+def test_a_regression_head_follows_hubers_loss_on_the_z_score(run, y, slope):
+    net, x = (
+        NumberLearner(HedgeNetwork(*initial_layers([4], 1, True, "sparse", None, gd.random.Generator(1)), "raw"), None),
+        stream(1)[0][0],
+    )
+    net.target.mean.assign(np.full((2, 1), 10.0)), net.target.variance.assign(np.full((2, 1), 4.0))
+    assert run(net.step)(event(x, y)).tolist() == [10]
+    np.testing.assert_allclose(net.network.heads[0].weight.numpy()[:, 0], 0.1 * slope * x, rtol=1e-6)
+
+
 def test_alpha_frozen_on_one_head_is_plain_descent_at_that_depth():
     net = network()
     net.network.log_alpha.assign(np.array([-np.inf, -np.inf, 0, -np.inf]))
@@ -118,7 +130,7 @@ def test_the_boost_replaces_alpha_for_the_input_head_alone():
     ],
 )
 def test_discount_floor_and_normalisation(run, scaling, losses, expected):
-    update = run(lambda log_alpha, losses: hedge_rule(log_alpha, LOSS_SCALINGS[scaling](losses), 0.5, 0.1))
+    update = run(lambda log_alpha, losses: hedge_rule(log_alpha, scaled_losses(losses, scaling), 0.5, 0.1))
     log_alpha = update(gd.tensor(np.log(np.full(3, 1 / 3))), gd.tensor(losses, "float64"))
     np.testing.assert_allclose(np.exp(log_alpha.numpy()), expected, atol=1e-8)
 
@@ -201,6 +213,15 @@ def test_a_wild_value_is_clipped_and_soon_forgotten(when, wild):
     z = standardized(spoiled)
     assert np.linalg.norm(z, axis=1).max() <= 4 + 1e-12
     assert np.abs(z - X)[-100:].mean() < 0.2
+
+
+@pytest.mark.parametrize("persistence", [0, 0.9])
+def test_a_missing_value_is_forecast_from_the_last(persistence):
+    noise = np.random.default_rng(0).normal(size=(4000, 1))
+    X = lfilter([np.sqrt(1 - persistence**2)], [1, -persistence], noise, axis=0)
+    X[-3], X[-2:] = 2, np.nan
+    z = standardized(X)[-3:, 0]
+    np.testing.assert_allclose(z[1:], z[0] * persistence ** np.arange(1, 3), atol=0.1)
 
 
 def test_a_new_level_and_spread_take_over():

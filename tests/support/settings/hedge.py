@@ -1,2 +1,3 @@
-ARGUMENTS = {"HedgeClassifier": {"hidden_layer_sizes": (6, 5)}}
-CHECK_ARGUMENTS = {"HedgeClassifier": {"hidden_layer_sizes": (16,), "epochs": 5}}
+NAMES = "HedgeClassifier", "HedgeRegressor"
+ARGUMENTS = {name: {"hidden_layer_sizes": (6, 5)} for name in NAMES}
+CHECK_ARGUMENTS = {name: {"hidden_layer_sizes": (16,), "epochs": 5} for name in NAMES}
