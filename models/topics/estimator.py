@@ -169,6 +169,16 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def _n_features_out(self) -> int:
         return len(self._learner.hidden_shift)
 
+    def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
+        """`transform` in engine ops."""
+        counts = gd.floor(gd.log(1 + x) + 0.5) if self._built_with["log_counts"] else x
+        model, lengths = self._learner.current(), gd.sum(counts, 1)
+        extra = self._extra(gd.astype(lengths, gd.float64)).astype(gd.float32)
+        logits, observed = model.fast_logits(counts, lengths, extra), model.hidden_logits(counts, lengths + extra)
+        for _ in range(self.mean_field_steps if self._inference(1) else 0):  # a scan cannot be exported
+            logits = model.refined(logits, observed, extra)
+        return gd.sigmoid(logits)
+
     def _parameters(self) -> Parameters:
         check_is_fitted(self)
         return self._learner.current(gd.float64)
@@ -177,9 +187,9 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         """Further arguments of `Learner.features`."""
         return []
 
-    def _extra(self, lengths: np.ndarray) -> np.ndarray:
-        """The number of unobserved words in documents of these lengths."""
-        return np.zeros_like(lengths)
+    def _extra(self, lengths: Any) -> Any:
+        """The number of unobserved words in documents of these lengths, which are an array or a tensor."""
+        return 0 * lengths
 
     def _stages(self, budget: int) -> list[tuple[str | None, Any]]:
         """The name and epochs of each stage of `fit`, where "auto" has a `budget`. The stage "full" uses mean field."""
@@ -353,10 +363,13 @@ class OverReplicatedSoftmax(TopicModel):
         if self.hidden_words_mode != "ratio" and self.hidden_words != math.floor(self.hidden_words):
             raise ValueError(f"hidden_words={self.hidden_words} is no whole number; set hidden_words_mode='ratio'")
 
-    def _extra(self, lengths: np.ndarray) -> np.ndarray:
+    def _extra(self, lengths: Any) -> Any:
         value, mode = float(self._built_with["hidden_words"]), self._built_with["hidden_words_mode"]
-        extra = {"fixed": np.full(len(lengths), value), "ratio": value * lengths, "total": value - lengths}[mode]
-        return np.maximum(np.round(extra), 0).astype(np.int64)
+        extra = {"fixed": value + 0 * lengths, "ratio": value * lengths, "total": value - lengths}[mode]
+        rounded = np.floor(extra + 0.5) - (
+            extra - 2 * np.floor(extra / 2) == 0.5
+        )  # as `round` does, in ops that ONNX has
+        return np.maximum(rounded, 0).astype(np.int64)
 
     def _stages(self, budget: int) -> list[tuple[str | None, Any]]:
         full = budget - budget // 4 if self.full_epochs == "auto" else self.full_epochs

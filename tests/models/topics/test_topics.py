@@ -286,3 +286,15 @@ def test_the_likelihood_of_the_lda_baseline_is_the_sum_over_all_topic_assignment
     counts = sparse.csr_array([[2, 0, 1, 2], [0, 1, 0, 0], [0, 0, 3, 1]])
     estimate = example["lda_log_likelihood"](counts, topics, alpha, 2000, gd.random.Generator(0))
     np.testing.assert_allclose(estimate, [exact([0, 0, 2, 3, 3]), exact([1]), exact([2, 2, 2, 3])], atol=0.05)
+
+
+@pytest.mark.parametrize("inference, mode, words", [("fast", "ratio", 0.5), ("mean_field", "total", 9)])
+def test_an_export_transforms_raw_counts(inference, mode, words, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    counts = np.random.default_rng(0).poisson(np.geomspace(0.01, 20, 20)[:, None], (20, 6)).astype(np.float32)
+    options = {"hidden_words": words, "hidden_words_mode": mode, "inference": inference, "random_state": 0}
+    model = OverReplicatedSoftmax(3, log_counts=True, epochs=5, full_epochs=0, learning_rate=0.05, **options)
+    model.fit(counts).export_onnx(tmp_path / "model.onnx")
+    (features,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"input0": counts})
+    np.testing.assert_allclose(features, model.transform(counts), atol=1e-5)
+    assert not counts[0].any() and features.std(0).max() > 0.01
