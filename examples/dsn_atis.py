@@ -34,7 +34,9 @@ selected, test_selected = selector.transform(everything), selector.transform(tes
 first = ngrams.get_feature_names_out()[selector.picks_[:5]].tolist()
 print(f"{stumps} stumps picked {selected.shape[1]} of {everything.shape[1]} n-grams, beginning with {first}")
 
-model = DSNClassifier(width, 5, n_steps=15, alpha=1e-2, random_state=options.seed).fit(selected, intents)
+model = DSNClassifier(width, 5, n_steps=15, alpha=1e-2, weight_decay=0, random_state=options.seed).fit(
+    selected, intents
+)
 test_errors = [f"{(labels != test_intents).mean():.2%}" for labels in model.staged_predict(test_selected)]
 print("modules  training  development     test")
 for record, test in zip(model.history_, test_errors + ["cut"] * model.patience):

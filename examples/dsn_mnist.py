@@ -14,6 +14,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--width", type=int, default=3000)
 parser.add_argument("--modules", type=int, default=3)
 parser.add_argument("--steps", type=int, default=25)
+parser.add_argument("--decay", type=float, default=0.0, help="the L2 penalty on the lower weights")
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--plot", metavar="FILE", help="where to draw the error against depth")
 parser.add_argument("--save", metavar="FILE", help="where to save the model")
@@ -31,6 +32,7 @@ model = DSNClassifier(
     options.modules,
     n_steps=options.steps,
     alpha=1e-4,
+    weight_decay=options.decay,
     scale=False,
     rbm=RBM(epochs=20, batch_size=100, learning_rate=0.02, weight_decay=2e-5, sample_visible=False),
     rbm_rows=len(X_train),

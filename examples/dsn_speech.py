@@ -51,7 +51,9 @@ def errors(labels):
 
 
 width, steps = (20, 3) if options.quick else (options.width, options.steps)
-model = DSNClassifier(width, options.modules, n_steps=steps, alpha=1e-4, dtype="float32", random_state=options.seed)
+model = DSNClassifier(
+    width, options.modules, n_steps=steps, alpha=1e-4, weight_decay=0, dtype="float32", random_state=options.seed
+)
 model.fit(X[~held], y[~held], X_val=X[held], y_val=y[held])
 
 tests = [errors(labels) for labels in model.staged_predict(X_test)]

@@ -122,6 +122,18 @@ def encode(shards: Shards, field: str, known: np.ndarray) -> Shards:
     return shards.update(encoded)
 
 
+def weigh_classes(shards: Shards, factors: np.ndarray) -> Shards:
+    """The shards with each row's weight times that of its class, less the rows that then have none."""
+
+    def weighed(chunk: Chunk) -> Chunk:
+        weights = chunk.weights * (factors / factors.max())[chunk.y]
+        return _subset(chunk._replace(weights=weights), weights > 0)
+
+    if not shards.update(weighed).total(count):
+        raise ValueError("class_weight is zero in every row")
+    return shards
+
+
 def hold_out(shards: Shards, fraction: float | str, phase: float) -> Shards | None:
     """Take development rows out of `shards`: whole queries if there are any, else the same share of each class.
 

@@ -281,10 +281,13 @@ class DeepStackingNetwork(base.Estimator, ABC):
 
 @dataclass(repr=False, eq=False)
 class DSNClassifier(ClassifierMixin, DeepStackingNetwork):
-    __doc__ = "A deep stacking network on one-hot targets." + ARGUMENTS
+    __doc__ = f"""A deep stacking network on one-hot targets.{ARGUMENTS}\
+    class_weight: a dict from labels to weights, or "balanced".
+    """
 
     _: KW_ONLY
     weight_decay: float | str = "auto"
+    class_weight: dict[Any, float] | str | None = None
 
     def _check_y(self, y: Any, rows: int) -> np.ndarray:
         distinct_labels(y := base.check_labels(self, y, rows))  # names the row of a missing label
@@ -294,7 +297,13 @@ class DSNClassifier(ClassifierMixin, DeepStackingNetwork):
         if reset:
             self.classes_ = base.find_classes(data.distinct(shards, "y"))
             self.n_outputs_ = len(self.classes_)
-        return data.encode(shards, "y", self.classes_)
+        shards = data.encode(shards, "y", self.classes_)
+        if reset:
+            totals = shards.total(lambda chunk, size=self.n_outputs_: np.bincount(chunk.y, chunk.weights, size))
+            self.class_weight_ = base.class_weights(self.class_weight, self.classes_, np.arange(len(totals)), totals)
+            if np.count_nonzero(self.class_weight_) < 2:
+                raise ValueError("a classifier needs at least two classes, but the weights leave at most one class")
+        return shards if self.class_weight is None else data.weigh_classes(shards, self.class_weight_)
 
     def _target_scale(self, shards: Shards) -> tuple[np.ndarray, np.ndarray]:
         return np.zeros(self.n_outputs_), np.ones(self.n_outputs_)

@@ -55,6 +55,21 @@ def test_a_weight_counts_as_repeated_rows_in_the_scaling_too(kind):
     np.testing.assert_allclose(getattr(weighted, outputs)(X), getattr(repeated, outputs)(X), atol=1e-8)
 
 
+@pytest.mark.parametrize("class_weight", ["balanced", {0: 5, 2: 0}])
+def test_class_weights_are_weights_of_rows_in_development_too(class_weight):
+    own, factors = 1 + np.arange(600) % 2, np.array([5, 1, 1e-300])
+    if class_weight == "balanced":
+        factors = 1 / np.bincount(LABELS[:400], own[:400])
+    by_class, by_row = (
+        DSNClassifier(**QUICK, alpha=1e-3, weight_decay=0, class_weight=given).fit(
+            X[:400], LABELS[:400], w[:400], X_val=X[400:], y_val=LABELS[400:], sample_weight_val=w[400:]
+        )
+        for given, w in ((class_weight, own), (None, own * factors[LABELS]))
+    )
+    np.testing.assert_allclose(by_class.decision_function(X), by_row.decision_function(X), atol=1e-8)
+    assert by_class.history_[0]["validation_loss"] == pytest.approx(by_row.history_[0]["validation_loss"])
+
+
 def test_an_rbm_that_learns_nothing_does_no_harm():
     tiny = 1e-5 * (5 + X)  # read as probabilities, these are all but constant
     assert DSNClassifier(30, 1, random_state=0).fit(tiny[:450], LABELS[:450]).score(tiny[450:], LABELS[450:]) > 0.8
@@ -271,6 +286,8 @@ def test_a_width_that_cannot_fit_is_refused_before_the_rows_are_read():
         ({"init": "rbm"}, {}, "needs rbm=True"),
         ({"init": "mixed", "mix": (0, 0, 0)}, {}, "mix must be three shares"),
         ({"rbm": RBM(hidden="gaussian")}, {}, "binary hidden units"),
+        ({"class_weight": {"0": 2}}, {}, "class_weight names '0'"),
+        ({"class_weight": {0: 0, 1: 0}}, {}, "at most one class"),
         ({}, {"y_val": LABELS}, "need X_val"),
         ({}, {"X_val": X}, "as y_val"),
         ({}, {"X_val": X, "y_val": LABELS + 1}, "y_val.*label 3, which is not among the classes"),
