@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 import graphdl as gd
 from graphdl import nn, optim
+from graphdl.models import train_on_chunks
 from graphdl.models.datasets import load_mnist
 
 BATCH = 64
@@ -31,11 +32,25 @@ def network(side: int) -> nn.Sequential:
     )
 
 
+def train_on_two_workers(step: gd.Compiled, images: np.ndarray, labels: np.ndarray, epochs: int, seed: int) -> None:
+    import dask.array as da
+    from distributed import Client, LocalCluster
+
+    private = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
+    with LocalCluster(n_workers=2, threads_per_worker=1, **private) as cluster, Client(cluster) as client:
+        # Real data would be read by the workers, as with da.from_zarr.
+        parts = client.scatter(np.array_split(images, 8), broadcast=True)
+        chunks = [da.from_delayed(part, (np.nan, *images.shape[1:]), images.dtype) for part in parts]
+        rows = da.concatenate(chunks, allow_unknown_chunksizes=True)
+        train_on_chunks(step, rows, labels, epochs=epochs, batch_size=BATCH, random_state=seed, verbose=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--dask", action="store_true", help="train on a local cluster of two workers")
     options = parser.parse_args()
     if options.quick:
         images, labels = load_digits(return_X_y=True)
@@ -59,10 +74,13 @@ def main() -> None:
         return loss
 
     shuffler, start = np.random.default_rng(options.seed), time.perf_counter()
-    for epoch in range(options.epochs):
-        batches = shuffler.permutation(len(x_train))[: steps * BATCH].reshape(steps, BATCH)
-        for rows in tqdm(batches, f"epoch {epoch + 1}", unit="step"):
-            step(x_train[rows], y_train[rows])
+    if options.dask:
+        train_on_two_workers(step, x_train, y_train, options.epochs, options.seed)
+    else:
+        for epoch in range(options.epochs):
+            batches = shuffler.permutation(len(x_train))[: steps * BATCH].reshape(steps, BATCH)
+            for rows in tqdm(batches, f"epoch {epoch + 1}", unit="step"):
+                step(x_train[rows], y_train[rows])
     seconds = time.perf_counter() - start
 
     predict = gd.compile(lambda x: gd.argmax(net(x), 1))

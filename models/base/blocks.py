@@ -85,6 +85,10 @@ class Blocks:
         """The number of rows."""
         return self.rows
 
+    @property
+    def replicas(self) -> int:
+        return len(self.rounds[0].chunks)
+
     def total(self, function: Callable[..., Any], combine: Callable[[Any, Any], Any] = add) -> Any:
         """`function(*arrays)` of all blocks that have rows, combined in a fixed order. None if there are none."""
         each = partial(_total, self.views, function, combine)

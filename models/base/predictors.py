@@ -252,6 +252,11 @@ class TablePredictor(Predictor):
     def _rate(self, widest: float) -> float:
         return suited_rate(self.optimizer, widest) if self.learning_rate == "auto" else float(self.learning_rate)
 
+    def _rate_of_replicas(self, rate: float, replicas: int) -> float:
+        """Averaging cancels noise, so "auto" lets replicas take larger steps, up to those of a narrow network."""
+        most = max(rate, OPTIMIZERS[self.optimizer][1])
+        return min(rate * replicas**0.5, most) if self.learning_rate == "auto" else rate
+
     def _alpha(self, prior: float, rows: int) -> float:
         """ "auto" is a fixed prior on the weights, which counts for less as rows come in."""
         return prior / max(rows, 1000) if self.alpha == "auto" else float(self.alpha)

@@ -104,6 +104,8 @@ class Training:
 
         def run_epoch(epoch: int) -> Epoch:
             knobs = self.opening if self.opening and epoch < self.epochs // 4 else self.knobs
+            if isinstance(rows, Blocks):
+                knobs = knobs._replace(rate=self.model._rate_of_replicas(knobs.rate, rows.replicas))
 
             def knobs_at(done: float) -> Knobs:
                 return knobs._replace(rate=knobs.rate * pace(self.schedule, epoch + done, self.epochs))
