@@ -64,8 +64,10 @@ def speed(options):
             return timed(f"{workers} worker(s)", persisted)
 
     print(f"{options.epochs} epochs of {options.rows:,} x {COLUMNS}, two layers of {options.width}")
-    print(f"two workers are {on(1) / on(2):.2f}x as fast as one")
-    timed("in memory, without Dask", lambda rows: dask.compute(*made_by_workers(rows)))
+    if options.in_memory:
+        timed("in memory, without Dask", lambda rows: dask.compute(*made_by_workers(rows)))
+    else:
+        print(f"two workers are {on(1) / on(2):.2f}x as fast as one")
 
 
 def traffic(options):
@@ -109,6 +111,7 @@ def main():
     parser.add_argument("--rows", type=int, default=200_000)
     parser.add_argument("--width", type=int, default=512)
     parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--in-memory", action="store_true", help="time the same fit on NumPy arrays instead")
     parser.add_argument("--counts", type=int, nargs="+", default=[0, 2, 8, 32], help="of replicas; 0 is the default")
     parser.add_argument("--topics", action="store_true", help="a topic model on 20 Newsgroups, not an MLP on MNIST")
     options = parser.parse_args()

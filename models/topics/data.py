@@ -43,7 +43,18 @@ def check_counts(estimator: Any, X: Any, *, reset: bool, logarithm: bool) -> tup
     counts = sparse.csr_array(
         (np.round(np.log1p(values)) if logarithm else values, rows.indices, rows.indptr), rows.shape
     )
-    return counts, counts.sum(1).astype(np.int64)
+    return counts, lengths_of(counts)
+
+
+def lengths_of(counts: sparse.csr_array) -> np.ndarray:
+    return counts.sum(1).astype(np.int64)
+
+
+def tally(counts: sparse.csr_array, by_document: bool) -> tuple[int, int, np.ndarray]:
+    """The documents that have words, their words, and each word's total: of its counts, or of its shares of them."""
+    lengths = lengths_of(counts)
+    weights = 1 / np.maximum(lengths, 1) if by_document else lengths > 0
+    return int(np.count_nonzero(lengths)), int(lengths.sum()), counts.T @ weights
 
 
 def _native(rows: np.ndarray) -> np.ndarray:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Self
 
@@ -14,20 +13,22 @@ from sklearn.utils.validation import check_is_fitted
 
 import graphdl as gd
 
-from ..base import Estimator, host_generator, make_generator, map_rows, pace, rules
+from ..base import Estimator, make_generator, map_rows, rules
+from ..base.blocks import Blocks
+from ..base.chunked import open_table
+from ..base.shards import is_dask
 from . import themes
-from .data import MAX_BATCH_WORDS, LengthBatches, check_counts, check_lengths
-from .learning import Learner, Recipe
+from .data import MAX_BATCH_WORDS, LengthBatches, check_counts, check_lengths, lengths_of, tally
+from .learning import Learner
 from .likelihood import Likelihood
 from .model import Parameters
+from .training import descend
 
 _TYPICAL_LENGTHS = (16, 512)
 _BOUND_UPDATES = 20
 _AUTO_UPDATES, _AUTO_EPOCHS = 4000, (4, 100)
-_UPDATES_TO_HALF_RATE = 2000
 _MAX_EXACT_TABLE = 1 << 26
 _ALWAYS_PADDED = 256
-_STEADY_STEPS = 8  # from so many batches on, the parts of one corpus need about the same padding
 
 _ARGUMENTS = """n_components: the number of hidden units.
     log_counts: whether each count becomes round(log(1 + count)), as in the papers.
@@ -71,6 +72,7 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     device: str | None = None
     verbose: bool | int = False
 
+    _takes_dask = True
     _rules = {
         "log_counts": rules.FLAG,
         "algorithm": rules.one_of("pcd", "cd", "exact"),
@@ -211,10 +213,15 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
     def _fit(self, X: Any, stage: str | None, partial: bool) -> Self:
         with self._fitting(resume=partial) as fresh:
-            counts, lengths = self._counts(X, reset=fresh)
-            documents = int(np.count_nonzero(lengths))
+            blocks = self._blocks(X) if is_dask(X) and not partial else None
+            counts = blocks.sample()[0] if blocks else self._counts(X, reset=fresh)[0]
+            by_document = self.weighting == "document"
+            documents, words, totals = (
+                blocks.total(lambda x, *_: tally(x, by_document)) if blocks else tally(counts, by_document)
+            )
             if not documents and not partial:
-                raise ValueError(f"all {len(lengths)} sample(s) of X are empty documents, so there is nothing to learn")
+                rows = len(blocks) if blocks else counts.shape[0]
+                raise ValueError(f"all {rows} sample(s) of X are empty documents, so there is nothing to learn")
             if self.algorithm == "exact" and self.n_features_in_ << int(self.n_components) > _MAX_EXACT_TABLE:
                 raise ValueError(
                     f"algorithm='exact' holds 2**n_components x {self.n_features_in_} probabilities, and the limit is "
@@ -229,59 +236,47 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
                 self._build()
             self._likelihoods = {}
             if documents:
-                self._observe(counts, lengths)
-                budget = int(np.clip(round(_AUTO_UPDATES / math.ceil(documents / self.batch_size_)), *_AUTO_EPOCHS))
-                for name, epochs in [(stage, 1)] if partial else self._stages(budget):
-                    self._descend(self._batches(counts, lengths, name == "full"), name, int(epochs), partial)
+                self._observe(documents, words, totals)
+                for name, epochs in [(stage, 1)] if partial else self._stages(self._budget(documents)):
+                    descend(self, blocks or self._batches(counts, name == "full"), name, int(epochs), partial)
                 earlier = getattr(self, "word_counts_", None)
                 self.word_counts_ = themes.count_words(counts, self._learner.weights.numpy(), earlier)
         return self
 
-    def _observe(self, counts: sparse.csr_array, lengths: np.ndarray) -> None:
+    def _blocks(self, X: Any) -> Blocks:
+        def read(model: Any, X: Any, reset: bool) -> sparse.csr_array:
+            return check_counts(model, X, reset=reset, logarithm=model.log_counts)[0]
+
+        shards = open_table(self, X, read_rows=read, has_targets=False)
+        stages = self._stages(self._budget(shards.total(lambda part: part[0].shape[0])))
+        return Blocks.mixed(shards, self.batch_size, sum(epochs for _, epochs in stages), self._generator)
+
+    def _budget(self, documents: int) -> int:
+        return int(np.clip(round(_AUTO_UPDATES / math.ceil(documents / self.batch_size)), *_AUTO_EPOCHS))
+
+    def _observe(self, documents: int, words: int, totals: np.ndarray) -> None:
         """Bring the unigram up to date: the add-one estimate, with the documents weighted as in training."""
-        self.n_documents_seen_ += int(np.count_nonzero(lengths))
-        self.n_words_seen_ += int(lengths.sum())
-        weights = self._mean_length() / np.maximum(lengths, 1) if self.weighting == "document" else lengths > 0
-        self._word_totals.assign(self._word_totals + counts.T @ weights)
+        self.n_documents_seen_ += documents
+        self.n_words_seen_ += words
+        self._word_totals.assign(
+            self._word_totals + totals * (self._mean_length() if self.weighting == "document" else 1)
+        )
         self._learner.unigram.assign((self._word_totals + 1) / gd.sum(self._word_totals + 1))
 
     def _mean_length(self) -> float:
         return max(1.0, self.n_words_seen_ / max(self.n_documents_seen_, 1))
 
-    def _batches(self, counts: sparse.csr_array, lengths: np.ndarray, full: bool) -> LengthBatches:
-        extra = self._extra(lengths)
+    def _batches(self, counts: sparse.csr_array, full: bool) -> LengthBatches:
+        extra = self._extra(lengths := lengths_of(counts))
         draws = lengths + extra if full else lengths
         weights = np.ones(len(lengths)) if self.weighting == "document" else draws / draws[lengths > 0].mean()
         return LengthBatches(counts, lengths, extra, draws, weights, self.batch_size_)
 
-    def _descend(self, batches: LengthBatches, stage: str | None, epochs: int, partial: bool) -> None:
-        # "auto" is a fixed prior on the weights, which counts for less as documents come in.
-        decay = 0.1 / self.n_documents_seen_ if self.weight_decay == "auto" else self.weight_decay
-        penalties = map(float, (decay, self.mode_penalty, self.sparsity_target, self.sparsity_cost))
-        recipe = Recipe(self.algorithm, self.reconstruction == "sample", stage == "full", *penalties)
-        first, last = np.broadcast_to(self.gibbs_steps, 2)
-        rate, updates = self._rate(), getattr(self, "mean_field_steps", 0)
-        coarse = partial and batches.steps < _STEADY_STEPS
-
-        def run_epoch(epoch: int) -> Iterator[tuple[int, float]]:
-            sweeps = last if partial else first + (last - first + 1) * epoch // epochs
-            done = self._learner.steps_taken() if partial else epoch * batches.steps
-            for batch in batches.chunks(host_generator(self._generator), coarse):
-                steps = done + np.arange(len(batch.draws))
-                schedule, span = ("inverse", _UPDATES_TO_HALF_RATE) if partial else ("linear", epochs * batches.steps)
-                repeats = (np.full(len(steps), count, np.int64) for count in (sweeps, updates))
-                gaps = self._step.scan(batch, rate * pace(schedule, steps, span), *repeats, recipe).numpy()
-                done += len(steps)
-                yield int(np.count_nonzero(batch.lengths)), float(gaps.mean())
-
-        cure = f"lower learning_rate from {rate:.3g}"
-        self._train(run_epoch, epochs=epochs, rows=len(batches), stage=stage, cure=cure)
-
-    def _rate(self) -> float:
+    def _rate(self, replicas: int = 1) -> float:
         if self.learning_rate != "auto":
             return float(self.learning_rate)
-        # A step moves a unit's input in proportion to the length.
-        return 0.003 * min(1, math.sqrt(100 / self._mean_length()))
+        # A step moves a unit's input in proportion to the length. Averaging replicas cancels noise.
+        return 0.003 * min(1, math.sqrt(100 / self._mean_length())) * math.sqrt(replicas)
 
     def _likelihood(self) -> Likelihood:
         check_is_fitted(self)
@@ -295,6 +290,10 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
     def _log_probabilities(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         """Of each document, with its length."""
+        if is_dask(X):
+            from ..base.cluster import map_lazily
+
+            return tuple(map_lazily(lambda rows: np.column_stack(self._log_probabilities(rows)), X).compute().T)
         likelihood, (counts, lengths) = self._likelihood(), self._counts(X)
         updates = max(self.mean_field_steps, _BOUND_UPDATES) if hasattr(self, "mean_field_steps") else None
         return likelihood.log_probabilities(counts, lengths, self._extra(lengths), updates), lengths

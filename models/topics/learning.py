@@ -38,6 +38,8 @@ class Learner(nn.Module):
     distributions, but the weights no longer have to learn those means, which would make all the units alike.
     """
 
+    _not_averaged = ("chains",)
+
     def __init__(self, words: int, units: int, chains: int, center: bool, generator: gd.random.Generator) -> None:
         self.center, self.generator = center, generator
         self.weights = gd.Variable(generator.normal((words, units), scale=_INITIAL_SPREAD))
