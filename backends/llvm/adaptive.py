@@ -26,8 +26,8 @@ class AdaptiveProgram(Program):
     def nbytes(self) -> int:
         return self.native.nbytes
 
-    def stop_keeping_memory(self) -> None:
-        self.native.stop_keeping_memory()
+    def borrow_memory(self) -> None:
+        self.native.borrow_memory()
 
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         return self._timed(NativeProgram.run, inputs) if self.native.general_kernels else self.native.run(inputs)
@@ -38,7 +38,7 @@ class AdaptiveProgram(Program):
     def _timed(self, method: Callable[..., list[np.ndarray]], *arguments: Any) -> list[np.ndarray]:
         if self._seconds_left < 0 and self.native.general_kernels:
             general, self.native = self.native, NativeProgram(self.graph, self.native.target, exact=True)
-            self.native.keeps_memory = general.keeps_memory
+            self.native.borrows_memory = general.borrows_memory
         began = time.perf_counter()
         outputs = method(self.native, *arguments)
         self._seconds_left -= time.perf_counter() - began

@@ -10,7 +10,8 @@ import numpy as np
 from graphdl.backend import KernelTime, Profile, aligned_copy
 
 from ..lowering import HostCall, Launch, Repetition, Step, all_steps
-from .program import NativeProgram, Workspace
+from .program import NativeProgram
+from .workspace import Workspace
 
 _MOVES = ("load", "store", "constant", "index", "root", "copy", "gather")
 

@@ -11,61 +11,30 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from graphdl.backend import Graph, Program, aligned_empty, clock, get_num_threads, report_progress
+from graphdl.backend import Graph, Program, clock, get_num_threads, report_progress
 
 from ..lowering import Buffer, HostCall, Launch, Repetition, Step, View, While, all_steps, lower
 from ..numpy.program import evaluate
 from .jit import could_be_faster, machine_code
 from .runtime import (
-    ARRAY_COUNT,
     BAD_VALUE,
-    COMMANDS,
     ERROR,
     FAILED,
     HEADER,
     MAX_CHUNKS,
-    SCRATCH,
-    SCRATCH_SIZE,
     STEP,
     STOP,
-    STRIDES,
-    WORKSPACE,
     raise_fetched,
     runtime,
 )
 from .target import Target
+from .workspace import Workspace
 
 _CYCLES_WORTH_SHARING = 45_000  # less work than this does not repay moving its data to another core
 _CYCLES_A_CHUNK = 12_000
 _CYCLES_A_COMMAND = 20  # on top of its kernel's work
 _NO_HOST_CALL = -1
 _SECONDS_A_STRETCH = 0.05  # a scan returns to Python about this often, to hear Ctrl-C
-
-
-class Workspace:
-    """The memory of one running call: the table of addresses, the arena, and scratch for each thread."""
-
-    def __init__(self, program: NativeProgram) -> None:
-        plan = program.plan
-        self.arena = aligned_empty((plan.arena_size,), np.dtype(np.uint8))
-        self.scratch = aligned_empty((program.most_threads, program.scratch_size), np.dtype(np.uint8))
-        self.table = np.zeros(HEADER + len(program.slots), np.int64)
-        self.address = self.table.ctypes.data
-        self.strides = np.zeros(len(plan.inputs) + len(plan.outputs), np.int64)
-        self.table[WORKSPACE] = id(self)
-        self.table[COMMANDS] = program.commands
-        self.table[ARRAY_COUNT] = len(self.strides)
-        self.table[STRIDES] = self.strides.ctypes.data
-        self.table[SCRATCH] = self.scratch.ctypes.data
-        self.table[SCRATCH_SIZE] = program.scratch_size
-        start = self.arena.ctypes.data
-        for buffer, slot in program.slots.items():
-            if buffer in plan.offsets:
-                self.table[slot] = start + plan.offsets[buffer]
-            elif buffer.data is not None:
-                self.table[slot] = buffer.data.ctypes.data
-        self.epoch = -1
-        self.bound: dict[Buffer, np.ndarray] = {}
 
 
 class NativeProgram(Program):
@@ -94,10 +63,10 @@ class NativeProgram(Program):
         self.plan, self._calls = dataclasses.replace(plan, steps=[]), {}
         self._output_types = [value.type for value in graph.outputs]
         self._idle: list[Workspace] = []
-        self.keeps_memory = True
+        self.borrows_memory = False
 
-    def stop_keeping_memory(self) -> None:
-        self.keeps_memory = False
+    def borrow_memory(self) -> None:
+        self.borrows_memory = True
 
     @property
     def nbytes(self) -> int:
@@ -105,10 +74,6 @@ class NativeProgram(Program):
         own_code = sum(code.nbytes for code in self.code if None not in code.pattern)
         scratch = self.scratch_size * (get_num_threads() if self._threaded else 1)
         return super().nbytes + self.plan.arena_size + scratch + own_code
-
-    @property
-    def most_threads(self) -> int:
-        return self._runtime.pool_size if self._threaded else 1
 
     def _slot(self, buffer: Buffer) -> int:
         return self.slots.setdefault(buffer.storage, HEADER + len(self.slots))
@@ -173,8 +138,9 @@ class NativeProgram(Program):
             failed = self._runtime.run_once(workspace.address, (*inputs, *outputs))
         if failed:
             self._raise(workspace)
-        if self.keeps_memory:
-            self._idle.append(workspace)
+        if self.borrows_memory:
+            workspace.give_memory_back()
+        self._idle.append(workspace)
         return outputs
 
     def scan(self, inputs: list[np.ndarray], stepped: Sequence[bool], steps: int) -> list[np.ndarray]:
@@ -208,9 +174,16 @@ class NativeProgram(Program):
         if self._threaded:
             self._runtime.ready_workers()
         try:
-            return self._idle.pop()
+            workspace = self._idle.pop()
         except IndexError:
-            return Workspace(self)
+            workspace = self.new_workspace()
+        if workspace.memory is None:
+            workspace.take_memory(self.borrows_memory)
+        return workspace
+
+    def new_workspace(self) -> Workspace:
+        threads = self._runtime.pool_size if self._threaded else 1
+        return Workspace(self.plan, self.slots, self.commands, self.scratch_size, threads)
 
     def _bind(self, workspace: Workspace) -> None:
         for variable, buffer in self.plan.variables.items():

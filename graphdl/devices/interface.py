@@ -37,8 +37,8 @@ class Program(ABC):
             graphs += [x for x in attrs if isinstance(x, Graph)]
         return total
 
-    def stop_keeping_memory(self) -> None:  # noqa: B027 (a backend may keep none anyway)
-        """From now on, free the working memory after each call."""
+    def borrow_memory(self) -> None:  # noqa: B027 (a backend may keep none anyway)
+        """From now on, keep no working memory of its own between calls."""
 
     @abstractmethod
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:

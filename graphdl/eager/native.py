@@ -30,7 +30,6 @@ _FLAT_ELEMENTS = 2048
 _SHAPED_ELEMENTS = 1536
 _PRODUCT_ROWS, _PRODUCT_TERMS = 16, 2**19  # from here on OpenBLAS wakes its threads
 
-_BYTES_WORTH_KEEPING = 1 << 17  # hundreds of programs are kept, and beside a long call new memory costs little
 _WORTH_KEEPING = ("matmul", "sum", "max", "min")  # the backward pass works all else out again
 _FLOAT = object()  # stands for a float setting, which the code reads at run time
 
@@ -97,7 +96,7 @@ def _runner(call: Call, types: tuple[Type, ...], wanted: tuple[bool, ...], is_fl
     find_code = functools.partial(_code, general, repr(general.arguments), types, wanted, is_flat)
 
     code = find_code()
-    lasting = code if is_flat else None  # a program owns memory, so only the cache may keep it
+    lasting = code if is_flat else None  # there are programs for every shape, so only the cache may keep them
 
     def run(*arrays: Any) -> tuple[Any, Any]:
         code = lasting or find_code()
@@ -174,8 +173,7 @@ def _flat_kernel(graph: Graph) -> Program:
 
 def _program(graph: Graph) -> Program:
     program = get_backend(DEVICES["cpu"].compiled).compile(optimized(graph))
-    if program.nbytes >= _BYTES_WORTH_KEEPING:
-        program.stop_keeping_memory()
+    program.borrow_memory()  # hundreds of programs are kept
     return lambda *arrays: program.run(list(arrays))
 
 

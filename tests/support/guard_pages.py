@@ -18,7 +18,7 @@ import numpy as np
 import graphdl as gd
 from graphdl.backend import get_backend
 from graphdl.backends.llvm.flat import FlatFunction
-from graphdl.backends.llvm.program import NativeProgram, Workspace
+from graphdl.backends.llvm.program import NativeProgram
 from graphdl.backends.llvm.runtime import SCRATCH, runtime
 from graphdl.backends.llvm.target import host_target
 from support.agreement import check, outcome
@@ -46,9 +46,10 @@ class FencedProgram(NativeProgram):
         return fenced(math.prod(shape) * dtype.itemsize, self.side).view(dtype).reshape(shape)
 
     def run(self, inputs):
-        workspace = Workspace(self)
+        workspace = self.new_workspace()
+        workspace.take_memory(borrows=False)
         self._bind(workspace)
-        workspace.table[SCRATCH] = (scratch := fenced(workspace.scratch.nbytes, self.side)).ctypes.data
+        workspace.table[SCRATCH] = (scratch := fenced(workspace.scratch_bytes, self.side)).ctypes.data
         moved = {}
         # Slots that are still null are set during the call, to the arrays below or to rows of other buffers.
         for buffer, slot in self.slots.items():

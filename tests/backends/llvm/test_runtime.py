@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import graphdl as gd
-from graphdl.backends.llvm import object_layout, program, runtime
+from graphdl.backends.llvm import object_layout, program, runtime, workspace
 
 # Tells the runtime how many threads to use, whatever the machine has. B is transposed, so kernels pack it in scratch.
 PRODUCTS = """
@@ -78,15 +78,15 @@ def test_lack_of_scratch_is_a_memory_error_before_anything_runs(monkeypatch):
         calls.assign(calls + 1)
         return a @ b.T
 
-    def ask_for_too_much(self, native):
+    def ask_for_too_much(native):
         assert native.scratch_size > 0
         with monkeypatch.context() as patch:
             patch.setattr(native, "scratch_size", 2**55)
-            allocate(self, native)
+            return allocate(native)
 
     a, b = operands(0)
-    allocate = program.Workspace.__init__
-    monkeypatch.setattr(program.Workspace, "__init__", ask_for_too_much)
+    allocate = program.NativeProgram.new_workspace
+    monkeypatch.setattr(program.NativeProgram, "new_workspace", ask_for_too_much)
     with pytest.raises(MemoryError):
         counted_product(a, b)
     assert calls.item() == 0
@@ -118,8 +118,8 @@ def test_kernels_keep_within_their_scratch_and_ignore_what_it_held(monkeypatch, 
         margins.extend([memory[:4096], memory[-4096:]])
         return memory[4096:-4096].reshape(shape)
 
-    aligned_empty = program.aligned_empty
-    monkeypatch.setattr(program, "aligned_empty", with_margins)
+    aligned_empty = workspace.aligned_empty
+    monkeypatch.setattr(workspace, "aligned_empty", with_margins)
     a, b = operands(0)
     a *= np.random.default_rng(1).random(a.shape) < density
     b = b[:101]  # leaves a narrow last panel
