@@ -3,7 +3,7 @@
 from .base.chunked import train_on_chunks
 from .base.estimator import ESTIMATORS, Estimator, load
 from .base.training import DivergenceError
-from .boltzmann import DBN, RBM, DBNClassifier, DBNRegressor
+from .boltzmann import DBN, RBM, DBNClassifier, DBNRegressor, RBMImputer
 from .feedforward import LinearClassifier, MLPClassifier, MLPRegressor
 from .hedge import HedgeClassifier, HedgeRegressor
 from .sequences import SequenceTagger, TextClassifier, TreeClassifier
@@ -25,6 +25,7 @@ __all__ = [
     "MLPClassifier",
     "MLPRegressor",
     "OverReplicatedSoftmax",
+    "RBMImputer",
     "ReplicatedSoftmax",
     "SequenceTagger",
     "StumpSelector",

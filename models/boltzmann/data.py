@@ -10,10 +10,12 @@ from scipy import sparse
 import graphdl as gd
 
 from ..base import Rows, Scaler, spaced_rows
-from .units import UNITS, Binary, Gaussian
+from .units import ON, UNITS, Gaussian, Mixed
 
 _ROUNDING = 1e-6
 _ROWS_FOR_CONTRAST = 1024
+_FEWEST_ONES, _FEWEST_OF_A_PAIR = 5, 10
+_FEWEST_PIXELS = 32
 _LEAST_CONTRAST = 0.4  # bits have 1, MNIST 0.8, and values spread evenly over [0, 1] a third
 
 
@@ -37,33 +39,56 @@ def dense(x: Any) -> gd.Tensor:
     return gd.zeros(x.shape, x.dtype).at[x.rows, x.columns].add(x.values)
 
 
-def suitable_units(X: Rows) -> str:
-    """Binary units for grey levels and for a table of just two values, such as 0 and 255; else Gaussian ones."""
-    return "binary" if _are_grey_levels(X) or _has_two_values(X) else "gaussian"
+def suitable_units(X: Rows, generative: bool) -> str:
+    """Binary units for a table of just two values, such as 0 and 255, or of grey levels; else Gaussian ones.
+
+    A `generative` model must also get each column right: flags among other columns, and fractions that are no image.
+    """
+    if _has_two_values(X):
+        return "binary"
+    if generative and _has_a_flag(X):
+        return "mixed"
+    could_be_pixels = X.shape[1] >= _FEWEST_PIXELS or not generative
+    return "binary" if could_be_pixels and _are_grey_levels(X) else "gaussian"
+
+
+def binary_columns(X: Rows) -> np.ndarray:
+    """Whether each column holds nothing but 0 and 1, or two other values too often for chance."""
+    low, high, rarer = _two_valued_columns(X)
+    are_bits = np.isin(low, (0, 1)) & np.isin(high, (0, 1)) & ((rarer > 0) | (low == high))
+    return are_bits | (rarer >= _FEWEST_OF_A_PAIR)
 
 
 class InputScale(Scaler):
     """(x - mean) * factor, chosen for the type of the visible units. No factor is 0, so densities carry over.
 
     Only for Gaussian units is `mean` the mean, and only their statistics run on over several calls of `learn`. They
-    have variance 1, so columns are stretched until that is the share `noise` of their own.
+    have variance 1, so columns are stretched until that is the share `noise` of their own. Mixed units have `bits`.
     """
 
-    def __init__(self, columns: int, units: str, noise: float = 1.0) -> None:
+    def __init__(self, columns: int, units: str, noise: float = 1.0, bits: np.ndarray | None = None) -> None:
         super().__init__(columns)
-        self.units, self.noise = UNITS[units], noise
+        self.units, self.noise = (UNITS | {"mixed": Mixed})[units], noise
+        self.bits = np.full(columns, units == "binary") if bits is None else bits
+        if self.units is Mixed:
+            self.factor.assign(np.where(self.bits, ON, 1.0))
 
     def learn(self, X: Rows) -> None:
-        if self.units is Gaussian:
+        is_first, (low, high) = not self.count.item(), column_range(X)
+        if issubclass(self.units, Gaussian):
+            origin, stretch = self.mean.numpy(), self.factor.numpy()
+            if is_first:  # a constant bit keeps 0 and 1
+                origin, stretch = np.where(low < high, low, 0), ON / np.where(low < high, high - low, 1)
             self.update(X)
             factor = self.factor.numpy()
             self._set_widths(np.divide(self.noise**0.5, factor, out=np.zeros_like(factor), where=factor > 0))
-        elif not self.count.item():
+            self.mean.assign(np.where(self.bits, origin, self.mean.numpy()))
+            self.factor.assign(np.where(self.bits, stretch, self.factor.numpy()))
+        elif is_first:
             self.count.assign(X.shape[0])
-            low, high = _column(X.min(0)), _column(X.max(0))
             if self.units.support != (0, 1):
                 self._set_widths(np.maximum(column_means(X), high / 20))  # a rare value must not come out huge
-            elif (low.min(), high.max()) != (0, 1) and _has_two_values(X):
+            elif _has_two_values(X):
                 self.mean.assign(np.full_like(low, low.min()))
                 self._set_widths(np.full_like(low, high.max() - low.min()))
             elif not _is_unit_range(low.min(), high.max()):
@@ -77,9 +102,14 @@ class InputScale(Scaler):
     def forward(self, x: Any) -> gd.Tensor:
         return super().forward(dense(x))
 
+    def states(self, x: Any) -> gd.Tensor:
+        """The scaled rows, where a column that seemed to be binary among mixed ones stays between its two values."""
+        v = self(x)
+        return gd.where(self.bits, gd.clip(v, 0, ON), v) if self.units is Mixed else v
+
     def log_jacobian(self) -> gd.Tensor:
         """What turns the log density of scaled rows into that of the rows as given. Probabilities need nothing."""
-        return gd.sum(gd.log(self.factor)) * (self.units is not Binary)
+        return gd.sum(gd.where(self.bits, 0, gd.log(self.factor)))
 
     def is_supported(self, x: Any) -> gd.Tensor:
         """Whether the units can take each row."""
@@ -91,8 +121,9 @@ class InputScale(Scaler):
         if self.units is Gaussian:
             return None
         origin, factor = self.mean.numpy(), self.factor.numpy()
-        low, high = (origin + end / factor for end in self.units.support)
-        for values in _column(X.min(0)), _column(X.max(0)):
+        ends = [np.where(self.bits, 0, -np.inf), np.where(self.bits, ON, np.inf)]
+        low, high = (origin + end / factor for end in (ends if self.units is Mixed else self.units.support))
+        for values in column_range(X):
             if (wrong := np.flatnonzero(np.abs(values - values.clip(low, high)) * factor > _ROUNDING)).size:
                 i = wrong[0]
                 return (
@@ -104,6 +135,10 @@ class InputScale(Scaler):
 
 def column_means(X: Rows) -> np.ndarray:
     return _column(X.astype(np.float64).mean(0) if sparse.issparse(X) else X.mean(0, np.float64))
+
+
+def column_range(X: Rows) -> tuple[np.ndarray, np.ndarray]:
+    return _column(X.min(0)), _column(X.max(0))
 
 
 def _column(values: Any) -> np.ndarray:
@@ -125,10 +160,27 @@ def _are_grey_levels(X: Rows) -> bool:
 
 
 def _has_two_values(X: Rows) -> bool:
-    low, high = _column(X.min(0)), _column(X.max(0))
+    low, high = column_range(X)
     if not (low < high).any() or len(np.unique([low, high])) > 2:
         return False
-    values = X.data if sparse.issparse(X) else X
-    has_zeros = sparse.issparse(X) and X.nnz < X.shape[0] * X.shape[1]
-    ends = low.min(), high.max()
-    return bool(((values == ends[0]) | (values == ends[1])).all()) and (0 in ends or not has_zeros)
+    return bool((_two_valued_columns(X)[2] > 0)[low < high].all())
+
+
+def _has_a_flag(X: Rows) -> bool:
+    low, high, rarer = _two_valued_columns(X)
+    fewest_ones = min(_FEWEST_ONES, X.shape[0] / 10)  # a lone 1 among many zeros is as likely a count
+    return bool((rarer >= np.where((low == 0) & (high == 1), fewest_ones, _FEWEST_OF_A_PAIR)).any())
+
+
+def _two_valued_columns(X: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The ends of each column's range, and how often the rarer one occurs if there is no third value; else 0."""
+    low, high = column_range(X)
+
+    def count(value: np.ndarray) -> np.ndarray:
+        if not sparse.issparse(X):
+            return (value == X).sum(0)
+        absent = X.shape[0] - np.bincount(X.indices, None, len(value))
+        return np.bincount(X.indices, X.data == value[X.indices], len(value)) + absent * (value == 0)
+
+    lows, highs = count(low), count(high)
+    return low, high, np.where(lows + highs == X.shape[0], np.minimum(lows, highs), 0)

@@ -128,6 +128,8 @@ class DBN(Layers, Generative):
         if hasattr(self, "classes_"):
             raise ValueError("label units belong to the top layer, so nothing can go above them; add them last")
         hidden = hidden or self.units_[-2 if init == "transpose" else -1]
+        if hidden == "mixed":
+            raise ValueError("init='transpose' would need mixed hidden units; fit with visible='gaussian' to use it")
         fits = hidden == self.units_[-2] and size >= self.layer_sizes_[-2]
         if init == "transpose" and not fits:
             raise ValueError(f"init='transpose' needs at least {self.layer_sizes_[-2]} {self.units_[-2]} units")

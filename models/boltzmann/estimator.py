@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
@@ -28,10 +27,10 @@ from ..base import (
 )
 from ..base.predictors import HiddenLayers
 from . import likelihood
-from .data import InputScale, suitable_units
+from .data import InputScale, binary_columns, suitable_units
 from .model import Machine
 from .stack import Stack
-from .units import UNITS, Labelled
+from .units import UNITS, Labelled, Mixed, Units
 
 RATE = rules.AUTO | rules.POSITIVE
 _ROWS_FOR_DENSITY = 1024
@@ -39,7 +38,7 @@ _UNIT = rules.one_of(*UNITS)
 _UNITS = rules.Rule("a tuple of them", lambda x: isinstance(x, tuple | list) and all(map(_UNIT.accepts, x)))
 
 MACHINE_ARGUMENTS = """visible, hidden
-        "binary", "gaussian", "exponential" or "truncated_exponential" units. "auto" suits the visible ones to X.
+        "binary", "gaussian", "exponential" or "truncated_exponential" units. Visible ones may be "mixed", or "auto".
     scale, noise, learn_variance
         Whether to scale the columns; the share of their variance that is Gaussian units' own; whether to learn it.
     gibbs_steps, persistent, n_chains, sample_visible
@@ -77,9 +76,10 @@ class Boltzmann(Estimator):
     verbose: bool | int = False
 
     _accepts_sparse = True
+    _generates: ClassVar[bool] = False
     _rules = {
         "noise": rules.AUTO | rules.POSITIVE,
-        "visible": rules.one_of("auto", *UNITS),
+        "visible": rules.one_of("auto", "mixed", *UNITS),
         "hidden": _UNIT,
         "gibbs_steps": rules.integer(1),
         "persistent": rules.FLAG,
@@ -95,7 +95,9 @@ class Boltzmann(Estimator):
     def _start(self, X: Rows, sizes: Sequence[int], hidden: Sequence[str]) -> None:
         """A new model with random weights, scaled for `X`."""
         self.layer_sizes_ = (X.shape[1], *map(int, sizes))
-        self.units_ = (suitable_units(X) if self.visible == "auto" else self.visible, *hidden)
+        self.units_ = (suitable_units(X, self._generates) if self.visible == "auto" else self.visible, *hidden)
+        if self.units_[0] == "mixed":
+            self.binary_columns_ = binary_columns(X)
         self.noise_ = self._suited_noise(X) if self.noise == "auto" else float(self.noise)
         self._build()
         self._observe(X)
@@ -108,9 +110,12 @@ class Boltzmann(Estimator):
     def _has_few_bits(self) -> bool:
         return False
 
+    def _has_real_columns(self) -> bool:
+        return self.units_[0] in ("gaussian", "mixed")
+
     def _suited_noise(self, X: Rows) -> float:
         """Hidden units learn only what stands out from the noise, and rare columns are scaled to vary little."""
-        if self.units_[:2] != ("gaussian", "binary") or self.learn_variance or not self.scale:
+        if not self._has_real_columns() or self.units_[1] != "binary" or self.learn_variance or not self.scale:
             return 1.0
         density = (spaced_rows(X, _ROWS_FOR_DENSITY) != 0).mean().item() or 1
         return self._usual_noise() * min(1.0, 4 * density)
@@ -124,19 +129,25 @@ class Boltzmann(Estimator):
         self._require_support(X)
 
     def _require_support(self, X: Rows) -> None:
-        if complaint := self._stack.scale.complaint(X):
-            raise ValueError(f"{complaint}; bring X into that range, or fit with visible='gaussian'")
+        complaint, cure = self._stack.scale.complaint(X), "bring X into that range, or fit with visible='gaussian'"
+        if complaint and self.units_[0] != "mixed":
+            raise ValueError(f"{complaint}; {cure}")
+        if complaint:
+            warn(f"{complaint}, so it counts as the nearer of the two; {cure}")
 
     def _build(self) -> None:
         self._adopt(self._new_stack())
 
     def _new_stack(self, classes: int = 0) -> Stack:
-        layers = [UNITS[name](size) for name, size in zip(self.units_, self.layer_sizes_)]
-        machines = []
-        for below, above in itertools.pairwise(layers):
-            own = type(below)(below.size)  # each machine learns its own variances
-            machines.append(Machine(Labelled(own, classes) if classes and above is layers[-1] else own, above))
-        return Stack(InputScale(self.layer_sizes_[0], self.units_[0], getattr(self, "noise_", 1.0)), machines)
+        bits, depth = getattr(self, "binary_columns_", None), len(self.layer_sizes_) - 1
+
+        def layer(i: int) -> Units:  # made anew for each machine, which learns its own variances
+            return Mixed(bits) if bits is not None and not i else UNITS[self.units_[i]](self.layer_sizes_[i])
+
+        lower = [Machine(layer(i), layer(i + 1)) for i in range(depth - 1)]
+        top = Machine(Labelled(layer(depth - 1), classes) if classes else layer(depth - 1), layer(depth))
+        scale = InputScale(self.layer_sizes_[0], self.units_[0], getattr(self, "noise_", 1.0), bits)
+        return Stack(scale, [*lower, top])
 
     def _adopt(self, stack: Stack) -> None:
         self._stack, self._encode = stack, gd.compile(stack.encode)
@@ -152,9 +163,13 @@ class Layers(HiddenLayers):
     hidden_layer_sizes: tuple[int, ...] | int = (100, 100)
     _: KW_ONLY
     simultaneous: bool = False
-    propagate: str = "mean"
+    propagate: str = "auto"
 
-    _rules = {"hidden": _UNIT | _UNITS, "simultaneous": rules.FLAG, "propagate": rules.one_of("mean", "sample")}
+    _rules = {
+        "hidden": _UNIT | _UNITS,
+        "simultaneous": rules.FLAG,
+        "propagate": rules.one_of("auto", "mean", "sample"),
+    }
 
     def _layer_plan(self) -> tuple[list[int], Sequence[str]]:
         """The size and the type of unit of each hidden layer."""
@@ -176,6 +191,7 @@ class Generative(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzmann):
     ais_chains: int = 100
     ais_steps: int = 5000
 
+    _generates = True
     _rules = {"epochs": rules.AUTO | rules.integer(1), "ais_chains": rules.integer(10), "ais_steps": rules.integer(1)}
 
     def _adopt(self, stack: Stack) -> None:
@@ -198,6 +214,9 @@ class Generative(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzmann):
         check_is_fitted(self)
         return check_rows(self, X, reset=False)
 
+    def _whole_rows(self, X: Any) -> Rows:
+        return self._rows(X)
+
     def _raw_layers(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each machine's upward weights (without those of labels) and biases, with the input's scaling folded in."""
         check_is_fitted(self)
@@ -213,7 +232,7 @@ class Generative(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzmann):
 
     def transform(self, X: Any) -> np.ndarray:
         """The means of the top hidden units, as float32."""
-        X = self._rows(X)
+        X = self._whole_rows(X)
         return map_finite(self._encode, X)
 
     def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
@@ -231,7 +250,7 @@ class Generative(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzmann):
 
     def reconstruct(self, X: Any) -> np.ndarray:
         """`inverse_transform(transform(X))`."""
-        X = self._rows(X)
+        X = self._whole_rows(X)
         return map_finite(self._stack.reconstruct, X, 32)
 
     def log_partition(self, method: str = "auto") -> likelihood.LogPartition:
@@ -249,7 +268,9 @@ class Generative(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzmann):
         return self._partitions[key]
 
     def _log_weights(self, function: Callable[..., gd.Tensor], X: Rows) -> np.ndarray:
-        if complaint := self._stack.scale.complaint(X):
+        if self.units_[0] == "mixed":
+            self._require_support(X)
+        elif complaint := self._stack.scale.complaint(X):
             warn(f"{complaint}, so such rows have probability 0")
             return map_rows(gd.compile(function), X, block=32)
         return map_finite(function, X, 32)

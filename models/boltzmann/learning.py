@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     gibbs_steps: int = 1
     sample_visible: bool = True
     supervised_rate: float = 0.0
+    has_gaps: bool = False
 
 
 class Lesson(NamedTuple):
@@ -36,16 +37,15 @@ class Lesson(NamedTuple):
 
 def statistics(machine: Machine, v: gd.Tensor, share: gd.Tensor) -> Moves:
     """The gradient of -sum(share * free energy). The likelihood's is this for the data, less this for the model."""
-    a, share = machine.up(v), share[:, None]
-    h = machine.hidden.mean(a)
+    h, share = machine.hidden.mean(machine.up(v)), share[:, None]
     found = {
         machine.weights: v.T @ (share * h),
         machine.visible_bias: gd.sum(share * v, 0),
         machine.hidden_bias: gd.sum(share * h, 0),
     }
     for side, units in machine.gaussians().items():
-        squares = gd.square(v[:, : units.size]) if side == "visible" else h * h + units.variance(a)
-        found[units.d] = -2 * units.d * gd.sum(share * squares, 0)
+        energies = units.energy(v[:, : units.size]) if side == "visible" else units.energy(h) + 1 / 2
+        found[units.d] = -2 / units.d * gd.sum(share * energies, 0)
     return found
 
 
@@ -60,11 +60,11 @@ class ContrastiveDivergence(nn.Module):
         self.chains = gd.Variable(gd.zeros((chains, machine.visible.size), gd.float32), False) if chains else None
         self.updates = gd.Variable(0, trainable=False)
 
-    def forward(self, v: gd.Tensor, share: gd.Tensor, settings: Settings, relabel: bool = False) -> Lesson:
+    def forward(self, v: gd.Tensor, share: gd.Tensor, settings: Settings) -> Lesson:
         """The loss is the squared error of a reconstruction from sampled hidden units."""
         machine, generator = self.machine, self.generator
         with gd.no_grad():
-            a = machine.relabelled_sweep(v, generator) if relabel else machine.sweep(v, generator)
+            a = machine.relabelled_sweep(v, generator)
             if self.chains is None:
                 end, end_share = self._gibbs(self._visible(a, settings), settings.gibbs_steps - 1, settings), share
             else:

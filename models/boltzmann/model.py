@@ -21,7 +21,7 @@ class Machine(nn.Module):
     """p(v, h) is proportional to exp(v W h + v b + h c - energy(v) - energy(h))."""
 
     def __init__(self, visible: Units, hidden: Units, dtype: Any = gd.float32) -> None:
-        if {type(visible.plain), type(hidden)} == {Exponential, Gaussian}:
+        if all(isinstance(visible.plain, kind) or isinstance(hidden, kind) for kind in (Exponential, Gaussian)):
             raise ValueError(
                 f"{visible.plain.name} units cannot face {hidden.name} units, since no such distribution exists; "
                 "make one of the two layers 'binary' or 'truncated_exponential'"
@@ -113,7 +113,9 @@ class Machine(nn.Module):
             return self.sweep(v, generator)
         n = self.visible.plain.size
         unlabelled = self.up(v) - v[:, n:] @ self.weights[n:]
-        a = unlabelled + self.weights[n:][generator.categorical(self._label_logits(unlabelled))]
+        logits = self._label_logits(unlabelled)
+        labels = generator.categorical(gd.where(gd.isfinite(logits), logits, 0))  # training reports a divergence
+        a = unlabelled + self.weights[n:][labels]
         return self.down(self.hidden.sample(self.hidden.limit(a), generator))
 
     def free_energy(self, v: gd.Tensor) -> gd.Tensor:

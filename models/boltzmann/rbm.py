@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from scipy import sparse
 from sklearn.utils.validation import check_is_fitted
 
 import graphdl as gd
 
-from ..base import check_rows, map_finite, map_rows, rules
-from .data import Data, dense
+from ..base import Rows, check_rows, map_finite, rules
+from . import gaps
+from .data import Data
 from .estimator import GENERATIVE_ARGUMENTS, Generative
 from .steps import Pretraining
 from .training import center, contrastive_learner, epochs_for, run_stage, settings_for
@@ -35,13 +36,14 @@ class RBM(Generative):
         super()._build()
         self._learner: Any = contrastive_learner(self, self._stack.top, self._generator)
         self._step = gd.compile(Pretraining(self._stack, 0, [self._learner]).step)
+        self._guess = gaps.filler(self._stack.scale, functools.partial(gaps.mean_field, self._stack.top))
 
     def _state(self) -> dict[str, Any]:
         steps, rule = self._learner.momentum.steps, self._learner.rule
         return super()._state() | {"steps": steps, "chains": rule.chains, "updates": rule.updates}
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Train a new machine for `epochs` passes over the rows. `y` is not used."""
+        """Train a new machine for `epochs` passes over the rows, which may have gaps. `y` is not used."""
         return self._fit(X, partial=False)
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
@@ -50,13 +52,14 @@ class RBM(Generative):
 
     def _fit(self, X: Any, partial: bool) -> Self:
         with self._fitting(resume=partial) as fresh:
-            X = check_rows(self, X, reset=fresh)
+            X = check_rows(self, X, reset=fresh, allow_nan=True)
             if fresh:
-                self._start(X, [self.n_components], [self.hidden])
-                center(self._stack, 0, Data.of(X))
+                whole = gaps.with_stand_ins(X)
+                self._start(whole, [self.n_components], [self.hidden])
+                center(self._stack, 0, Data.of(whole))
             else:
-                self._observe(X)
-            settings = [settings_for(self, self._stack.top, self.learning_rate)]
+                self._observe(gaps.with_stand_ins(X, self._stack.scale.inverse(self._stack.top.average).numpy()))
+            settings = [settings_for(self, self._stack.top, self.learning_rate)._replace(has_gaps=gaps.has_gaps(X))]
             epochs = 1 if partial else epochs_for(self, self.epochs, X.shape[0])
             run_stage(self, self._step, Data.of(X), settings, epochs, self._generator, done=len(self.history_))
         return self
@@ -89,34 +92,27 @@ class RBM(Generative):
         def step(v: gd.Tensor, _: None) -> tuple[gd.Tensor, None]:
             return machine.visible.sample(machine.sweep(v, generator), generator), None
 
-        return map_finite(lambda x: scale.inverse(gd.scan(step, scale(x), length=steps)[0]), X, 32)
+        return map_finite(lambda x: scale.inverse(gd.scan(step, scale.states(x), length=steps)[0]), X, 32)
 
-    def impute(self, X: Any, *, steps: int = 200, random_state: Any = None) -> np.ndarray:
-        """`X` as a float64 array, with each NaN replaced by its mean given the rest of its row.
+    def impute(self, X: Any, *, steps: int = 200, random_state: Any = None) -> Any:
+        """`X` as float64, with each NaN replaced by its mean given the rest of its row. A data frame stays one.
 
         The mean is over `steps` Gibbs steps with the known values held, after a quarter as many to settle.
         """
         generator, steps = self._draws(random_state), int(rules.check("steps", steps, rules.integer(1)))
-        X, machine, scale = check_rows(self, X, reset=False, allow_nan=True), self._stack.top, self._stack.scale
+        guess = gaps.filler(self._stack.scale, lambda v: gaps.gibbs_average(self._stack.top, v, steps, generator))
+        rows = gaps.filled(check_rows(self, X, reset=False, allow_nan=True), guess)
+        return type(X)(rows, X.index, X.columns) if hasattr(X, "iloc") else rows
 
-        def fill(x: Any) -> gd.Tensor:
-            x = dense(x)
-            given, missing = scale(x), gd.isnan(x)
+    def _whole_rows(self, X: Any) -> Rows:
+        check_is_fitted(self)
+        X = check_rows(self, X, reset=False, allow_nan=True)
+        return gaps.filled(X, self._guess) if gaps.has_gaps(X) else X
 
-            def step(state: tuple[gd.Tensor, gd.Tensor], _: None) -> tuple[Any, None]:
-                a = machine.sweep(state[0], generator)
-                v = gd.where(missing, machine.visible.sample(a, generator), given)
-                return (v, state[1] + machine.visible.mean(a)), None
-
-            nothing = gd.zeros(given.shape, gd.float64)
-            (v, _), _ = gd.scan(step, (gd.where(missing, machine.average, given), nothing), length=steps // 4)
-            (_, total), _ = gd.scan(step, (v, nothing), length=steps)
-            return gd.where(missing, scale.inverse(total / steps), x)
-
-        filled = (X.toarray() if sparse.issparse(X) else X).astype(np.float64)
-        if (rows := np.flatnonzero(np.isnan(filled).any(1))).size:
-            filled[rows] = map_rows(gd.compile(fill), filled, rows=rows)
-        return filled
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
 
     @property
     def n_updates_(self) -> int:
@@ -138,14 +134,16 @@ class RBM(Generative):
         """The visible biases of the same energy function, written in the columns as they were given."""
         check_is_fitted(self)
         scale, machine = self._stack.scale, self._stack.top
-        with gd.no_grad():
-            bias = machine.visible_bias * scale.factor
-            return (bias + scale.mean / self.visible_variance_ if self.units_[0] == "gaussian" else bias).numpy()
+        bias = machine.visible_bias.numpy() * scale.factor.numpy()
+        if not self._has_real_columns():
+            return bias
+        return bias + np.where(scale.bits, 0, scale.mean.numpy() / self.visible_variance_)
 
     @property
     def visible_variance_(self) -> np.ndarray:
-        """The variance of each Gaussian visible unit given the hidden ones, in the units of the data."""
-        return self._variance("visible") / self._stack.scale.factor.numpy() ** 2
+        """The variance of each Gaussian visible unit given the hidden ones, in the units of the data; NaN for a bit."""
+        scale = self._stack.scale
+        return np.where(scale.bits, np.nan, self._variance("visible") / scale.factor.numpy() ** 2)
 
     @property
     def hidden_variance_(self) -> np.ndarray:
@@ -155,4 +153,4 @@ class RBM(Generative):
         check_is_fitted(self)
         if (units := self._stack.top.gaussians().get(side)) is None:
             raise AttributeError(f"only gaussian {side} units have a variance of their own")
-        return units.variance(gd.zeros((), gd.float64)).numpy()
+        return units.own_variance(gd.float64).numpy()

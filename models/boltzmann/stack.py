@@ -85,7 +85,7 @@ class Stack(nn.Module):
 
         Its expectation, less log Z, is a lower bound on log p(x); for one machine it is log p(x) itself.
         """
-        g, total = self.scale(x).astype(gd.float64), self.scale.log_jacobian()
+        g, total = self.scale.states(x).astype(gd.float64), self.scale.log_jacobian()
         for machine in self.machines[:-1]:
             assert generator is not None
             a = machine.up(g)

@@ -10,6 +10,7 @@ from graphdl import nn, optim
 from graphdl.random import Generator
 
 from ..base.descent import QUIET, Noise, Target, blank_layer
+from .gaps import gap_inputs
 from .learning import ContrastiveDivergence, Moves, Settings, downhill, sleep_rule, wake_rule
 from .model import Machine
 from .stack import Stack
@@ -53,6 +54,10 @@ class Learner(nn.Module):
     def step(self, v: gd.Tensor, share: gd.Tensor, settings: Settings, y: Any = None, known: Any = None) -> gd.Tensor:
         """One update, and the loss of each row. `known` is 1 or 0 for whether each row's `y` is known."""
         machine, head = self.machine, self.head
+        if settings.has_gaps:  # like hidden units, they are drawn given the rest of the row
+            with gd.no_grad():
+                drawn = machine.visible.sample(gap_inputs(machine, v, self.generator), self.generator)
+            v = gd.where(gd.isnan(v), drawn, v)
         directions, losses, _ = ({}, None, None) if self.rule is None else self.rule(v, share, settings)
         moves = self.moves(directions, settings)
         if self.target is not None:
@@ -89,7 +94,7 @@ class Pretraining(nn.Module):
         self, x: Any, y: gd.Tensor, known: gd.Tensor, share: gd.Tensor, most_share: float, settings: Sequence[Settings]
     ) -> gd.Tensor:
         """One update of each layer from the bottom up, and their summed loss."""
-        v, loss, depth = self.stack.scale(x), gd.zeros((), gd.float32), 0
+        v, loss, depth = self.stack.scale.states(x), gd.zeros((), gd.float32), 0
         for layer, (learner, setting) in enumerate(zip(self.learners, settings), self.first):
             with gd.no_grad():
                 for below in self.stack.machines[depth:layer]:
@@ -119,11 +124,11 @@ class WakeSleep(nn.Module):
         *directed, top = self.stack.machines
         weight = gd.minimum(share, most_share)
         with gd.no_grad():
-            wake = [self.stack.scale(x)]
+            wake = [self.stack.scale.states(x)]
             for machine in directed:
                 wake.append(machine.hidden.sample(machine.up(wake[-1]), self.generator))
             shown = top.visible.attach(wake[-1], y) if isinstance(top.visible, Labelled) else wake[-1]
-            directions, losses, end = self.contrast(shown, weight, settings[-1], relabel=True)
+            directions, losses, end = self.contrast(shown, weight, settings[-1])
 
             h = end[:, : top.visible.plain.size]
             for layer, machine in reversed(list(enumerate(directed))):
@@ -148,7 +153,7 @@ class Autoencoder(nn.Module):
     def step(self, x: Any, share: gd.Tensor) -> gd.Tensor:
         """Descends on -log p(x | code), and returns the squared error."""
         stack = self.stack
-        v, units, a = stack.scale(x), stack.machines[0].visible, stack.bottom_input(stack.encode(x))
+        v, units, a = stack.scale.states(x), stack.machines[0].visible, stack.bottom_input(stack.encode(x))
         error = gd.sum(share * gd.sum(gd.square(v - units.mean(a)), 1)).detach()
         (-gd.sum(share * units.log_probability(v, a))).backward()
         self.optimizer.step()

@@ -131,6 +131,8 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
 
     def _copy_layers(self, source: DBN | RBM) -> None:
         self.layer_sizes_, self.units_ = source.layer_sizes_, source.units_
+        if self.units_[0] == "mixed":
+            self.binary_columns_ = source.binary_columns_
         self._build()
         self._stack.scale.load_state_dict({name: x.numpy() for name, x in source._stack.scale.state_dict().items()})
         for machine, theirs in zip(self._stack.machines, source._stack.machines):

@@ -52,7 +52,7 @@ def epochs_for(model: Any, epochs: Any, rows: int, usual: int = 50) -> int:
     """Gaussian units learn at a low rate, so on few rows "auto" gives them more than the `usual` epochs."""
     if epochs != "auto":
         return int(epochs)
-    needed = _GAUSSIAN_STEPS // -(-rows // model.batch_size) if model.units_[0] == "gaussian" else 0
+    needed = _GAUSSIAN_STEPS // -(-rows // model.batch_size) if model._has_real_columns() else 0
     return min(max(usual, needed), _MOST_AUTO_EPOCHS)
 
 
@@ -117,13 +117,16 @@ def train_layers(
 ) -> None:
     """Greedy training takes one of the `layers` at a time, simultaneous training all at once."""
     stack = model._stack
+    # The means that come from a table vary far less than bits do, and a machine that learns them drops their detail.
+    is_table = model._generates and (stack.scale.noise < 1 or model._has_few_bits())
+    by_samples = is_table if model.propagate == "auto" else model.propagate == "sample"
     # Each layer has a stream of its own and sees the same batches, so the first does not depend on the others.
     shuffle, *seeds = host_generator(model._generator).integers(2**63, size=1 + len(stack.machines)).tolist()
     for group in [layers] if model.simultaneous else [[layer] for layer in layers]:
         for layer in () if centered else group:
             center(stack, layer, data)
         learners, settings = zip(*(learner_for(layer, Generator(seeds[layer])) for layer in group))
-        step = gd.compile(Pretraining(stack, group[0], learners, model.propagate == "sample").step)
+        step = gd.compile(Pretraining(stack, group[0], learners, by_samples).step)
         stage = f"layer {group[0] + 1}" if len(group) == 1 else "all layers"
         run_stage(model, step, data, settings, epochs, Generator(shuffle), stage, rate_name)
 

@@ -5,12 +5,17 @@ from __future__ import annotations
 import math
 from typing import Any, ClassVar
 
+import numpy as np
+
 import graphdl as gd
 from graphdl import nn
 from graphdl.random import Generator
 
 MARGIN = 0.02
 """How far below 0 the input of an exponential unit is kept."""
+
+ON = 4.0
+"""The value of a bit that is on, among mixed units. Model files depend on it."""
 
 
 class Units(nn.Module):
@@ -91,23 +96,57 @@ class Gaussian(Units):
         self.d = gd.Variable(gd.full((size,), math.sqrt(0.5), dtype=dtype), trainable=False)
 
     def log_partition(self, a: gd.Tensor) -> gd.Tensor:
-        variance = self.variance(a)
+        variance = self.own_variance(a.dtype)
         return (a * a * variance + gd.log(2 * math.pi * variance)) / 2
 
     def mean(self, a: gd.Tensor) -> gd.Tensor:
-        return a * self.variance(a)
+        return a * self.own_variance(a.dtype)
 
     def variance(self, a: gd.Tensor) -> gd.Tensor:
-        return 0.5 / gd.square(gd.astype(self.d, a.dtype))
+        return self.own_variance(a.dtype)
+
+    def own_variance(self, dtype: Any) -> gd.Tensor:
+        return 0.5 / gd.square(gd.astype(self.d, dtype))
 
     def sample(self, a: gd.Tensor, generator: Generator) -> gd.Tensor:
-        return generator.normal(a.shape, self.mean(a), gd.sqrt(self.variance(a)), dtype=a.dtype)
+        return generator.normal(a.shape, self.mean(a), gd.sqrt(self.own_variance(a.dtype)), dtype=a.dtype)
 
     def input_for(self, mean: gd.Tensor) -> gd.Tensor:
-        return mean / self.variance(mean)
+        return mean / self.own_variance(mean.dtype)
 
     def energy(self, y: gd.Tensor) -> gd.Tensor:
         return gd.square(self.d * y)
+
+
+class Mixed(Gaussian):
+    """Gaussian units, except that those marked in `bits` are 0 or `ON`.
+
+    A bit that is 0 or 1 would vary too little to count beside Gaussian columns, and would learn slowly at their rate.
+    """
+
+    name = "mixed"
+
+    def __init__(self, bits: np.ndarray, dtype: Any = gd.float32) -> None:
+        super().__init__(len(bits), dtype)
+        self.bits, self.binary = gd.tensor(bits), Binary(len(bits))
+
+    def log_partition(self, a: gd.Tensor) -> gd.Tensor:
+        return gd.where(self.bits, self.binary.log_partition(ON * a), super().log_partition(a))
+
+    def mean(self, a: gd.Tensor) -> gd.Tensor:
+        return gd.where(self.bits, ON * self.binary.mean(ON * a), super().mean(a))
+
+    def variance(self, a: gd.Tensor) -> gd.Tensor:
+        return gd.where(self.bits, ON**2 * self.binary.variance(ON * a), super().variance(a))
+
+    def sample(self, a: gd.Tensor, generator: Generator) -> gd.Tensor:
+        return gd.where(self.bits, ON * self.binary.sample(ON * a, generator), super().sample(a, generator))
+
+    def input_for(self, mean: gd.Tensor) -> gd.Tensor:
+        return gd.where(self.bits, self.binary.input_for(mean / ON) / ON, super().input_for(mean))
+
+    def energy(self, y: gd.Tensor) -> gd.Tensor:
+        return gd.where(self.bits, 0, super().energy(y))
 
 
 class Exponential(Units):

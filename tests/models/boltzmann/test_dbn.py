@@ -212,7 +212,7 @@ def test_a_pretrained_network_must_have_seen_the_same_columns():
     with pytest.raises(ValueError, match="same order"):
         DBNClassifier().fit(table[list("cab")], y, pretrained=DBN(3, epochs=1).fit(table))
     with pytest.raises(ValueError, match="column 0 of X holds 255, and the binary visible units"):
-        DBNClassifier().fit(table * 255, y, pretrained=DBN(3, epochs=1).fit(table))
+        DBNClassifier().fit(table * 255, y, pretrained=DBN(3, visible="binary", epochs=1).fit(table))
 
 
 def test_arguments_that_would_do_nothing_are_refused(plain):

@@ -7,6 +7,7 @@ ARGUMENTS = {
 
 CHECK_ARGUMENTS = {
     "RBM": {"n_components": 4, "epochs": 2},
+    "RBMImputer": {"n_components": 4, "epochs": 2},
     "DBN": {"hidden_layer_sizes": (4,), "epochs": 2},
     "DBNClassifier": {"hidden_layer_sizes": (16,), "pretrain_epochs": 2, "epochs": 30},
     "DBNRegressor": {"hidden_layer_sizes": (16,), "pretrain_epochs": 2, "epochs": 30},
