@@ -192,11 +192,13 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
         optimizer = OPTIMIZERS[self.optimizer][0](network.weights + network.biases)
         descent = Descent(network, self._target, optimizer, self._generator, network.weights)
         step, cure = gd.compile(descent.step), f"lower learning_rate from {rate:.3g}"
-        self.prior_ = _PRIORS[0]
+        # With no penalty the scores of separable classes grow without bound, and a trial may hold no error to show it.
+        priors = _PRIORS[1:] if isinstance(self._target, Classes) and self._wants_trial() else _PRIORS
+        self.prior_ = priors[0]
         knobs, stage = knobs_for(self.prior_, len(rows)), "fine-tuning"
         training = Training(self, descent, step, self._forward, table, knobs, self.schedule, self.epochs, cure)
         if self._wants_trial():
-            self.prior_ = training.run_with_trial(rows, network.head, _PRIORS, knobs_for, stage)
+            self.prior_ = training.run_with_trial(rows, network.head, priors, knobs_for, stage)
         else:
             training.run(rows, held, stage)
 
