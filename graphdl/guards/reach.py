@@ -65,6 +65,7 @@ class Reach:
         self.on_cache_misses: list[Guard] = []
         self.opaque: list[Opaque] = []
         self.variables: list[Variable] = []
+        self.is_futile = False  # whether no guards can serve anyway, so that the search may stop
         self.reads_unnamed = False  # whether some code may read attributes that it does not name
 
         self._read, self._written, self._strings = {GIVEN}, set[str](), set[str]()
@@ -174,7 +175,7 @@ class Reach:
     def _follow(self) -> None:
         """Visit what is queued, and the attributes that any code names, until there is nothing new."""
         all_names, followed = (self._read, self._called, self._written, self._strings, self._read_by_engine), None
-        while followed != (counts := [len(names) for names in all_names]):
+        while not self.is_futile and followed != (counts := [len(names) for names in all_names]):
             followed, named = counts, self._read | self._written | self._strings
             self._unfollowed = list(self._owners.values())
             while (self._queue or self._unfollowed) and not self.is_too_large:

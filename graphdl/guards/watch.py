@@ -219,7 +219,7 @@ class Watch:
     def _give_up(self, doubt: Doubt) -> None:
         if self.unguarded:
             return
-        self.unguarded = doubt
+        self.unguarded, self._reach.is_futile = doubt, True
         if self._may_abandon and not self.has_had_effects():
             self.is_abandoned = True
             raise Abandoned
