@@ -1,17 +1,16 @@
-"""Square systems, inverses and determinants."""
+"""Square systems, inverses and the logarithm of a determinant."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base import dtypes
 from ..base.errors import located
-from ..core import Operand, Tensor, apply, asarray
+from ..core import Operand, Tensor, apply
 from ..eager.fusing import fused
 from ..ir.batching import along_later_axes
 from ..node import Op, Type, primitive
 from ..ops.creation import eye
-from ..ops.elementwise import chain, exp
+from ..ops.elementwise import chain
 from ..ops.matrices import tril, triu
 from ..ops.shapes import broadcast_to
 from .operands import common_floats, float_matrices
@@ -93,10 +92,3 @@ def inv(x: Operand, /) -> Tensor:
 def slogdet(x: Operand, /) -> SlogdetResult:
     """The sign of the determinant, and the logarithm of its size. A singular matrix has no gradient."""
     return SlogdetResult(*apply(_SLOGDET, float_matrices(x, "slogdet", square=True)))
-
-
-def det(x: Operand, /) -> Tensor:
-    """The determinant. Asking for its gradient at a singular matrix raises LinAlgError."""
-    x = float_matrices(x, "det", square=True)
-    sign, logarithm = slogdet(asarray(x, dtypes.float64))
-    return asarray(sign * exp(logarithm), x.dtype)

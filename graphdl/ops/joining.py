@@ -9,7 +9,7 @@ import numpy as np
 from ..base.errors import located
 from ..core import Converters, Operand, Tensor, asarray, stacked_rows
 from .checks import stored_as
-from .creation import zeros
+from .creation import ones
 from .elementwise import where
 from .shapes import Axes, expand_dims, moveaxis, normalize_axes, reshape
 from .windows import along, assemble, take_window, whole
@@ -84,4 +84,8 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: 
     window = tuple([range(before, before + size) for size, (before, _) in zip(x.shape, widths.tolist())])
     if type(constant_values) in (int, float) and constant_values == 0:
         return assemble([x], [window], shape)
-    return where(assemble([~zeros(x.shape, bool)], [window], shape), assemble([x], [window], shape), fill)
+    # The mask spans only the axes that grow, and broadcasts along the others, such as a batch.
+    spans = [positions if len(positions) < size else range(1) for positions, size in zip(window, shape)]
+    sizes = [size if len(positions) < size else 1 for positions, size in zip(window, shape)]
+    inside = assemble([ones(tuple(map(len, spans)), bool)], [tuple(spans)], tuple(sizes))
+    return where(inside, assemble([x], [window], shape), fill)

@@ -15,7 +15,7 @@ from ..core import Operand, Tensor, apply, asarray
 from ..ir.batching import along_later_axes
 from ..node import Op, Shape, Type, broadcasts_to, primitive
 from .creation import full, ones, zeros
-from .elementwise import corrected, exp, floating, isfinite, isnan, log, sqrt, where
+from .elementwise import clip, corrected, exp, floating, floor, isfinite, isnan, log, sqrt, where
 from .joining import concat, flip
 from .shapes import RESHAPE, Axes, broadcast_to, moveaxis, normalize_axes, reshape
 from .windows import along, assemble
@@ -127,7 +127,11 @@ def prod(x: Operand, /, axis: Axes | None = None, dtype: Any = None, *, keepdims
     while len(rows) > 1:
         pairs = rows[:-1:2] * rows[1::2]
         rows = concat([pairs, rows[-1:]]) if len(rows) % 2 else pairs
-    return _finish(reshape(rows, kept) if count else ones(kept, x.dtype), axes, keepdims)
+    product = reshape(rows, kept) if count else ones(kept, x.dtype)
+    if x.dtype.kind == "f" and count > 2:  # a zero must outweigh the other pairs, even where they overflow
+        is_zero = any(x == 0, axes, keepdims=True) & all(isfinite(x), axes, keepdims=True)
+        product = corrected(product, is_zero & isnan(product), 0)
+    return _finish(product, axes, keepdims)
 
 
 def max(x: Operand, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
@@ -191,9 +195,26 @@ def cumulative_prod(
 ) -> Tensor:
     """Running products along `axis`. They are taken in pairs, so that their derivatives are right at zeros."""
     x, axis = _running(x, axis, dtype, "cumulative_prod")
-    rows = moveaxis(asarray(x, dtypes.float64) if x.dtype.kind == "f" else x, axis, 0)
-    products = moveaxis(asarray(_running_products(rows), x.dtype), 0, axis)
+    multiply = _running_float_products if x.dtype.kind == "f" else _running_products
+    products = moveaxis(asarray(multiply(moveaxis(x, axis, 0)), x.dtype), 0, axis)
     return concat([ones(_collapsed(x.shape, (axis,)), x.dtype), products], axis) if include_initial else products
+
+
+def _running_float_products(rows: Tensor) -> Tensor:
+    """A pair may overflow or vanish where no running product does, so powers of two are taken out and put back."""
+    rows = asarray(rows, dtypes.float64)
+    bits = log(abs(rows.detach())) / math.log(2)
+    exponents = floor(cumulative_sum(where(isfinite(bits), bits, 0), 0, include_initial=True))
+    near_one = _times_power_of_two(rows.detach(), exponents[:-1] - exponents[1:])
+    exact = _times_power_of_two(_running_products(near_one), exponents[1:])
+    return corrected(_running_products(rows), True, exact) if rows.requires_grad else exact
+
+
+def _times_power_of_two(x: Tensor, exponent: Tensor) -> Tensor:
+    """In two steps, since the power itself may be out of range."""
+    exponent = clip(exponent, -2000, 2000)
+    half = floor(exponent / 2)
+    return x * 2**half * 2 ** (exponent - half)
 
 
 def _running_products(rows: Tensor) -> Tensor:

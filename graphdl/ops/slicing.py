@@ -58,7 +58,8 @@ def _span(start: Tensor, size: int, whole: int, caller: str) -> slice | Tensor:
         raise located(TypeError, f"{caller}: a start must be one integer, not {start.dtype} of shape {start.shape}")
     if start.dtype.kind == "i":
         start = asarray(start, dtypes.int64)
-        start = where((start < 0) & (start >= -whole), start + whole, start)
+        fits_from_the_end = (start >= -whole) & (start <= -max(size, 1))  # any other is reported as it was given
+        start = where(fits_from_the_end, start + whole, start)
     start = check_range(start, whole - size + 1, what=f"{caller}: for {size} of {whole} positions, the start")
     if size == whole:
         return slice(None)

@@ -117,6 +117,29 @@ def test_zeros_and_ties_in_running_products_and_extremes(run):
     assert [g.tolist() for g in found] == [[1, 38, 0, 0], [0, 1, 0.5, 1], [0.5, 0.5, 0, 0.5, 0]]
 
 
+def test_products_survive_pairs_that_leave_the_range(run):
+    x = np.array([[1, 0, 1e200, 1e200], [1e-200, 1e-100, 1e200, -1e200], [3, 5, np.inf, 0], [2, NAN, 0, 1]])
+    running, total = run(lambda x: (gd.cumulative_prod(x, axis=1), gd.prod(x[::2], axis=1)))(x)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(running.numpy(), np.cumprod(x, 1), rtol=1e-15)
+    np.testing.assert_array_equal(total.numpy(), [0, NAN])
+
+
+def test_the_gradient_of_det_is_the_cofactors_at_any_rank(run):
+    x = np.array([[[1.0, 2], [2, 4]], [[0, 3], [0, -1]], [[0, 0], [0, 0]], [[1, 2], [3, 4]], [[1, 0], [0, 1]]])
+    signs, gradient = np.array([[1, -1], [-1, 1]]), slope(gd.linalg.det)
+    first, second = run(lambda x: (gradient(x), slope(gradient)(x)))(x)
+    np.testing.assert_allclose(first.numpy(), x[:, ::-1, ::-1] * signs, atol=1e-14)
+    np.testing.assert_allclose(second.numpy(), [signs] * 5, atol=1e-14)
+
+
+def test_a_slice_that_does_not_fit_reports_its_start_as_given(run):
+    take = run(lambda start: gd.dynamic_slice(gd.arange(5), [start], [3]))
+    assert take(np.array(-3)).tolist() == [2, 3, 4]
+    with pytest.raises(IndexError, match="start -2"):
+        take(np.array(-2))
+
+
 def test_topk_of_long_rows_with_ties_and_nan(run):
     x = np.random.default_rng(0).integers(0, 40, (5, 1100)).astype("float32")
     x[0, [5, 9]], x[1], x[2, 3:] = NAN, 7, NAN
@@ -149,7 +172,7 @@ def test_gradients_that_do_not_exist_are_refused(run):
         with pytest.raises(ValueError, match="complete a basis"):
             run(slope(use))(MATRIX.T)
     with pytest.raises(np.linalg.LinAlgError, match="Singular"):
-        run(slope(gd.linalg.det))(np.ones((2, 2)))
+        run(slope(lambda a: gd.linalg.slogdet(a).logabsdet))(np.ones((2, 2)))
 
 
 def _uses_of_other_libraries():
