@@ -6,7 +6,7 @@ import contextvars
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -37,6 +37,13 @@ CotangentCheck = Callable[[Any, Any], None]
 """Is shown a record, and a cotangent that its rule gave."""
 
 
+class Export(NamedTuple):
+    """What a function must know while it is traced for a file, which holds the same ops for all its free sizes."""
+
+    has_free_length: bool
+    finish_range: Callable[[Any], Any]  # takes and gives the result of `arange`
+
+
 class _Modes(threading.local):
     def __init__(self) -> None:
         self.recording = True  # whether ops go on the tape
@@ -44,6 +51,7 @@ class _Modes(threading.local):
         self.differentiating: list[Any] | None = None
         self.transcribing = False  # whether kernels are being written down, so that no data may be read
         self.trace: Tracing | None = None
+        self.export: Export | None = None
         self.stand_ins: dict[Any, Any] = {}  # in `nn.functional_call`, the tensor that each Variable reads as
         self.device = "cpu"  # where new tensors go
         self.compiles = os.environ.get("GRAPHDL_NO_COMPILE", "") in ("", "0")

@@ -60,7 +60,7 @@ def write(w: Writer, graphs: Sequence[Graph], inputs: Sequence[str]) -> list[str
         except NoFormula:
             what, advice = f"`{node.op}`", "Strides, pooling and diagonals along a free axis do that"
             if node.op is CONSTANT:
-                what, advice = f"a constant {node.types[0]}", "A table to slice can be kept in a Variable"
+                what, advice = f"a constant {node.types[0]}", "Compute a table from gd.arange, or slice a Variable"
             message = f"{what} depends on a free size in a way that cannot be exported. {advice}"
             raise refusal(f"{message}; to fix the size, {how_to_fix(list(w.sizes))}", node.source) from None
         except ValueError as error:

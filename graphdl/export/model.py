@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ..base.errors import TraceError
 from ..base.files import write_atomically
 from ..core import Operand, Tensor, asarray, no_grad
 from ..nn.module import Module, Parts, parts_of, walk
 from ..node import Value
 from .comparison import compare
-from .graphs import declared, refusal, write
+from .graphs import ExportError, declared, refusal, write
 from .tracing import Subject, Traces, traces_of
 from .writer import Writer
 
@@ -36,8 +38,6 @@ def export_onnx(
     A Module, compiled or not, or a method of one, is exported in evaluation mode. The inputs are called input0,
     input1, ... and the outputs output0, ...
     """
-    import onnx
-
     examples = [asarray(x) for x in (example if isinstance(example, tuple) else (example,))]
     subject = Subject(function, examples, _named_axes(examples, free_batch, {} if free_axes is None else free_axes))
     modules = [(x, x.training) for _, x in walk(function, _parts) if isinstance(x, Module)]
@@ -45,15 +45,30 @@ def export_onnx(
         for module, _ in modules:
             module.training = False
         with no_grad():
-            traces = traces_of(subject)
-            model = _model(subject, traces)
-            onnx.checker.check_model(model, full_check=True)
-            if subject.places:
-                compare(model, subject, traces)
+            model = _checked_model(subject)
     finally:
         for module, training in modules:
             module.training = training
     write_atomically(path, model.SerializeToString())
+
+
+def _checked_model(subject: Subject) -> Any:
+    import onnx
+
+    traces = traces_of(subject)
+    try:
+        model = _model(subject, traces)
+    except ExportError as refused:
+        # A table that follows no formula may follow from a range. That is tried second, as Python cannot read it then.
+        try:
+            traces = traces_of(dataclasses.replace(subject, follows_ranges=True))
+            model = _model(subject, traces)
+        except (ExportError, TraceError):
+            raise refused from None
+    onnx.checker.check_model(model, full_check=True)
+    if subject.places:
+        compare(model, subject, traces)
+    return model
 
 
 def _parts(x: Any) -> Parts:

@@ -155,6 +155,7 @@ CONVERTERS: dict[str, Converter] = {
     **ELEMENTWISE,
     "matmul": lambda w, versions, a, b: w.op("MatMul", a, b),
     "conv": lambda w, versions, x, weight: w.op("Conv", x, weight, **versions[0].attrs),
+    "unfolded": lambda w, versions, x: x,
     "gather": lambda w, versions, x, rows: w.op("Gather", x, rows),
     "scatter": _scatter,
     "reshape": _reshape,
@@ -175,7 +176,7 @@ CONVERTERS: dict[str, Converter] = {
 
 _FOR_EVERY_DTYPE = {"astype", "check", "check_range", "reshape", "broadcast_to", "permute_dims", "slice", "gather"}
 _FOR_EVERY_DTYPE |= {"floor", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert"}
-_FOR_EVERY_DTYPE |= {"bitwise_left_shift", "bitwise_right_shift", "searchsorted"}
+_FOR_EVERY_DTYPE |= {"bitwise_left_shift", "bitwise_right_shift", "searchsorted", "unfolded"}
 _SELECTING = {"maximum", "minimum", "max", "min"}
 _ORDERING = _SELECTING | {"less", "less_equal", "argmax", "argmin", "argsort", "topk"}
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +13,7 @@ from ..ir.graph import Graph
 from ..ir.loops import LOOPS
 from ..ir.rewrites import drop_unchanging, merge_reshapings, scalar_of
 from ..ir.rewriting import matches, rewrite
-from ..node import OPS, Node, Op, Shape, Type, Value, make
+from ..node import CONSTANT, OPS, Node, Op, Shape, Type, Value, make
 
 _CONV = Op("conv")
 """ONNX's Conv, with its layout and attributes. It is no primitive, and exists only on the way to a file."""
@@ -21,7 +23,14 @@ _VIEWS = ("slice", "permute_dims", "reshape", "assemble")
 
 def for_runtimes(graph: Graph) -> Graph:
     own = [_leave_broadcasts, _rectifier, _product_with_patches, _sum_over_taps, _in_bodies]
-    return rewrite(graph, [*own, drop_unchanging, merge_reshapings])
+    sharing = matches(CONSTANT.name)(functools.partial(_share_constant, {}))
+    return rewrite(graph, [*own, sharing, drop_unchanging, merge_reshapings])
+
+
+def _share_constant(known: dict[Hashable, Node], node: Node) -> Value | None:
+    """`rewrite` merges only small constants that are equal, which would make the ops depend on a free size."""
+    first = known.setdefault((node.types, node.attrs["value"].tobytes()), node)
+    return None if first is node else Value(first)
 
 
 @matches(*LOOPS)
@@ -65,17 +74,17 @@ def _product_with_patches(node: Node) -> Value | None:
 
 @matches("sum")
 def _sum_over_taps(node: Node) -> Value | None:
-    """A convolution of each channel by itself: patches with a last axis of 1, times (*taps, channels, results)."""
-    terms, rank = node.inputs[0], len(node.attrs["axes"])
-    is_over_taps = len(terms.shape) == 2 * rank + 3 and tuple(node.attrs["axes"]) == tuple(
-        range(rank + 1, 2 * rank + 1)
-    )
-    if not rank or not is_over_taps or terms.node.op.name != "multiply":
+    """A thin convolution: patches that end in (channels / groups, groups, 1), times a weight with results there."""
+    terms, rank = node.inputs[0], len(node.attrs["axes"]) - 1
+    if rank < 1 or terms.node.op.name != "multiply" or len(terms.shape) != 2 * rank + 4:
+        return None
+    if tuple(node.attrs["axes"]) != tuple(range(rank + 1, 2 * rank + 2)) or 1 not in terms.shape[-3:-1]:
         return None
     patches, weight = terms.node.inputs
     if patches.shape != (*terms.shape[:-1], 1) or weight.shape != terms.shape[rank + 1 :]:
         return None
-    return _convolution(node, patches, weight, rank, groups=patches.shape[-2])
+    *leading, each, groups, _ = patches.shape
+    return _convolution(node, make("reshape", patches, shape=(*leading, each * groups)), weight, rank, groups)
 
 
 def _convolution(node: Node, patches: Value, weight: Value, rank: int, groups: int) -> Value | None:

@@ -1,6 +1,6 @@
 """Keeps constants small while a function is traced at a large batch.
 
-A trace computes at once what depends on no input, such as the mask of a padding. At a thousand images that would take
+A trace computes at once what depends on no input, such as `gd.ones_like(x) * 2`. At a thousand images that would take
 gigabytes, although it only repeats itself along the batch.
 """
 

@@ -13,11 +13,12 @@ import numpy as np
 
 from ..base import tree
 from ..base.errors import TraceError, warn
-from ..core import Tensor, Trace, asarray, modes, parameter, using, value_of
+from ..core import Tensor, Trace, asarray, modes, parameter, symbolic, using, value_of
+from ..core.context import Export
 from ..devices.discovery import optimized
 from ..guards.watch import Watch
 from ..ir.graph import Graph
-from ..node import CONSTANT, Node, Shape, Type
+from ..node import CONSTANT, Node, Op, Shape, Type, Value
 from .graphs import check_exportable, how_to_fix, refusal
 from .rewrites import for_runtimes
 from .thin import run_thinly
@@ -29,6 +30,8 @@ _BATCH, _LENGTHS = 1031, (61, 13, 5)
 _FAR, _NEAR, _GROWING_BYTES = 100_003, 2063, 2**23
 # The attributes that may differ between versions of a node.
 _SIZED = {"shape", "window", "windows", "overlap", "size", "capacity", "k", "value", "variable", "message", "what"}
+_UNFOLDED = Op("unfolded")
+"""A constant that neither the trace nor the rewrites compute with."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Subject:
     function: Callable[..., Any]
     examples: Sequence[Tensor]
     axes: Sequence[Mapping[int, str]]
+    follows_ranges: bool = False  # whether what is computed from a `gd.arange` stays ops, or becomes a constant
 
     @property
     def places(self) -> dict[str, tuple[int, int]]:
@@ -61,7 +65,8 @@ class Subject:
     def trace(self, point: Point) -> Graph:
         trace = Trace(compiling=True)
         inputs = [parameter(Type(shape, x.dtype)) for x, shape in zip(self.examples, self.shapes(point))]
-        with trace.active(), using(run_kernel=functools.partial(run_thinly, modes.run_kernel)):
+        export = Export(bool(self.places.keys() - {"batch"}), _unfolded if self.follows_ranges else asarray)
+        with trace.active(), using(export=export, run_kernel=functools.partial(run_thinly, modes.run_kernel)):
             watch = Watch(self.function)
             outputs = [value_of(x) for x in tensors_in(watch.run(lambda: self.function(*inputs)))]
         if watch.misled:
@@ -76,6 +81,11 @@ class Subject:
             return self.trace(point)
         except (AssertionError, IndexError, TraceError, ValueError) as error:
             return error
+
+
+def _unfolded(x: Tensor) -> Tensor:
+    value = value_of(x)
+    return symbolic(Value(Node(_UNFOLDED, [value], {}, [value.type])))
 
 
 class Traces(NamedTuple):

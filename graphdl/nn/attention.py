@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import random
 from ..base.errors import located
-from ..core import Operand, Tensor, asarray
+from ..core import Operand, Tensor, asarray, modes
 from ..eager.fusing import composite
 from ..node import Shape, broadcasts_to
 from ..ops.creation import arange
@@ -75,7 +75,7 @@ def _attention(
     *batch, queries, keys = shape
     rows = arange(queries, dtype="int32")[:, None]
     size = max(_SCORES_A_BLOCK // max(math.prod(batch) * keys, 1), _FEWEST_QUERIES_A_BLOCK)
-    if queries * keys <= _MOST_SCORES_A_HEAD or queries <= size:
+    if queries * keys <= _MOST_SCORES_A_HEAD or queries <= size or (modes.export and modes.export.has_free_length):
         return attend(q, rows, mask, k, v)
     whole, stretches, parts = queries // size, _CAUSAL_STRETCHES if is_causal else 1, []
     edges = {size * (whole * i // stretches) for i in range(stretches + 1)} | {queries}

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 
 from ..autodiff.custom import custom_gradient
-from ..core import Tensor
+from ..core import Tensor, modes
 from ..node import Shape
 from ..ops.creation import zeros
 from ..ops.joining import stack
@@ -34,7 +34,8 @@ def _rule(g: Tensor, out: Tensor, x: Tensor, w: Tensor, sweeps: Sweeps, groups: 
 def correlate(x: Tensor, w: Tensor, *, sweeps: Sweeps, groups: int) -> Tensor:
     """Each patch of `x` times the weight."""
     is_wide = groups == 1 and min(w.shape[-2:]) >= _WIDE and len(x) * math.prod(s.steps for s in sweeps) >= _MANY
-    if is_wide and len(sweeps) == 2 and (sweeps[0].taps, sweeps[0].stride, sweeps[0].dilation) == (3, 1, 1):
+    has_three_rows = len(sweeps) == 2 and (sweeps[0].taps, sweeps[0].stride, sweeps[0].dilation) == (3, 1, 1)
+    if is_wide and has_three_rows and not modes.export:  # a runtime picks its own method
         return _two_rows_at_once(x, w, *sweeps)
     return _product(x, w, sweeps, groups)
 

@@ -65,7 +65,8 @@ def arange(
     if modes.recording and any(isinstance(x, Tensor) and x.requires_grad for x in (start, stop, step)):
         raise located(GradientError, "arange: the bounds get no gradient; write start + step * gd.arange(n)")
     bounds: list[Any] = [x.item() if isinstance(x, Tensor) else x for x in (start, stop, step)]
-    return _on(device, asarray(np.arange(*bounds), dtype))
+    values = _on(device, asarray(np.arange(*bounds), dtype))
+    return modes.export.finish_range(values) if modes.export else values
 
 
 def linspace(

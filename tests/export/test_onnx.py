@@ -80,7 +80,7 @@ def test_the_cases_reach_every_converter():
 
 
 def test_every_primitive_has_a_rule_or_a_stated_refusal():
-    assert sorted([*CONVERTERS.keys() - {"conv"}, *LOOPS, *REFUSALS]) == sorted(OPS)
+    assert sorted([*CONVERTERS.keys() - {"conv", "unfolded"}, *LOOPS, *REFUSALS]) == sorted(OPS)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64", "uint8"])

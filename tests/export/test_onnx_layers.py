@@ -49,6 +49,7 @@ IMAGE_LAYERS = {
     "patches side by side": (lambda: nn.Conv2d(6, 5, 2, stride=2), 1),
     "same, reflected": (lambda: nn.Conv2d(6, 5, 4, padding="same", padding_mode="reflect"), 1),
     "depthwise": (lambda: nn.Conv2d(6, 12, 3, stride=2, padding=1, groups=6), 1),
+    "one result": (lambda: nn.Conv2d(6, 1, 3), 1),
     "groups": (lambda: nn.Conv2d(6, 4, 3, groups=2), 0),
     "transposed": (lambda: nn.ConvTranspose2d(6, 5, 4, stride=2, padding=1, output_padding=1), 4),
     "pools": (lambda: nn.Sequential(nn.MaxPool2d(3, 2, 1, ceil_mode=True), nn.AvgPool2d(2, 1, 1)), 0),
@@ -90,6 +91,7 @@ SEQUENCE_FUNCTIONS = {
     "rnn": lambda: nn.RNN(6, 5, batch_first=True),
     "lstm": lambda: nn.LSTM(6, 5, 2, batch_first=True, bidirectional=True),
     "positions": lambda: lambda x: (x.mean(1), x[:, -1], x[:, -30:], x * gd.arange(x.shape[1], dtype="f4")[:, None]),
+    "sinusoids": lambda: lambda x: x + gd.sin(gd.arange(x.shape[1])[:, None] / 9 ** gd.arange(6)).astype("f4"),
     "triangles": lambda: lambda x: (gd.tril(x @ x.mT, -1), gd.triu(x @ x.mT), gd.sort(x, 1)),
 }
 
@@ -141,6 +143,22 @@ def test_a_table_of_positions_serves_up_to_its_last_row(path):
     export_onnx(placed, normal(2, 70, 6), path, free_axes=LENGTH)
     for length in 1, 33, 70:
         assert_agrees(path, placed, normal(3, length, 6))
+
+
+def test_attention_with_a_free_length_takes_long_sequences(path):
+    def attend(x):
+        distances = gd.arange(x.shape[1])[:, None] - gd.arange(x.shape[1])
+        return nn.scaled_dot_product_attention(x, x, x, -gd.sqrt(abs(distances)), is_causal=True)
+
+    export_onnx(attend, normal(2, 9, 2), path, free_axes=LENGTH)
+    assert_agrees(path, attend, normal(1, 1100, 2))
+
+
+def test_a_wide_convolution_is_one_node(path):
+    layer = nn.Conv2d(64, 64, 3, padding=1)
+    export_onnx(layer, normal(1, 2, 2, 64), path, free_axes={1: "height"})
+    assert [node.op_type for node in onnx.load(path).graph.node].count("Conv") == 1
+    assert_agrees(path, layer, normal(2, 5, 2, 64))
 
 
 def test_attention_between_two_free_lengths(path):
@@ -202,7 +220,7 @@ def test_a_check_fails_in_the_runtime_only_where_its_branch_runs(path):
         (lambda x: nn.max_pool1d(x, 2), "pooling"),
         (lambda x: nn.avg_pool1d(x, 8), "pooling"),
         (lambda x: sum(x[:, i] for i in range(x.shape[1])), "Python loop"),
-        (lambda x: x * gd.sin(gd.arange(x.shape[1], dtype="f4"))[:, None], "a constant float32"),
+        (lambda x: x * np.sin(np.arange(x.shape[1], dtype="f4"))[:, None], "a constant float32"),
         (lambda x: x.reshape(len(x), -1) @ gd.ones((54, 2), "f4"), "fails at other sizes of"),
         (lambda x: x if x.shape[1] > 2 else -x, "works differently on a batch of 2 and a length of 1"),
     ],
