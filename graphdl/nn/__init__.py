@@ -24,6 +24,7 @@ from .activations import (
 )
 from .attention import scaled_dot_product_attention
 from .convolution import Conv1d, Conv2d, ConvTranspose2d, conv1d, conv2d, conv_transpose2d
+from .criteria import BCEWithLogitsLoss, CrossEntropyLoss, HuberLoss, KLDivLoss, L1Loss, MSELoss, NLLLoss
 from .embeddings import Embedding, EmbeddingBag, embedding, embedding_bag
 from .functional_calls import functional_call
 from .layers import Dropout, Flatten, Identity, Linear, Maxout, dropout, linear, maxout
@@ -81,11 +82,13 @@ __all__ = [
     "AdaptiveAvgPool2d",
     "AvgPool1d",
     "AvgPool2d",
+    "BCEWithLogitsLoss",
     "BatchNorm1d",
     "BatchNorm2d",
     "Conv1d",
     "Conv2d",
     "ConvTranspose2d",
+    "CrossEntropyLoss",
     "Dropout",
     "Embedding",
     "EmbeddingBag",
@@ -93,17 +96,22 @@ __all__ = [
     "GRUCell",
     "GroupNorm",
     "Hardtanh",
+    "HuberLoss",
     "Identity",
+    "KLDivLoss",
+    "L1Loss",
     "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
+    "MSELoss",
     "MaxPool1d",
     "MaxPool2d",
     "Maxout",
     "Module",
     "ModuleList",
     "MultiheadAttention",
+    "NLLLoss",
     "PReLU",
     "RMSNorm",
     "RNNCell",

@@ -1,6 +1,7 @@
 """Convolutions, with the channels last. A weight is (*kernel_size, in_channels / groups, out_channels)."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from .. import random
@@ -62,6 +63,13 @@ def _convolve(
     w = _checked_weight(weight, groups, rank, caller)
     given = asarray(input, w.dtype)
     x = as_batch(given, rank, caller)
+    is_given_a_weight = caller == f"conv{rank}d"
+    if is_given_a_weight and groups * w.shape[1] == x.shape[-1] and groups * w.shape[-2] not in x.shape[1:]:
+        raise located(
+            ValueError,
+            f"{caller}: a weight of shape {w.shape} does not fit an input of shape {given.shape}. A weight is "
+            "(*kernel_size, channels / groups, out), and PyTorch's becomes that by gd.moveaxis(w, (0, 1), (-1, -2))",
+        )
     check_channels(given, groups * w.shape[-2], caller, first=given.ndim - rank - 1)
     strides, dilations = per_axis(stride, rank, "stride", caller), per_axis(dilation, rank, "dilation", caller)
     if padding == "same":
@@ -232,6 +240,18 @@ class ConvTranspose2d(_Filters):
         self.output_padding = per_axis(output_padding, 2, "output_padding", "ConvTranspose2d", least=0)
         self._draw(out_channels, in_channels, bias, generator, dtype=dtype, device=device)
 
-    def forward(self, x: Operand) -> Tensor:
-        settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+    def forward(self, x: Operand, output_size: Sequence[int] | None = None) -> Tensor:
+        """`output_size`, a height and a width or a whole shape, chooses the output padding."""
+        extras = self.output_padding if output_size is None else self._padding_for(asarray(x), tuple(output_size))
+        settings = self.stride, self.padding, extras, self.groups, self.dilation
         return conv_transpose2d(x, self.weight, self.bias, *settings)
+
+    def _padding_for(self, x: Tensor, wanted: tuple[int, ...]) -> tuple[int, ...]:
+        name, sizes = "ConvTranspose2d", wanted[-3:-1] if len(wanted) > 2 else wanted
+        axes = zip(self.kernel_size, as_batch(x, 2, name).shape[1:3], self.padding, self.stride, self.dilation)
+        least = [Sweep(taps, steps, 0, *spacing).span - 2 * margin for taps, steps, margin, *spacing in axes]
+        extras = tuple(size - n for size, n in zip(per_axis(sizes, 2, "output_size", name), least))
+        if not all(0 <= extra < step for extra, step in zip(extras, self.stride)):
+            most = [n + step - 1 for n, step in zip(least, self.stride)]
+            raise located(ValueError, f"{name}: shape {x.shape} gives sizes from {least} to {most}, not {sizes}")
+        return extras

@@ -103,10 +103,19 @@ class Identity(Module):
 class Flatten(Module):
     """Joins the axes from `start_dim` to `end_dim`. An image's channels stay last, so they vary fastest."""
 
+    _loaded_channels: frozenset[int] = frozenset()  # what `load_torch_state_dict` has taken the last axis to hold
+
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         self.start_dim, self.end_dim = start_dim, end_dim
 
     def forward(self, x: Operand) -> Tensor:
+        if self._loaded_channels and (x := asarray(x)).shape[-1] not in self._loaded_channels:
+            raise located(
+                ValueError,
+                f"Flatten: load_torch_state_dict ordered the next weights for {min(self._loaded_channels)} channels "
+                f"along the last axis, but the input has shape {x.shape}. In place of this layer write "
+                "x.reshape(len(x), -1), with the channels moved to axis 1 first, and load again",
+            )
         return _flatten(x, self.start_dim, self.end_dim)
 
 

@@ -15,7 +15,7 @@ from ..core import AllOrNothing, Operand, Tensor, Variable, conform
 from ..devices.discovery import check_device
 from ..jit.function import BoundCompiled
 from ..state import Watched, namespace_of
-from .torch_layout import converted
+from .torch_layout import converted, flattenings
 
 Parts = Iterable[tuple[Any, Any]]
 """What an object holds, as (name, part) pairs."""
@@ -172,10 +172,13 @@ class Module(Watched):
         Each layer converts its own. A `Linear` after a convolution and a `Flatten` has its rows put in our order.
         """
         places = list(_places(self, "", self))
-        values = converted(places, state_dict)
+        flattened = flattenings(places)
+        values = converted(places, state_dict, flattened)
         self.load_state_dict(
             {name: values[x] for name, x, _ in places if isinstance(x, Variable) and x in values}, False
         )
+        for flatten, channels, _ in flattened:
+            flatten._loaded_channels |= {channels}
         return self
 
     def _from_torch(self, name: str, value: Tensor) -> Tensor:

@@ -43,6 +43,8 @@ def _of_shape(values: Operand, shape: Shape, like: Tensor, name: str, caller: st
 
 
 def _trailing_axes(x: Tensor, shape: Shape, caller: str) -> Shape:
+    if x.ndim > 2 and shape == x.shape[1:2]:
+        check_channels(x, shape[0], caller)
     if not shape or x.shape[-len(shape) :] != shape:
         raise located(ValueError, f"{caller}: an input of shape {x.shape} must end in normalized_shape {shape}")
     return tuple(range(-len(shape), 0))

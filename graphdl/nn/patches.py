@@ -98,4 +98,6 @@ def check_channels(x: Tensor, channels: int, caller: str, first: int = 1) -> Non
     message = f"{caller}: the last axis of an input of shape {x.shape} must hold the {channels} channels"
     if x.shape[first : first + 1] == (channels,):
         message += f". This one has its channels first; put the channels last with gd.moveaxis(x, {first}, -1)"
+    elif channels == 1:
+        message += "; add that axis with x[..., None]"
     raise located(ValueError, message)

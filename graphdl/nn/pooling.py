@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from ..base.errors import located
-from ..core import Operand, Tensor
+from ..core import Operand, Tensor, asarray
 from ..eager.fusing import composite
 from ..ops.elementwise import floating
 from ..ops.joining import concat
@@ -54,7 +54,7 @@ def avg_pool1d(
     count_include_pad: bool = True,
 ) -> Tensor:
     """`avg_pool2d` along one axis."""
-    return _avg_pool(input, kernel_size, stride, padding, ceil_mode, count_include_pad, 1)
+    return _avg_pool(input, kernel_size, stride, padding, ceil_mode, count_include_pad, None, 1)
 
 
 def avg_pool2d(
@@ -64,9 +64,13 @@ def avg_pool2d(
     padding: Sizes = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
+    divisor_override: int | None = None,
 ) -> Tensor:
-    """The mean of each window. The zeros of the padding count, unless `count_include_pad` is false."""
-    return _avg_pool(input, kernel_size, stride, padding, ceil_mode, count_include_pad, 2)
+    """The mean of each window. The zeros of the padding count, unless `count_include_pad` is false.
+
+    A `divisor_override` divides each window's sum in place of its count.
+    """
+    return _avg_pool(input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, 2)
 
 
 def adaptive_avg_pool1d(input: Operand, output_size: OutputSize) -> Tensor:
@@ -105,10 +109,11 @@ def _max_pool(
     ceil_mode: bool,
     rank: int,
 ) -> Tensor:
-    given, caller = floating(input), f"max_pool{rank}d"
+    given, caller = asarray(input), f"max_pool{rank}d"
     x = as_batch(given, rank, caller)
     sweeps = _sweeps(x, kernel_size, stride, padding, dilation, ceil_mode, caller)
-    y = windows_of(x, sweeps, -math.inf).max(tap_axes(rank))
+    lowest = -math.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min if x.dtype.kind == "i" else 0
+    y = windows_of(x, sweeps, lowest).max(tap_axes(rank))
     return y if given.ndim == x.ndim else y[0]
 
 
@@ -120,17 +125,20 @@ def _avg_pool(
     padding: Sizes,
     ceil_mode: bool,
     count_include_pad: bool,
+    divisor: int | None,
     rank: int,
 ) -> Tensor:
     given, caller = floating(input), f"avg_pool{rank}d"
     x = as_batch(given, rank, caller)
     sweeps = _sweeps(x, kernel_size, stride, padding, 1, ceil_mode, caller)
+    if divisor == 0:
+        raise located(ValueError, f"{caller}: divisor_override must not be 0")
     counts = np.ones((), x.dtype)
     for size, sweep in zip(x.shape[1:], sweeps):
         starts, first = sweep.start + sweep.stride * np.arange(sweep.steps), sweep.start if count_include_pad else 0
         inside = np.minimum(starts + sweep.taps, size - first) - np.maximum(starts, first)
         counts = counts[..., None] * (inside[:1] if inside.min() == inside.max() else inside).astype(x.dtype)
-    y = windows_of(x, sweeps).sum(tap_axes(rank)) / counts[..., None]
+    y = windows_of(x, sweeps).sum(tap_axes(rank)) / (divisor or counts[..., None])
     return y if given.ndim == x.ndim else y[0]
 
 
@@ -192,13 +200,14 @@ class _AvgPool(Module):
         padding: Sizes = 0,
         ceil_mode: bool = False,
         count_include_pad: bool = True,
+        divisor_override: int | None = None,
     ) -> None:
         self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
-        self.ceil_mode, self.count_include_pad = ceil_mode, count_include_pad
+        self.ceil_mode, self.count_include_pad, self.divisor_override = ceil_mode, count_include_pad, divisor_override
 
     def forward(self, x: Operand) -> Tensor:
         settings = self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad
-        return _avg_pool(x, *settings, self._rank)
+        return _avg_pool(x, *settings, self.divisor_override, self._rank)
 
 
 class AvgPool1d(_AvgPool):

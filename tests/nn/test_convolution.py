@@ -151,3 +151,27 @@ def test_channels_first_is_named(layer):
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call(np.zeros((1, 5, 5, 2)))
+
+
+def test_a_transposed_convolution_takes_the_size_of_its_result():
+    layer, x = nn.ConvTranspose2d(1, 2, 3, stride=2, padding=1), np.ones((1, 3, 4, 1))
+    expected = nn.conv_transpose2d(x, layer.weight, layer.bias, 2, 1, (1, 0)).numpy()
+    for size in (6, 7), expected.shape:
+        np.testing.assert_array_equal(layer(x, output_size=size).numpy(), expected)
+    with pytest.raises(ValueError, match=r"from \[5, 7\] to \[6, 8\]"):
+        layer(x, output_size=(7, 7))
+
+
+def test_pooling_of_integers_and_with_a_divisor():
+    x = -np.arange(1, 5, dtype="int32").reshape(2, 2, 1)
+    np.testing.assert_array_equal(nn.max_pool2d(x, 2, padding=1).numpy(), x, strict=True)
+    assert nn.AvgPool2d(2, divisor_override=5)(x).item() == -2
+
+
+def test_errors_name_the_layout_that_was_given():
+    with pytest.raises(ValueError, match="PyTorch's becomes that"):
+        nn.conv2d(np.ones((1, 8, 8, 3)), np.ones((4, 3, 5, 5)))
+    with pytest.raises(ValueError, match=r"x\[..., None\]"):
+        nn.Conv2d(1, 2, 3)(np.ones((2, 8, 8)))
+    with pytest.raises(ValueError, match="channels first"):
+        nn.LayerNorm(3)(np.ones((2, 3, 8, 8)))

@@ -136,3 +136,14 @@ def test_penalties(run):
     results = run(penalties)(2.0)
     assert [x.tolist() for x in results] == [14, 26, 23.5, [5, -6.5, 0]]
     assert {x.dtype for x in results} == {np.dtype("float32")}
+
+
+def test_a_loss_as_a_module_holds_its_options():
+    criterion = nn.HuberLoss(reduction="sum", delta=2)
+    compiled, x, y = gd.compile(criterion), np.array([1.0, 5]), np.zeros(2)
+    assert criterion(x, y).item() == compiled(x, y).item() == 0.5 + 8
+    criterion.delta = 1
+    assert compiled(x, y).item() == 0.5 + 4.5
+    assert nn.NLLLoss([1, 3])(-np.array([[1.0, 2], [3, 4]]), [0, 1]).item() == (1 + 3 * 4) / 4
+    with pytest.raises(TypeError, match=r"MSELoss: .*'delta'"):
+        nn.MSELoss(delta=1)

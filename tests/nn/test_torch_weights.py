@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import graphdl as gd
 from graphdl import nn
 from support.layers import convolution, normal
 
@@ -24,6 +25,27 @@ def test_rows_stay_in_place_after_a_layer_of_the_users_own():
     net = nn.Sequential(nn.Conv1d(1, 2, 1, bias=False), lambda x: x.mT, nn.Flatten(), nn.Linear(6, 1, False))
     net.load_torch_state_dict({"0.weight": np.ones((2, 1, 1)), "3.weight": np.arange(6.0)[None]})
     assert net[3].weight.numpy().ravel().tolist() == [0, 1, 2, 3, 4, 5]
+
+
+class FlattenDefinedFirst(nn.Module):
+    def __init__(self, copies=1):
+        self.flatten, self.conv, self.copies = nn.Flatten(), nn.Conv1d(1, 2, 1, bias=False), copies
+        self.activation, self.dense = lambda x: x * x, nn.Linear(6 * copies, 1, False)
+
+    def forward(self, x):
+        return self.dense(self.flatten(gd.concat([self.activation(self.conv(x))] * self.copies, -1)))
+
+
+def test_rows_are_reordered_wherever_flatten_is_defined_and_past_a_users_activation():
+    arrays = {"conv.weight": np.array([1.0, 2]).reshape(2, 1, 1), "dense.weight": np.arange(6.0)[None]}
+    net = FlattenDefinedFirst().load_torch_state_dict(arrays)
+    assert net(np.array([[[1.0], [2], [3]]])).item() == np.dot([1, 4, 9, 4, 16, 36], range(6))
+
+
+def test_flatten_refuses_other_channels_than_its_weights_were_ordered_for():
+    arrays = {"conv.weight": np.ones((2, 1, 1)), "dense.weight": np.ones((1, 12))}
+    with pytest.raises(ValueError, match=r"for 2 channels .* shape \(1, 3, 4\)"):
+        FlattenDefinedFirst(copies=2).load_torch_state_dict(arrays)(np.ones((1, 3, 1)))
 
 
 @pytest.mark.parametrize("layer", [nn.RNN(4, 4, 2, bidirectional=True), nn.GRU(4, 4), nn.LSTMCell(16, 4)])
