@@ -107,9 +107,16 @@ class Blocks:
 
         return _joined(*self.total(some, operator.add))
 
+    def with_extremes(self, X: Any) -> Any:
+        """A sample `X` and two more rows, the least and the greatest value of each column in all blocks."""
+        return concatenate([X, self.total(_extremes, lambda a, b: _extremes(np.vstack([a, b])))])
+
+    def viewed(self, view: Callable[[Part], Part]) -> Blocks:
+        return replace(self, views=(*self.views, view))
+
     def hold_out(self, fraction: float) -> tuple[Blocks, Blocks]:
         """The rows to train on, and the `fraction` of each block to validate by."""
-        kept, held = (replace(self, views=(*self.views, partial(_cut, fraction, side))) for side in (False, True))
+        kept, held = (self.viewed(partial(_cut, fraction, side)) for side in (False, True))
         if not (count := held.total(_length)):
             raise ValueError(
                 f"{self.rows} samples are too few to hold some out for validation; turn early_stopping off"
@@ -207,6 +214,10 @@ def _length(*part: Any) -> int:
 
 def _measure(part: Part) -> tuple[int, int]:
     return _length(*part), sum(x.data.nbytes + x.indices.nbytes if sparse.issparse(x) else x.nbytes for x in part)
+
+
+def _extremes(X: Any, *_: Any) -> np.ndarray:
+    return np.vstack([x.toarray() if sparse.issparse(x) else x for x in (X.min(0), X.max(0))])
 
 
 def _cut(fraction: float, held: bool, part: Part) -> Part:

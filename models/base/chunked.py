@@ -23,6 +23,15 @@ Encoder = Callable[[Any, np.ndarray], tuple[Any, np.ndarray]]
 """From a chunk's checked y and weights to the targets and weights of training."""
 
 
+def first_look(X: Any) -> Any:
+    """`X`, or for a Dask collection a row with its columns."""
+    if not is_dask(X):
+        return X
+    from .cluster import blank_row
+
+    return blank_row(X)
+
+
 def open_table(
     model: Any,
     X: Any,
@@ -38,9 +47,9 @@ def open_table(
     Rows of weight 0 are left out. The targets are read by the model's `_check_y` and `_encoder`; without
     `has_targets` they are all 0.
     """
-    from .cluster import blank_row, open_rows
+    from .cluster import open_rows
 
-    check_rows(model, blank_row(X), reset=reset)
+    check_rows(model, first_look(X), reset=reset)
     check = partial(_check, clone(model), read_rows, has_targets)
     shards = open_rows(check, X, y=y if has_targets else None, sample_weight=sample_weight)
     if not any(shards.collect(lambda part: part[2].any())):

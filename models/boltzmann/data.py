@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ from scipy import sparse
 
 import graphdl as gd
 
-from ..base import Rows, Scaler, spaced_rows
+from ..base import Batches, Rows, Scaler, spaced_rows
+from ..base.blocks import Blocks, Epoch
 from .units import ON, UNITS, Gaussian, Mixed
 
 _ROUNDING = 1e-6
@@ -20,16 +22,31 @@ _LEAST_CONTRAST = 0.4  # bits have 1, MNIST 0.8, and values spread evenly over [
 
 
 class Data(NamedTuple):
-    """Rows, their targets, and 1 or 0 for whether each target is known."""
+    """Rows, their targets, and 1 or 0 for whether each target is known. With `blocks` they are a sample of those."""
 
     X: Rows
     y: np.ndarray
     known: np.ndarray
+    blocks: Blocks | None = None
 
     @classmethod
     def of(cls, X: Rows, y: np.ndarray | None = None) -> Data:
         rows = X.shape[0]
         return cls(X, np.zeros(rows, np.int64) if y is None else y, np.full(rows, y is not None, np.float32))
+
+    @property
+    def rows(self) -> int:
+        return len(self.blocks or self.y)
+
+    def run(self, step: gd.Compiled, *constants: Any, batch_size: int, shuffle: Any, arrays: int = 3) -> Epoch:
+        """One epoch of a step that takes batches of so many of the first fields."""
+        if self.blocks:
+            return self.blocks.run(partial(_batches_of_block, batch_size, arrays), step, *constants, generator=shuffle)
+        return Batches(*self[:arrays], batch_size=batch_size).run(step, *constants, shuffle=shuffle)
+
+
+def _batches_of_block(batch_size: int, arrays: int, X: Rows, y: np.ndarray, weights: np.ndarray) -> Batches:
+    return Batches(*Data.of(X, y)[:arrays], batch_size=batch_size)
 
 
 def dense(x: Any) -> gd.Tensor:
@@ -73,13 +90,13 @@ class InputScale(Scaler):
         if self.units is Mixed:
             self.factor.assign(np.where(self.bits, ON, 1.0))
 
-    def learn(self, X: Rows) -> None:
+    def learn(self, X: Rows, blocks: Blocks | None = None) -> None:
         is_first, (low, high) = not self.count.item(), column_range(X)
         if issubclass(self.units, Gaussian):
             origin, stretch = self.mean.numpy(), self.factor.numpy()
             if is_first:  # a constant bit keeps 0 and 1
                 origin, stretch = np.where(low < high, low, 0), ON / np.where(low < high, high - low, 1)
-            self.update(X)
+            self.update(X, blocks)
             factor = self.factor.numpy()
             self._set_widths(np.divide(self.noise**0.5, factor, out=np.zeros_like(factor), where=factor > 0))
             self.mean.assign(np.where(self.bits, origin, self.mean.numpy()))

@@ -13,6 +13,8 @@ import graphdl as gd
 from graphdl.random import Generator
 
 from ..base import check_labels, check_rows, encode_labels, find_classes, map_finite, rules
+from ..base.predictors import Classifier
+from ..base.shards import is_dask
 from . import training
 from .data import Data
 from .estimator import GENERATIVE_ARGUMENTS, LAYER_ARGUMENTS, RATE, Generative, Layers
@@ -49,6 +51,8 @@ class DBN(Layers, Generative):
         "fine_tune_epochs": rules.integer(1),
     }
 
+    _check_y, _encoder = Classifier._check_y, Classifier._encoder
+
     def _build(self) -> None:
         self._adopt(self._new_stack(len(getattr(self, "classes_", ()))))
         self._untie(self.n_untied_)
@@ -64,10 +68,13 @@ class DBN(Layers, Generative):
         with self._fitting():
             if self.label_units and self.fine_tuning == "autoencoder":
                 raise ValueError("an autoencoder has no use for labels; set label_units=False")
-            X = check_rows(self, X, reset=True)
-            data = Data.of(X, self._codes(y, X.shape[0], new=True) if self.label_units else None)
+            if is_dask(X):
+                data = self._spread(X, y, has_targets=bool(self.label_units))
+            else:
+                X = check_rows(self, X, reset=True)
+                data = Data.of(X, self._codes(y, X.shape[0], new=True) if self.label_units else None)
             self.n_untied_ = 0
-            self._start(X, *self._layer_plan())
+            self._start(data.X, *self._layer_plan(), data.blocks)
             self._contrast(data, range(len(self._stack.machines)), self.epochs, self.learning_rate)
             if self.fine_tuning == "wake_sleep":
                 training.wake_sleep(self, data, self.fine_tune_epochs)
@@ -89,7 +96,7 @@ class DBN(Layers, Generative):
             machine = self._stack.machines[layer]
             return training.contrastive_learner(self, machine, generator), training.settings_for(self, machine, rate)
 
-        epochs = training.epochs_for(self, epochs, len(data.y))
+        epochs = training.epochs_for(self, epochs, data.rows)
         training.train_layers(self, data, layers, learner_for, epochs, centered=centered)
 
     def _require_belief_network(self, action: str) -> None:

@@ -25,11 +25,14 @@ from ..base import (
     spaced_rows,
     warn,
 )
+from ..base.blocks import Blocks
+from ..base.chunked import open_table
 from ..base.predictors import HiddenLayers
 from . import likelihood
-from .data import InputScale, binary_columns, suitable_units
+from .data import Data, InputScale, binary_columns, suitable_units
 from .model import Machine
 from .stack import Stack
+from .training import USUAL_EPOCHS
 from .units import UNITS, Labelled, Mixed, Units
 
 RATE = rules.AUTO | rules.POSITIVE
@@ -75,7 +78,7 @@ class Boltzmann(Estimator):
     device: str | None = None
     verbose: bool | int = False
 
-    _accepts_sparse = True
+    _accepts_sparse = _takes_dask = True
     _generates: ClassVar[bool] = False
     _rules = {
         "noise": rules.AUTO | rules.POSITIVE,
@@ -92,15 +95,16 @@ class Boltzmann(Estimator):
         "learning_rate": RATE,
     }
 
-    def _start(self, X: Rows, sizes: Sequence[int], hidden: Sequence[str]) -> None:
-        """A new model with random weights, scaled for `X`."""
+    def _start(self, X: Rows, sizes: Sequence[int], hidden: Sequence[str], blocks: Blocks | None = None) -> None:
+        """A new model with random weights, scaled for `X`, or for the `blocks` of which it is a sample."""
+        X = blocks.with_extremes(X) if blocks else X
         self.layer_sizes_ = (X.shape[1], *map(int, sizes))
         self.units_ = (suitable_units(X, self._generates) if self.visible == "auto" else self.visible, *hidden)
         if self.units_[0] == "mixed":
             self.binary_columns_ = binary_columns(X)
         self.noise_ = self._suited_noise(X) if self.noise == "auto" else float(self.noise)
         self._build()
-        self._observe(X)
+        self._observe(X, blocks)
         for machine in self._stack.machines:
             machine.randomize(self._generator)
         if self._has_few_bits():  # many units would share them out in weights too small to give features
@@ -123,9 +127,9 @@ class Boltzmann(Estimator):
     def _usual_noise(self) -> float:
         return 1.0
 
-    def _observe(self, X: Rows) -> None:
+    def _observe(self, X: Rows, blocks: Blocks | None = None) -> None:
         if self.scale:
-            self._stack.scale.learn(X)
+            self._stack.scale.learn(X, blocks)
         self._require_support(X)
 
     def _require_support(self, X: Rows) -> None:
@@ -209,6 +213,12 @@ class Generative(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzmann):
     def _train(self, *arguments: Any, **options: Any) -> None:
         self._partitions = {}
         super()._train(*arguments, **options)
+
+    def _spread(self, X: Any, y: Any = None, **options: Any) -> Data:
+        """The rows of a Dask collection, read with the `options` of `open_table`."""
+        epochs = USUAL_EPOCHS if self.epochs == "auto" else int(self.epochs)
+        blocks = Blocks.mixed(open_table(self, X, y, **options), self.batch_size, epochs, self._generator)
+        return Data.of(*blocks.sample()[:2])._replace(blocks=blocks)
 
     def _rows(self, X: Any) -> Rows:
         check_is_fitted(self)

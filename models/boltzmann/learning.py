@@ -55,6 +55,8 @@ class ContrastiveDivergence(nn.Module):
     With `chains` it is persistent CD, whose chains go on from where the last batch left them.
     """
 
+    _not_averaged = ("chains",)
+
     def __init__(self, machine: Machine, generator: Generator, chains: int = 0, must_sample: bool = False) -> None:
         self.machine, self.generator, self.must_sample = machine, generator, bool(must_sample or chains)
         self.chains = gd.Variable(gd.zeros((chains, machine.visible.size), gd.float32), False) if chains else None

@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 import graphdl as gd
 
 from ..base import Rows, check_rows, map_finite, rules
+from ..base.shards import is_dask
 from . import gaps
 from .data import Data
 from .estimator import GENERATIVE_ARGUMENTS, Generative
@@ -52,16 +53,23 @@ class RBM(Generative):
 
     def _fit(self, X: Any, partial: bool) -> Self:
         with self._fitting(resume=partial) as fresh:
-            X = check_rows(self, X, reset=fresh, allow_nan=True)
+            read = functools.partial(check_rows, allow_nan=True)
+            if is_dask(X) and not partial:
+                data = self._spread(X, read_rows=read, has_targets=False)
+            else:
+                data = Data.of(read(self, X, reset=fresh))
+            X, blocks = data.X, data.blocks
+            has_gaps = blocks.total(lambda X, *_: gaps.has_gaps(X), max) if blocks else gaps.has_gaps(X)
             if fresh:
+                whole_blocks = blocks and blocks.viewed(lambda part: (gaps.with_stand_ins(part[0]), *part[1:]))
                 whole = gaps.with_stand_ins(X)
-                self._start(whole, [self.n_components], [self.hidden])
+                self._start(whole, [self.n_components], [self.hidden], whole_blocks)
                 center(self._stack, 0, Data.of(whole))
             else:
                 self._observe(gaps.with_stand_ins(X, self._stack.scale.inverse(self._stack.top.average).numpy()))
-            settings = [settings_for(self, self._stack.top, self.learning_rate)._replace(has_gaps=gaps.has_gaps(X))]
-            epochs = 1 if partial else epochs_for(self, self.epochs, X.shape[0])
-            run_stage(self, self._step, Data.of(X), settings, epochs, self._generator, done=len(self.history_))
+            settings = [settings_for(self, self._stack.top, self.learning_rate)._replace(has_gaps=has_gaps)]
+            epochs = 1 if partial else epochs_for(self, self.epochs, data.rows)
+            run_stage(self, self._step, data, settings, epochs, self._generator, done=len(self.history_))
         return self
 
     def free_energy(self, X: Any) -> np.ndarray:

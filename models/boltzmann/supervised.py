@@ -14,9 +14,12 @@ from graphdl import nn
 from graphdl.random import Generator
 
 from ..base import Rows, check_rows, rules, spaced_rows
+from ..base.blocks import Blocks
+from ..base.chunked import first_look
 from ..base.descent import OPTIMIZERS, Classes, Descent, Knobs, Numbers
 from ..base.predictors import SUPERVISED_ARGUMENTS, Classifier, Regressor, TablePredictor
-from ..base.supervised import Table, Training
+from ..base.shards import is_dask
+from ..base.supervised import Chosen, Table, Training
 from .data import Data
 from .dbn import DBN
 from .estimator import LAYER_ARGUMENTS, MACHINE_ARGUMENTS, RATE, Boltzmann, Layers
@@ -70,35 +73,51 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
         head, scaler = self._network.head, getattr(self._target, "scaler", None)
         return super()._state() | {"output_weights": head.weight, "output_bias": head.bias, "target_scaler": scaler}
 
-    def fit(self, X: Any, y: Any, X_unlabeled: Any = None, pretrained: DBN | RBM | None = None) -> Self:
-        """Pre-train on `X` and `X_unlabeled`, or copy the layers of a fitted `pretrained`; then fine-tune on `X`."""
+    def fit(
+        self, X: Any, y: Any, X_unlabeled: Any = None, pretrained: DBN | RBM | None = None, sample_weight: Any = None
+    ) -> Self:
+        """Pre-train on `X` and `X_unlabeled`, or copy the layers of a fitted `pretrained`; then fine-tune on `X`.
+
+        Weights act in fine-tuning. Pre-training takes all rows alike, except that those of weight 0 are left out.
+        """
         with self._fitting():
             self._check_sources(X, X_unlabeled, pretrained)
-            X = check_rows(self, X, reset=True)
-            y, weights = self._read_targets(y, np.ones(X.shape[0]), fresh=True)
-            rows, held = self._hold_out(np.arange(X.shape[0]), y)
-            data = self._pooled(X, y, rows, X_unlabeled)
+            table, rows = self._examples(X, y, sample_weight)
+            X, y, weights = table[:3]
+            if not isinstance(rows, Blocks) and len(rows) < len(y):
+                X, y, weights, rows = X[rows], y[rows], weights[rows], np.arange(len(rows))
+            rows, held = self._hold_out(rows, y)
+            data = (
+                Data.of(X, y)._replace(blocks=rows)
+                if isinstance(rows, Blocks)
+                else self._pooled(X, y, rows, X_unlabeled)
+            )
             if pretrained is None:
-                self._start(data.X, *self._layer_plan())
+                self._start(data.X, *self._layer_plan(), data.blocks)
             else:
                 self._copy_layers(pretrained)
-                self._require_support(X)
+                self._require_support(data.blocks.with_extremes(X) if data.blocks else X)
             if isinstance(self._target, Numbers):
-                self._target.scaler.update(y, rows)
+                self._target.scaler.update(y, rows, weights, array=1)
             if pretrained is None:
                 self._pretrain(data)
             if self.pretraining or pretrained is not None:
                 self._revive(X)
-            self._fine_tune(Table(X, y, weights, self.batch_size), rows, held)
+            table = Table(X, y, weights, self.batch_size)
+            self._fine_tune(table._replace(unit=table.weight_of(rows) / len(rows)), rows, held)
         return self
 
     def _check_sources(self, X: Any, X_unlabeled: Any, pretrained: Any) -> None:
         """Refuse arguments that would have no effect."""
+        if is_dask(X) and X_unlabeled is not None:
+            raise ValueError(
+                "X_unlabeled cannot join a Dask collection; fit a DBN on all rows, and pass it as pretrained"
+            )
         if pretrained is not None:
             if not isinstance(pretrained, DBN | RBM):
                 raise TypeError(f"pretrained must be a fitted DBN or RBM, not {type(pretrained).__name__}")
             check_is_fitted(pretrained)
-            check_rows(pretrained, X, reset=False)
+            check_rows(pretrained, first_look(X), reset=False)
             sizes = tuple(self._hidden_sizes())
             if sizes not in (Layers.hidden_layer_sizes, theirs := pretrained.layer_sizes_[1:]):
                 raise ValueError(f"hidden_layer_sizes is {sizes}, but the pretrained model has the layers {theirs}")
@@ -182,7 +201,7 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
                     machine.weights.assign(machine.weights + noise / max(spread(depth, noise), 1))
                     machine.constrain()
 
-    def _fine_tune(self, table: Table, rows: np.ndarray, held: np.ndarray | None) -> None:
+    def _fine_tune(self, table: Table, rows: Chosen, held: Chosen) -> None:
         filled = (spaced_rows(table.X, _PROBE_ROWS) != 0).sum(1).mean().item()  # only these columns move a unit
         network, rate = self._network, self._rate(max(filled, *self.layer_sizes_[1:]))
 
@@ -210,9 +229,12 @@ class DBNClassifier(Classifier, Pretrained):
     {_ARGUMENTS}
     label_smoothing
         The share of each label that is spread over all classes.
+    class_weight
+        A dict from labels to weights, or "balanced".
     """
 
     label_smoothing: float = 0.0
+    class_weight: dict[Any, float] | str | None = None
 
     _rules = {"label_smoothing": rules.number(0, 1)}
     _structure = ("label_smoothing",)

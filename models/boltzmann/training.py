@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 import graphdl as gd
 from graphdl.random import Generator
 
-from ..base import Batches, host_generator, map_rows, pace, spaced_rows, warn
+from ..base import host_generator, map_rows, pace, spaced_rows, warn
 from ..base.descent import Target
 from .data import Data, column_means
 from .learning import ContrastiveDivergence, Settings
@@ -20,6 +20,7 @@ from .stack import Stack
 from .steps import Autoencoder, Learner, Pretraining, WakeSleep
 from .units import Exponential, Labelled, TruncatedExponential
 
+USUAL_EPOCHS = 50
 _WARM_UP_EPOCHS, _WARM_UP_MOMENTUM = 5, 0.5
 _GAUSSIAN_STEPS, _MOST_AUTO_EPOCHS = 1500, 500
 _ROWS_FOR_MEAN = 1024
@@ -48,7 +49,7 @@ def settings_for(model: Any, machine: Machine, rate: Any, supervised_rate: float
     return Settings(*numbers, int(model.gibbs_steps), bool(model.sample_visible), float(supervised_rate))
 
 
-def epochs_for(model: Any, epochs: Any, rows: int, usual: int = 50) -> int:
+def epochs_for(model: Any, epochs: Any, rows: int, usual: int = USUAL_EPOCHS) -> int:
     """Gaussian units learn at a low rate, so on few rows "auto" gives them more than the `usual` epochs."""
     if epochs != "auto":
         return int(epochs)
@@ -64,7 +65,7 @@ def contrastive_learner(model: Any, machine: Machine, generator: Generator, targ
 
 def center(stack: Stack, layer: int, data: Data) -> None:
     """Start the visible biases of a layer from the mean of what it will see."""
-    X, y, _ = data
+    X, y = data.X, data.y
     machine, rows = stack.machines[layer], spaced_rows(np.arange(X.shape[0]), _ROWS_FOR_MEAN)
     with gd.no_grad():
         if layer:
@@ -88,7 +89,7 @@ def run_stage(
     done: int = 0,
 ) -> None:
     """Run a step like that of `Pretraining`. `done` earlier epochs count towards the warm-up of the momentum."""
-    batches, rows = Batches(*data, batch_size=model.batch_size), len(data.y)
+    rows = data.rows
 
     def run_epoch(epoch: int) -> Iterator[tuple[int, float]]:
         share, most = pace(model.schedule, epoch, epochs), _WARM_UP_MOMENTUM if done + epoch < _WARM_UP_EPOCHS else 1.0
@@ -96,7 +97,7 @@ def run_stage(
             s._replace(rate=share * s.rate, supervised_rate=share * s.supervised_rate, momentum=min(s.momentum, most))
             for s in settings
         )
-        return batches.run(step, 1 / min(int(model.batch_size), rows), now, shuffle=shuffle)
+        return data.run(step, 1 / min(int(model.batch_size), rows), now, batch_size=model.batch_size, shuffle=shuffle)
 
     cure = f"{'' if model.scale else 'set scale=True, or '}lower {rate_name} from {settings[0].rate:.3g}"
     model._train(run_epoch, epochs=epochs, rows=rows, stage=stage, cure=cure)
@@ -145,11 +146,11 @@ def wake_sleep(model: Any, data: Data, epochs: int, rate: float | str = "auto", 
 def autoencode(model: Any, data: Data, epochs: int, rate: float | str = "auto") -> None:
     model._untie(len(model._stack.machines))
     rate = min(0.01, max(0.001, 1 / max(model.layer_sizes_))) if rate == "auto" else float(rate)
-    learner, batches = Autoencoder(model._stack), Batches(data.X, batch_size=model.batch_size)
+    learner = Autoencoder(model._stack)
     step = gd.compile(learner.step)
 
     def run_epoch(epoch: int) -> Iterator[tuple[int, float]]:
         learner.optimizer.lr = rate * pace(model.schedule, epoch, epochs)
-        return batches.run(step, shuffle=model._generator)
+        return data.run(step, batch_size=model.batch_size, shuffle=model._generator, arrays=1)
 
-    model._train(run_epoch, epochs=epochs, rows=len(batches), stage="autoencoder")
+    model._train(run_epoch, epochs=epochs, rows=data.rows, stage="autoencoder")
