@@ -20,7 +20,7 @@ from graphdl.backend import (
 )
 
 _LONG_PRODUCT, _PRODUCT_BLOCK = 2**16, 2**13
-_TALL, _ROWS_A_BLOCK = 2048, range(128, 15, -1)
+_TALL, _ROWS_A_BLOCK = 2048, range(64, 15, -1)  # few enough rows to add in float32
 
 
 def _filled(like: Value, number: float, dtype: np.dtype | None = None) -> Value:

@@ -94,9 +94,11 @@ def test_the_cases_reach_every_primitive():
     gradient = gd.compile(gd.grad(lambda x: gd.sin(gd.exp(x))), backend="numpy").graph(np.array(1.0))
     checked = gd.compile(lambda x: gd.check(x, "zero"), backend="numpy").graph(np.array(1.0))
     reached = {node.op.name for node in (*gradient.nodes, *checked.nodes)}
-    for name in CASES:
+    for count, name in itertools.product((1, 4), CASES):
+        if reached >= OPS.keys():
+            break
 
-        @settings(max_examples=1 if CASES[name].is_brief else 4, derandomize=True)
+        @settings(max_examples=count, derandomize=True)
         @given(calls(name, smooth="bitwise" not in name))
         def trace(call):
             with contextlib.suppress(*ERRORS):
@@ -229,6 +231,8 @@ def narrow_dtypes_widened(ufunc):
 def test_elementwise_functions_on_the_extremes_of_every_dtype(name, run):
     ufunc, arity = ELEMENTWISE[name]
     groups = [[dtype] * arity for dtype in DTYPES]
+    if name == "positive":
+        groups.remove(["bool"])  # the standard has no such case, and NumPy's versions disagree on it
     if arity == 2:
         groups += [["int64", "uint64"], ["uint64", "int32"], ["float32", "int32"], ["uint8", "float32"]]
         groups += [["bool", "uint8"], ["uint32", "int32"], ["float32", "float64"]]
