@@ -20,7 +20,7 @@ from graphdl.backend import (
 )
 
 _LONG_PRODUCT, _PRODUCT_BLOCK = 2**16, 2**13
-_TALL, _ROWS_A_BLOCK = 2048, range(64, 15, -1)  # few enough rows to add in float32
+_TALL, _ROWS_A_BLOCK = 2048, range(128, 15, -1)  # few enough rows to add in float32
 
 
 def _filled(like: Value, number: float, dtype: np.dtype | None = None) -> Value:
@@ -92,7 +92,8 @@ def tall_sum(node: Node) -> Value | None:
     if block is None:
         return None
     parts = make("sum", make("reshape", x, shape=(rows // block, block, width)), axes=(1,))
-    return make("reshape", make("sum", parts, axes=(0,)), shape=node.types[0].shape)
+    total = cast(make("sum", cast(parts, dtypes.float64), axes=(0,)), x.dtype)
+    return make("reshape", total, shape=node.types[0].shape)
 
 
 def _part(x: Value, axis: int, positions: range) -> Value:

@@ -20,7 +20,7 @@ from sklearn.utils.estimator_checks import check_dataframe_column_names_consiste
 from sklearn.utils.validation import has_fit_parameter
 
 from graphdl import models
-from support.estimators import KINDS, assert_close, each, fitted, outputs, sample, small, takes_tables, version_1_file
+from support.estimators import KINDS, assert_close, each, fitted, oldest_file, outputs, sample, small, takes_tables
 from support.settings import CHECK_ARGUMENTS
 
 pytestmark = pytest.mark.gpu
@@ -114,8 +114,8 @@ def test_an_unfitted_model_is_not_saved(kind, tmp_path):
 
 
 @each()
-def test_version_1_files_still_open(kind):
-    model = models.load(version_1_file(kind))
+def test_oldest_files_still_open(kind):
+    model = models.load(oldest_file(kind))
     assert type(model) is kind
     assert_close(outputs(model, model.fixture_input_), model.fixture_outputs_)
 

@@ -64,5 +64,6 @@ def assert_close(actual, expected, tolerance=1e-4):
         np.testing.assert_array_equal(actual, expected)
 
 
-def version_1_file(kind):
-    return FIXTURES / f"model-v1-{kind.__name__}.safetensors"
+def oldest_file(kind):
+    """A model that was saved in the first format that had this estimator, or None."""
+    return min(FIXTURES.glob(f"model-v*-{kind.__name__}.safetensors"), default=None)

@@ -1,4 +1,4 @@
-"""Writes the version 1 model file of each named estimator that has none.
+"""Writes a model file, in today's format, for each named estimator that has none.
 
 PYTHONPATH=tests python -m support.write_fixture NAME ...
 """
@@ -6,14 +6,16 @@ PYTHONPATH=tests python -m support.write_fixture NAME ...
 import sys
 
 from graphdl import models
-from support.estimators import fitted, outputs, version_1_file
+from graphdl.base.file_format import VERSION
+from support import FIXTURES
+from support.estimators import fitted, oldest_file, outputs
 
 
 def write(kind):
-    path = version_1_file(kind)
-    if path.exists():
-        print("kept", path)
+    if kept := oldest_file(kind):
+        print("kept", kept)
         return
+    path = FIXTURES / f"model-v{VERSION}-{kind.__name__}.safetensors"
     model, X, _ = fitted(kind)
     # Public fitted attributes are stored, so the file carries its own question and answer.
     model.fixture_input_, model.fixture_outputs_ = X[:6], outputs(model, X[:6])

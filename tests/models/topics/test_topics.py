@@ -18,7 +18,7 @@ from graphdl.models import DivergenceError, OverReplicatedSoftmax, ReplicatedSof
 from graphdl.models.topics import nearest_documents, retrieval_curves
 from graphdl.models.topics.data import LengthBatches
 from support import ROOT
-from support.estimators import version_1_file
+from support.estimators import oldest_file
 
 both = pytest.mark.parametrize("kind", [ReplicatedSoftmax, OverReplicatedSoftmax])
 
@@ -244,7 +244,7 @@ def test_top_words_belong_to_one_theme_and_coherence_is_their_npmi(in_parts):
 
 
 def test_a_version_1_file_ranks_words_by_weight():
-    model = load(version_1_file(ReplicatedSoftmax))
+    model = load(oldest_file(ReplicatedSoftmax))
     np.testing.assert_array_equal(model.top_words(n_words=2), np.argsort(-model.components_)[:, :2])
 
 
