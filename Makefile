@@ -9,13 +9,16 @@ endif
 BIN := $(VENV)/bin
 FUZZ_MINUTES ?= 20
 
-.PHONY: demo test lint fuzz bench test-cuda-host test-gpu bench-gpu gpu-setup
+.PHONY: demo test test-slow lint fuzz bench test-cuda-host test-gpu bench-gpu gpu-setup
 
 demo: $(VENV)/.has-base
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m "not slow"
+
+test-slow: $(VENV)/.has-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m slow
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -62,6 +62,7 @@ def test_a_wrong_comment_is_noticed(tmp_path):
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+@pytest.mark.slow
 def test_an_example_runs(example, tmp_path):
     source = example.read_text()
     smaller = ["--rows", "3000"] if '"--rows"' in source else []

@@ -60,6 +60,7 @@ def test_help_describes_every_argument_and_errors_name_the_class(kind):
 
 @each(lambda model: get_tags(model).input_tags.two_d_array)
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_scikit_learn_checks(kind):
     default, quick = kind(), kind(**{} if os.environ.get("CHECK_DEFAULTS") else CHECK_ARGUMENTS.get(kind.__name__, {}))
     checks, failures = [check for _, check in estimator_checks_generator(default)], {}

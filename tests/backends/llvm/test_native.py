@@ -28,6 +28,7 @@ def in_subprocess(*arguments, **environment):
 
 
 @pytest.mark.parametrize("bits", [512, 256, 128])
+@pytest.mark.slow
 def test_kernels_are_right_and_stay_within_their_buffers(bits):
     if host_target(bits).vector_bits != bits:
         pytest.skip(f"this processor has no {bits}-bit vectors")
@@ -36,6 +37,7 @@ def test_kernels_are_right_and_stay_within_their_buffers(bits):
 
 
 @pytest.mark.parametrize(("bits", "itemsize"), [(512, 4), (256, 4), (128, 8)])
+@pytest.mark.slow
 def test_code_for_many_sizes_stays_within_its_buffers_and_changes_no_bit(bits, itemsize):
     if host_target(bits).vector_bits != bits:
         pytest.skip(f"this processor has no {bits}-bit vectors")

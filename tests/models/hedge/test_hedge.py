@@ -384,6 +384,7 @@ def test_a_river_wrapper_clones_it_untrained():
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_rivers_own_checks():
     model = small(hidden_layer_sizes=(4,))
     on_the_last_stream = {check.__name__: check for check in pytest.importorskip("river.checks").yield_checks(model)}

@@ -67,6 +67,7 @@ def test_an_unusable_target_leaves_no_trace(y):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_rivers_own_checks():
     model = HedgeRegressor((4,), random_state=0)
     checks = {check.__name__: check for check in pytest.importorskip("river.checks").yield_checks(model)}

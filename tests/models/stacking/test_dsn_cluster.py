@@ -61,6 +61,7 @@ def assert_same_model(model, expected):
             assert record[key] == pytest.approx(twin[key], abs=1e-9)
 
 
+@pytest.mark.slow
 def test_unequal_chunks_give_the_model_of_one_machine(client):
     rows, weights = da.from_array(X, (UNEQUAL, (3, 1))), (np.arange(400) % 4).astype(float)
     expected = DSNClassifier(**SMALL, gamma=0.01, init="mixed").fit(X, LABELS, weights)
@@ -75,6 +76,7 @@ def test_unequal_chunks_give_the_model_of_one_machine(client):
     np.testing.assert_array_equal(da.stack(stages).compute(), list(expected.staged_predict(X)))
 
 
+@pytest.mark.slow
 def test_a_data_frame_with_queries_that_span_partitions(client):
     columns, queries = list("abcd"), [f"query {i // 9}" for i in range(400)]
     table = pd.DataFrame(X, columns=columns).assign(clicked=LABELS == "q", query=queries)
@@ -166,6 +168,7 @@ def test_without_a_cluster_the_chunks_are_read_in_turn():
     np.testing.assert_array_equal(model.predict(da.from_array(X, (150, 4))).compute(), model.predict(X))
 
 
+@pytest.mark.slow
 def test_a_killed_worker_changes_nothing(client, monkeypatch):
     class Crash(WorkerPlugin):
         """Ends the process of one worker as it starts on a sum."""
