@@ -171,6 +171,10 @@ def open_rows(prepare: Callable[..., Any], X: Any, **columns: Any) -> MovableSha
     """`prepare(rows, *their parts of columns)` for each chunk of `X`. The columns may be cut otherwise, or be local."""
     given = {"X": X} | {name: column for name, column in columns.items() if is_dask(column)}
     pieces = {name: _pieces(column) for name, column in given.items()}
+    by_row = [x for x in (X, *columns.values()) if is_dask(x) or sparse.issparse(x) or np.ndim(x)]
+    if len(by_row) > 1 and not all(is_dask(x) and hasattr(x, "index") for x in by_row):  # else the index tells
+        for name, column in pieces.items():
+            _require_one_order(column, name)
     everything = _computed([piece for column in pieces.values() for piece in column])
     held = {name: [everything.chunks.pop(0) for _ in column] for name, column in pieces.items()}
     outlines = {name: everything.of(column).collect(_outline) for name, column in held.items()}
@@ -212,6 +216,7 @@ def map_lazily(function: Callable[[Any], np.ndarray], X: Any) -> Any:
     """`function` of each chunk of `X`, as a Dask array that is computed when asked for."""
     with warnings.catch_warnings(action="ignore"):  # they would be about a row that the user never gave
         example, pieces = function(blank_row(X)), _pieces(X)
+    _require_one_order(pieces, "X")
     if not isinstance(example, np.ndarray):
         raise TypeError("the result for a Dask collection is one Dask array; turn off set_output and further results")
     lengths = [math.nan] if hasattr(X, "columns") else X.chunks[0]
@@ -254,6 +259,15 @@ def _pieces(x: Any) -> list[Any]:
         x = x.rechunk(dict.fromkeys(range(1, x.ndim), -1))
     pieces = x.to_delayed(optimize_graph=False)
     return pieces.ravel().tolist() if isinstance(x, da.Array) else pieces
+
+
+def _require_one_order(pieces: list[Any], name: str) -> None:
+    """Without a cluster, Dask shuffles through files (partd), and the rows come out in another order each time."""
+    if pieces and any("zpartd-" in str(key) for key in pieces[0].__dask_graph__()):
+        raise ValueError(
+            f"{name} comes from a sort, merge or shuffle that orders its rows anew at each computation, so they cannot "
+            "be matched with others; persist the DataFrame or write it to Parquet, then split it"
+        )
 
 
 def _finish(tasks: list[Any]) -> None:

@@ -240,3 +240,18 @@ def test_weights_that_would_not_travel_are_refused():
 
     with pytest.raises(ValueError, match="not sent to the workers"):
         train_on_chunks(step, ROWS.astype(np.float32), CODES)
+
+
+def test_rows_whose_order_changes_between_computations_are_never_matched_by_position():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"x": rng.normal(size=300), "key": rng.integers(9, size=300)})
+    table = dd.from_pandas(rows.assign(label=rows.x > 0), npartitions=3).sort_values("key")
+    model = models.LinearClassifier(random_state=0).fit(table[["x"]], table.label)
+    assert model.score(rows[["x"]], rows.x > 0) > 0.9
+    for X, y in [(table[["x"]].values, table.label.values), (table[["x"]], table.label.compute())]:
+        with pytest.raises(ValueError, match="persist"):
+            model.fit(X, y)
+    with pytest.raises(ValueError, match="persist"):
+        model.predict(table[["x"]])
+    kept = table.persist()
+    assert np.mean(model.predict(kept[["x"]]).compute() == kept.label.compute()) > 0.9
