@@ -12,7 +12,7 @@ FUZZ_MINUTES ?= 20
 .PHONY: demo test test-slow lint fuzz bench test-cuda-host test-gpu bench-gpu gpu-setup
 
 demo: $(VENV)/.has-base
-	$(BIN)/python examples/demo.py
+	$(BIN)/python examples/engine/demo.py
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m "not slow"
@@ -32,10 +32,10 @@ fuzz: $(VENV)/.has-test
 	done
 
 bench: $(VENV)/.has-bench
-	$(BIN)/python benchmarks/steps.py --runs 3
-	$(BIN)/python benchmarks/eager.py --runs 3
+	$(BIN)/python benchmarks/engine/steps.py --runs 3
+	$(BIN)/python benchmarks/engine/eager.py --runs 3
 
-# See docs/gpu.md for these three.
+# See docs/engine/gpu.md for these three.
 test-cuda-host: $(VENV)/.has-cuda-host
 	rm -rf build/cuda
 	$(BIN)/python -m pytest tests/backends/cuda/check_cupy.py
@@ -56,7 +56,7 @@ test-gpu: gpu-setup
 		-m "cuda_host or gpu"
 
 bench-gpu: gpu-setup
-	$(ON_GPU) $(PYTHON) benchmarks/gpu.py
+	$(ON_GPU) $(PYTHON) benchmarks/engine/gpu.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

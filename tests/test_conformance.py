@@ -11,7 +11,7 @@ from graphdl import conformance
 from graphdl.node import OPS
 from support import ROOT
 
-EXAMPLE = ROOT / "examples" / "counting_backend"
+EXAMPLE = ROOT / "examples" / "engine" / "counting_backend"
 
 
 @pytest.mark.parametrize("check", conformance.CHECKS, ids=lambda check: check.__name__)

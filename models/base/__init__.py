@@ -1,4 +1,4 @@
-"""What all model families share, in pieces that can be used one by one. See docs/estimators.md."""
+"""What all model families share, in pieces that can be used one by one. See docs/models/estimators.md."""
 
 from graphdl.base.errors import warn
 

@@ -1,4 +1,4 @@
-"""Blocks: the rows of Dask collections, mixed once and then trained on in rounds. See docs/dask.md.
+"""Blocks: the rows of Dask collections, mixed once and then trained on in rounds. See docs/models/dask.md.
 
 In a round each replica of a step runs on its own blocks, and then they are averaged. The plan follows from the chunks
 and the length of training, never from the workers, so every cluster gives the same model.

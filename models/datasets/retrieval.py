@@ -13,7 +13,7 @@ MQ2008_SOURCE = (
 )
 DIGITS_SOURCE = (
     "the recordings from https://github.com/Jakobovski/free-spoken-digit-dataset, compute their frames as "
-    "docs/stacking.md describes,"
+    "docs/models/stacking.md describes,"
 )
 
 Grouped = tuple[np.ndarray, np.ndarray, np.ndarray]

@@ -1,4 +1,4 @@
-"""Hedge backpropagation: neural models for streams. See docs/hedge.md."""
+"""Hedge backpropagation: neural models for streams. See docs/models/hedge.md."""
 
 from .classifier import HedgeClassifier
 from .history import AlphaHistory

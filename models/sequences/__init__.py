@@ -1,4 +1,4 @@
-"""Recurrent and recursive models of text. See docs/sequences.md."""
+"""Recurrent and recursive models of text. See docs/models/sequences.md."""
 
 from .estimator import SequenceTagger, TextClassifier, TreeClassifier
 from .files import read_columns, read_conllu, read_word_vectors

@@ -1,4 +1,4 @@
-"""Topic models of word counts. See docs/topics.md."""
+"""Topic models of word counts. See docs/models/topics.md."""
 
 from .estimator import OverReplicatedSoftmax, ReplicatedSoftmax
 from .retrieval import RetrievalCurves, nearest_documents, retrieval_curves

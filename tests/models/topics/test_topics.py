@@ -272,7 +272,7 @@ def test_ties_favour_no_label():
 
 
 def test_the_likelihood_of_the_lda_baseline_is_the_sum_over_all_topic_assignments():
-    example = runpy.run_path(str(ROOT / "examples" / "newsgroups_topics.py"))
+    example = runpy.run_path(str(ROOT / "examples" / "models" / "newsgroups_topics.py"))
     topics, alpha = np.random.default_rng(0).dirichlet(np.ones(4), 3).T, np.array([0.1, 0.5, 0.2])
 
     def exact(words):

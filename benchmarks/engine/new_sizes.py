@@ -1,7 +1,7 @@
 """What a compiled function pays for ever new sizes, in units of its first call.
 
-python benchmarks/new_sizes.py               every case, each in a process of its own
-python benchmarks/new_sizes.py batches       one case, in this process
+python benchmarks/engine/new_sizes.py               every case, each in a process of its own
+python benchmarks/engine/new_sizes.py batches       one case, in this process
 """
 
 import argparse

@@ -1,8 +1,8 @@
 """Hedge backpropagation and the baselines of its paper on drifting streams, test-then-train.
 
-python examples/hedge_drift.py            CD1 and CD2 at the paper's 4,500,000 rows
-python examples/hedge_drift.py --quick    500,000 rows
-python examples/hedge_drift.py --quick --streams syn8 --methods hedge-11 hedge-29 depth-12 depth-30
+python examples/models/hedge_drift.py            CD1 and CD2 at the paper's 4,500,000 rows
+python examples/models/hedge_drift.py --quick    500,000 rows
+python examples/models/hedge_drift.py --quick --streams syn8 --methods hedge-11 hedge-29 depth-12 depth-30
 
 hedge-N has N hidden layers, each with a head. The number of any other method counts its layers of weights.
 """

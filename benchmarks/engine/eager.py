@@ -1,8 +1,8 @@
 """Time whole define-by-run training steps beside eager PyTorch, each library in a process of its own.
 
-python benchmarks/eager.py                                      every workload at both sizes
-python benchmarks/eager.py tree crf --sizes small --seconds 5   some of them
-python benchmarks/eager.py mlp --only graphdl --here            in this process, as a profiler needs
+python benchmarks/engine/eager.py                                      every workload at both sizes
+python benchmarks/engine/eager.py tree crf --sizes small --seconds 5   some of them
+python benchmarks/engine/eager.py mlp --only graphdl --here            in this process, as a profiler needs
 """
 
 import argparse

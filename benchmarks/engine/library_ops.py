@@ -1,4 +1,4 @@
-"""Triangular solves and top-k beside PyTorch's:  python benchmarks/library_ops.py [--seconds 0.3]
+"""Triangular solves and top-k beside PyTorch's:  python benchmarks/engine/library_ops.py [--seconds 0.3]
 
 Each figure is the quickest call in that many seconds, in microseconds, on float32 data.
 """

@@ -1,7 +1,7 @@
 """Time the transforms in graphdl and its peers, each in a process of its own.
 
-python benchmarks/transforms.py                      everything
-python benchmarks/transforms.py hessian --seconds 1  one row
+python benchmarks/engine/transforms.py                      everything
+python benchmarks/engine/transforms.py hessian --seconds 1  one row
 
 Times are the best of several rounds. "check" sums the results' magnitudes, which should agree. "blocks" compares
 graphdl with itself, with and without `rematerialize`. "trees" is a training step on 32 trees, on one core.

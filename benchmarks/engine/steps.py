@@ -1,7 +1,7 @@
 """Time a training step in graphdl, PyTorch and JAX, each in a process of its own.
 
-python benchmarks/steps.py                        every workload, every contender
-python benchmarks/steps.py mlp 300x64 --runs 3    some workloads; see `workloads.workload_named`
+python benchmarks/engine/steps.py                        every workload, every contender
+python benchmarks/engine/steps.py mlp 300x64 --runs 3    some workloads; see `workloads.workload_named`
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Time predict_one + learn_one on Elec2 dicts: HedgeClassifier at its defaults, and river's adaptive tree.
 
-python benchmarks/hedge_events.py           the median and the 99th percentile of an event
-python benchmarks/hedge_events.py --long    time and memory over 10 million events, Elec2 again and again
+python benchmarks/models/hedge_events.py           the median and the 99th percentile of an event
+python benchmarks/models/hedge_events.py --long    time and memory over 10 million events, Elec2 again and again
 """
 
 import argparse

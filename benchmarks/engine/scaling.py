@@ -1,6 +1,6 @@
 """How tracing, compiling and the backward walk grow with the size of a graph.
 
-    python benchmarks/scaling.py [--sizes 1000 10000] [--shapes chain rnn]
+    python benchmarks/engine/scaling.py [--sizes 1000 10000] [--shapes chain rnn]
 
 Figures are microseconds of CPU time for each node, so linear growth keeps a column level. A size is the number of
 nodes in the forward and backward graph before any rewrite. Machine code is shared between equal kernels, so every

@@ -1,7 +1,7 @@
 """Time compiled networks beside JAX, PyTorch, torch.compile and ONNX Runtime, each in a process of its own.
 
-python benchmarks/layers.py                            everything
-python benchmarks/layers.py cnn-small minilm-1         some workloads
+python benchmarks/engine/layers.py                            everything
+python benchmarks/engine/layers.py cnn-small minilm-1         some workloads
 
 `cnn` and `transformer` are the training steps of `eager.py`. The others are forward passes of the pretrained models in
 examples/, at a batch size, and are downloaded. Every contender must give the same numbers.
@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 from eager_workloads import WORKLOADS, batches
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
+sys.path.append(str(Path(__file__).parents[2] / "examples" / "engine"))
 
 TRAINING = ["cnn-small", "cnn-large", "transformer-small", "transformer-large"]
 FORWARD = ["minilm-1", "minilm-16", "resnet-1", "resnet-16"]

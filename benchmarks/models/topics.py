@@ -1,7 +1,7 @@
 """An epoch of the Replicated Softmax against the same algorithm in PyTorch, and the memory that a large corpus takes.
 
-python benchmarks/topics.py            both, on made-up corpora; the first has the sizes of 20 Newsgroups
-python benchmarks/topics.py memory     one of them
+python benchmarks/models/topics.py            both, on made-up corpora; the first has the sizes of 20 Newsgroups
+python benchmarks/models/topics.py memory     one of them
 """
 
 import argparse

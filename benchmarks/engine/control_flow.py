@@ -1,6 +1,6 @@
 """Adaptive Runge-Kutta solves in `gd.while_loop`, beside `jax.jit` and PyTorch.
 
-python benchmarks/control_flow.py [--seconds 1]
+python benchmarks/engine/control_flow.py [--seconds 1]
 
 Each contender runs in a process of its own. PyTorch loops in Python, since its compiled loop is a prototype.
 """

@@ -1,6 +1,6 @@
 """Compare the optimisers on scikit-learn's handwritten digits, and plot their progress.
 
-    python examples/optimizers.py [--quick] [--plot optimizers.png]
+    python examples/engine/optimizers.py [--quick] [--plot optimizers.png]
 
 Every optimiser trains the same network from the same weights on the same batches, once for each of several rates.
 The rate with the lowest validation loss is plotted, and only that run sees the test set.
