@@ -1,7 +1,7 @@
 """Hedge at its defaults beside river's models at theirs, test-then-train from raw features.
 
 python benchmarks/models/hedge_rivals.py numbers    mean absolute error on river's bundled regression streams
-python benchmarks/models/hedge_rivals.py missing  accuracy when each feature is left out of an event with probability 0.3
+python benchmarks/models/hedge_rivals.py missing    accuracy when 30% of the features are left out at random
 """
 
 import argparse
