@@ -29,6 +29,7 @@ from .jit.function import Compiled, compile
 from .jit.static import Graph, placeholder
 from .ops.inspection import API_VERSIONS as _API_VERSIONS
 from .ops.inspection import __array_namespace_info__, can_cast, finfo, iinfo, isdtype
+from .ops.products import matmul_precision
 from .ops.promotion import result_type
 from .ops.sparse import SparseMatrix
 from .transforms.branch import cond
@@ -82,6 +83,7 @@ __all__ = [
     "jacobian",
     "jvp",
     "linalg",
+    "matmul_precision",
     "nan",
     "newaxis",
     "nn",

@@ -12,6 +12,7 @@ from .devices.threads import get_num_threads, usable_cores
 from .ir.graph import Graph, Storage
 from .ir.rewrites import scalar_of
 from .ir.rewriting import Rule, matches, rewrite
+from .ir.rounding import unrounded
 from .node import CONSTANT, INPUT, OPS, VARIABLE, Node, Shape, Type, Value, broadcast, cast, constant, leaf, make
 from .state import clock
 
@@ -54,5 +55,6 @@ __all__ = [
     "rewrite",
     "scalar_of",
     "uninterrupted",
+    "unrounded",
     "usable_cores",
 ]

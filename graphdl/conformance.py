@@ -82,6 +82,7 @@ PROGRAMS: dict[str, Callable[[gd.Tensor, gd.Tensor], Any]] = {
     "sorting": lambda a, b: (gd.sort(a), gd.searchsorted(gd.sort(a[0]), b), gd.topk(b, 3)),
     "shifts": _shifts,
     "products": _products,
+    "products in bfloat16": gd.matmul_precision("bfloat16")(_products),
     "loops": _loops,
     "branches and loops that stop": _branches,
     "linear algebra": _linear_algebra,

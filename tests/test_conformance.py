@@ -20,7 +20,7 @@ def test_our_backends_conform(check, backend):
 
 
 def test_the_programs_use_every_primitive():
-    x = np.ones((7, 19))
+    x = np.ones((7, 19), "float32")
     graphs = [gd.compile(conformance.with_gradients(f)).graph(x, x) for f in conformance.PROGRAMS.values()]
     assert set(OPS) <= {node.op.name for graph in graphs for node in graph.nodes}
 

@@ -89,6 +89,12 @@ def _right_shift(a: Register, count: Register) -> Register:
     return _is_a_shift(count).select(a >> count, a >> (8 * a.dtype.itemsize - 1) if a.dtype.kind == "i" else 0)
 
 
+def round_to_bfloat16(x: Register) -> Register:
+    bits = x.view(dtypes.uint32)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000
+    return x.ne(x).select(np.nan, rounded.view(dtypes.float32))
+
+
 def _scramble(bits: Register) -> Register:
     for shift, factor in SCRAMBLE:
         bits = (bits ^ (bits >> shift)) * factor
@@ -144,5 +150,6 @@ ELEMENTWISE: dict[str, Callable[..., Register]] = {
     "tanh": functions.tanh,
     "sigmoid": functions.sigmoid,
     "erf": functions.erf,
+    "round_to_bfloat16": round_to_bfloat16,
     "scramble": _scramble,
 }

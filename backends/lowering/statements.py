@@ -181,7 +181,7 @@ class Translation:
         positions = Buffer(drawn, dtype).view()._replace(buffer=INDEX)
         return self._define("uniform", shape, dtype, keys, positions.broadcast(shape))
 
-    def _matmul(self, shape: Shape, dtype: np.dtype, a: View, b: View) -> View:
+    def _matmul(self, shape: Shape, dtype: np.dtype, a: View, b: View, precision: str | None = None) -> View:
         rows, inner, columns = shape[-2], a.shape[-1], shape[-1]
         if not inner:
             return _zeros(shape, dtype)

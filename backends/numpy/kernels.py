@@ -183,7 +183,20 @@ def _scatter(x: Array, rows: Array, values: Array, add: bool) -> Array:
     return result
 
 
-def _matmul(a: Array, b: Array) -> Array:
+def _round_to_bfloat16(x: Array) -> Array:
+    """To the nearest float32 whose low half is zero, and of two to the one whose high half is even."""
+    bits = x.view(np.uint32)
+    rounded = np.asarray(bits >> 16)
+    rounded &= 1
+    rounded += 0x7FFF
+    rounded += bits
+    rounded &= 0xFFFF0000
+    result = rounded.view(np.float32)
+    np.copyto(result, np.nan, where=x != x)  # the carry could have made a number of it
+    return result
+
+
+def _matmul(a: Array, b: Array, precision: str | None = None) -> Array:
     depth = a.shape[-1]
     if depth == 1 and a.dtype.kind == "f":
         return a * b  # which BLAS is slow at
@@ -252,6 +265,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "argmax": lambda x, axes: np.argmax(x, axes[0], keepdims=True),
     "argmin": lambda x, axes: np.argmin(x, axes[0], keepdims=True),
     "cumulative_sum": _cumulative_sum,
+    "round_to_bfloat16": _round_to_bfloat16,
     "matmul": _matmul,
     "sparse_matmul": _sparse_matmul,
     "uniform": _uniform,

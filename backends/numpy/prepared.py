@@ -25,7 +25,7 @@ def _assemble(*parts: Array, windows: Any, shape: tuple[int, ...], overlap: bool
     return None if axis is None else lambda *parts: np.concatenate(parts, axis, out=np.empty(shape, parts[0].dtype))
 
 
-def _matmul(a: Array, b: Array) -> Prepared:
+def _matmul(a: Array, b: Array, precision: str | None = None) -> Prepared:
     return np.matmul if 1 < a.shape[-1] <= 2 * PRODUCT_BLOCK else None
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..base.errors import GradientError, located
-from ..core import ALIAS, Operand, Tensor, asarray, frozen, is_symbolic, modes, record, slot
+from ..core import ALIAS, Operand, Tensor, asarray, frozen, is_symbolic, modes, record, slot, using
 from ..node import Op, broadcasts_to, serials
 from ..ops.creation import ones_like
 from .walk import Tape
@@ -19,11 +19,12 @@ def custom_gradient(rule: Callable[..., Any]) -> Callable[[Callable[..., Tensor]
     The rule returns one cotangent an input (None for none). Keyword arguments go to both as they are.
     """
 
-    def joint_rule(gs: list[Tensor], outs: list[Tensor], operands: list[Tensor], wanted: Any, keywords: dict) -> list:
+    def joint_rule(gs: list, outs: list, operands: list[Tensor], wanted: Any, keywords: dict, precision: str) -> list:
         inputs = operands[:-1]  # the last is the function's own result
 
         def cotangents(g: Tensor) -> list[Tensor | None]:
-            return _checked(rule(g, outs[0], *inputs, **keywords), inputs)
+            with using(precision=precision):
+                return _checked(rule(g, outs[0], *inputs, **keywords), inputs)
 
         floor = next(serials)
         found = cotangents(gs[0])
@@ -45,7 +46,8 @@ def custom_gradient(rule: Callable[..., Any]) -> Callable[[Callable[..., Tensor]
                 )
             if not any(x.requires_grad for x in inputs):
                 return out
-            return record(Op(ALIAS, joint_rule=joint_rule), [*inputs, out], {"keywords": kwargs}, [out._value])[0]
+            attrs = {"keywords": kwargs, "precision": modes.precision}
+            return record(Op(ALIAS, joint_rule=joint_rule), [*inputs, out], attrs, [out._value])[0]
 
         return customised
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..core import Record, Tensor, asarray, carries_gradient, kind_of, result_of
+from ..core import Record, Tensor, asarray, carries_gradient, kind_of, modes, result_of, using
 from ..ops.cotangents import Cotangent
 from ..ops.reductions import sum_to_shape
 from .transcript import Transcript
@@ -20,6 +20,9 @@ _raw_rules: dict[Any, RawRule | None] = {}
 
 def apply_rules(entry: Record, gs: Sequence[Cotangent | None], wanted: Sequence[Any]) -> list[Cotangent | None]:
     """From the cotangents of the results of `entry`, one for each input that is `wanted` and gets any."""
+    if modes.precision != "float32":  # a product's gradient has that product's precision, and not the block's
+        with using(precision="float32"):
+            return apply_rules(entry, gs, wanted)
     op, inputs, attrs = entry.op, entry.inputs, entry.attrs
     if op.joint_rule:
         outs = [result_of(entry, position) for position in range(len(gs))]

@@ -120,7 +120,7 @@ class Transcript:
         operands = {id(x) for call in calls for x in call.operands}
         last = [call for call in calls if id(call.result) not in operands]
         thin = {id(call.result) for call in last if _is_thin_product(call)}
-        calls = [call._replace(kernel=Factors) if id(call.result) in thin else call for call in calls]
+        calls = [call._replace(kernel=Factors, attrs={}) if id(call.result) in thin else call for call in calls]
         return [*self._assignments(calls, uses), f"return ({self._listed(cotangents)})"]
 
     def _assignments(self, calls: list[_Call], uses: Counter[int] | None) -> list[str]:

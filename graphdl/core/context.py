@@ -54,6 +54,7 @@ class _Modes(threading.local):
         self.export: Export | None = None
         self.stand_ins: dict[Any, Any] = {}  # in `nn.functional_call`, the tensor that each Variable reads as
         self.device = "cpu"  # where new tensors go
+        self.precision = "float32"  # what the float32 operands of a matrix product are rounded to
         self.compiles = os.environ.get("GRAPHDL_NO_COMPILE", "") in ("", "0")
         self.check_cotangent: CotangentCheck | None = None
         # Kernels run with NumPy's warnings off, as native code does. A context does that for less than np.errstate.

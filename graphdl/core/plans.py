@@ -46,7 +46,7 @@ def planned(function: Callable[..., Tensor], make_plan: Planner) -> Callable[...
         if modes.trace or not modes.compiles:
             return function(*args, **kwargs)
         gradient = GRAD if modes.recording else 0
-        key: list[Any] = [*kwargs]
+        key: list[Any] = [modes.precision, *kwargs]
         inputs, arrays, flags = [], [], 0
         for x in (*args, *kwargs.values()) if kwargs else args:
             kind = type(x)

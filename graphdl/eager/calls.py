@@ -18,12 +18,14 @@ class Call(NamedTuple):
     function: Callable[..., Tensor]
     arguments: tuple[Any, ...]  # settings, and OPEN
     names: tuple[str, ...]  # of the last arguments
+    precision: str  # of its matrix products
 
     def __call__(self, *given: Any) -> Tensor:
         remaining = iter(given)
         values = [next(remaining) if x is OPEN else x for x in self.arguments]
         positional = len(values) - len(self.names)
-        return asarray(self.function(*values[:positional], **dict(zip(self.names, values[positional:]))))
+        with using(precision=self.precision):
+            return asarray(self.function(*values[:positional], **dict(zip(self.names, values[positional:]))))
 
     def differentiate(
         self, inputs: Sequence[Any], wanted: Sequence[bool], make_seed: Callable[[Tensor], Tensor]

@@ -27,7 +27,7 @@ def fused(function: Function, native: Strategy | None = None, primitive: Op | No
     """
 
     def make_plan(arguments: list[Any], names: tuple[str, ...]) -> Plan | None:
-        call = Call(function, tuple(OPEN if isinstance(x, Tensor) else x for x in arguments), names)
+        call = Call(function, tuple(OPEN if isinstance(x, Tensor) else x for x in arguments), names, modes.precision)
         inputs = [x for x in arguments if isinstance(x, Tensor)]
         wanted = tuple(x.requires_grad and modes.recording for x in inputs)
         try:

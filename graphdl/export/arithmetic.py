@@ -183,6 +183,12 @@ def _shift(direction: str) -> Converter:
     return convert
 
 
+def _round_to_bfloat16(w: Writer, versions: Versions, x: str) -> str:
+    from onnx import TensorProto
+
+    return w.cast(w.op("Cast", x, to=TensorProto.BFLOAT16), np.float32)
+
+
 def _check_range(w: Writer, versions: Versions, x: str) -> str:
     node = versions[0]
     size, x = w.numbers([version.attrs["size"] for version in versions]), w.cast(x, np.int64)
@@ -219,6 +225,7 @@ ELEMENTWISE: dict[str, Converter] = {
     "logaddexp": _logaddexp,
     "chain": _chain,
     "astype": lambda w, versions, x: w.cast(x, versions[0].types[0].dtype),
+    "round_to_bfloat16": _round_to_bfloat16,
     "check": _check,
     "check_range": _check_range,
     "copysign": _copysign,

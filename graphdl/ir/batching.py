@@ -173,7 +173,7 @@ class Batch:
         for node in self._summed_early(examples):
             name, inputs, linear = node.op.name, node.inputs, self._linear_operands(node)
             if name == "matmul":
-                found[Value(node)] = _summed_products(*(self._counted(x, among) for x in inputs))
+                found[Value(node)] = _summed_products(*(self._counted(x, among) for x in inputs), **node.attrs)
             elif name == "scatter":
                 rows, values = merged(self.each(inputs[1])), merged(self._counted(inputs[2], among))
                 found[Value(node)] = Value(node.with_inputs([total(inputs[0]), rows, values]))
@@ -223,9 +223,9 @@ class Batch:
         return reshaped(make("sum", self._counted(x, among), axes=(0,)), x.shape)
 
 
-def _summed_products(a: Value, b: Value) -> Value:
+def _summed_products(a: Value, b: Value, **attrs: Any) -> Value:
     """The sum of a[i] @ b[i], as one product whose inner axis runs over the examples too."""
     stacks, inner = a.shape[1:-2], math.prod((a.shape[0], a.shape[-1]))
     left, right = axis_moved(a, len(a.shape) - 1, len(a.shape) - 2), b
     left, right = (reshaped(axis_moved(x, 0, len(stacks)), (*stacks, inner, x.shape[-1])) for x in (left, right))
-    return make("matmul", axis_moved(left, len(stacks), len(stacks) + 1), right)
+    return make("matmul", axis_moved(left, len(stacks), len(stacks) + 1), right, **attrs)

@@ -116,6 +116,8 @@ def hoist_summed_products(node: Node) -> Sequence[Value] | None:
     results, stacks = loop.outputs[: len(kept)], iter(loop.outputs[len(kept) :])
     for i in factors:
         left, right = (make("reshape", x, shape=(steps * x.shape[1], x.shape[2])) for x in (next(stacks), next(stacks)))
-        product = make("matmul", make("permute_dims", left, axes=(1, 0)), right)
+        product = make(
+            "matmul", make("permute_dims", left, axes=(1, 0)), right, **body.outputs[i].node.inputs[1].node.attrs
+        )
         results.insert(i, make("add", node.inputs[1 + i], product))
     return results

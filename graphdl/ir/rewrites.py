@@ -14,6 +14,7 @@ from ..node import CONSTANT, INPUT, Node, Op, Value, broadcast, constant, make
 from .graph import Graph
 from .loops import LOOPS, hoist_summed_products, prune_loops
 from .rewriting import Rule, matches, rewrite
+from .rounding import round_before_views
 
 Kernels = Mapping[str, Callable[..., Any]]
 """Each primitive as a function of NumPy arrays."""
@@ -39,6 +40,7 @@ def simplifications(kernels: Kernels) -> list[Rule]:
         drop_zeros,
         chain_as_product,
         square_as_product,
+        round_before_views,
         transpose_operands_of_products,
         scatter_onto_the_sum,
         matches(*LOOPS)(functools.partial(_optimize_body, kernels)),
@@ -184,7 +186,7 @@ def transpose_operands_of_products(node: Node) -> Value | None:
     a, b = product.inputs
     if a.node.op is not node.op:
         return None  # not a weight gradient, so the product is probably needed as it is too
-    return make("matmul", make("permute_dims", b, axes=(1, 0)), make("permute_dims", a, axes=(1, 0)))
+    return make("matmul", make("permute_dims", b, axes=(1, 0)), make("permute_dims", a, axes=(1, 0)), **product.attrs)
 
 
 @matches("add")

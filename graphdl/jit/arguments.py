@@ -37,7 +37,7 @@ _NO_GRADIENT, _CARRIES_GRADIENT, _HAS_PENDING_GRADIENT = range(3)
 
 
 Key = tuple[Any, ...]
-"""The modes, the names of the keyword arguments, and then a description of each argument."""
+"""One tuple of the names of the keyword arguments and the modes, and then a description of each argument."""
 
 
 class SymbolicArgument(TraceError):

@@ -130,7 +130,7 @@ class Cache:
 
     def _count_retrace(self, key: Key) -> None:
         last_key, self._last_key = self._last_key, key
-        difference = next(differences(last_key[3:], key[3:]), None) if last_key else None
+        difference = next(differences(last_key[1:], key[1:]), None) if last_key else None
         if self._last_failure:
             reason, limit = f"`{self._last_failure.path}` keeps changing", _RETRACES_BEFORE_WARNING
         elif difference and (difference[1] or self._has_overflowed):  # new shapes are cheap while they all stay

@@ -90,7 +90,7 @@ class Compiled(Wrapper):
         if len({shape[0] for shape in shapes}) != 1:
             raise located(ValueError, f"scan: needs arrays that share a leading axis, and got shapes {shapes}")
         steps = shapes[0][0]
-        key = (*key[:3], *map(call.one_step, key[3:]))
+        key = (key[0], *map(call.one_step, key[1:]))
         if (not modes.compiles or modes.stand_ins) and steps:
             return _stacked(lambda i: self._define_by_run(args, kwargs, i), steps)
         try:
@@ -131,17 +131,13 @@ class Compiled(Wrapper):
 
     def _key(self, call: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Key:
         if not kwargs and not self._static:
-            key: list[Any] = [modes.recording, modes.device, ()]
+            key: list[Any] = [((), modes.recording, modes.device, modes.precision)]
             for x in args:  # faster than map, which leaves the interpreter
                 key.append(call.describe(x))
             return tuple(key)
         named = [*enumerate(args), *kwargs.items()]
-        return (
-            modes.recording,
-            modes.device,
-            tuple(kwargs),
-            *[call.describe(x, name in self._static) for name, x in named],
-        )
+        parts = [call.describe(x, name in self._static) for name, x in named]
+        return ((tuple(kwargs), modes.recording, modes.device, modes.precision), *parts)
 
     def _variant(self, key: Key) -> Variant | None:
         """A trace that is good for this call, or None if the function must run define-by-run."""

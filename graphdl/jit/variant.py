@@ -66,7 +66,7 @@ class Variant:
         self.is_built = self.runs_directly = False
         self.last_use = 0
         trace, stand_ins = Trace(compiling=True), StandIns([], [], set())
-        _, _, names, *parts = key
+        (names, *_), *parts = key
         values = [stand_ins.build(part) for part in parts]
         positional = len(values) - len(names)
         for device in stand_ins.devices:

@@ -35,7 +35,8 @@ def correlate(x: Tensor, w: Tensor, *, sweeps: Sweeps, groups: int) -> Tensor:
     """Each patch of `x` times the weight."""
     is_wide = groups == 1 and min(w.shape[-2:]) >= _WIDE and len(x) * math.prod(s.steps for s in sweeps) >= _MANY
     has_three_rows = len(sweeps) == 2 and (sweeps[0].taps, sweeps[0].stride, sweeps[0].dilation) == (3, 1, 1)
-    if is_wide and has_three_rows and not modes.export:  # a runtime picks its own method
+    # A runtime picks its own method, and bfloat16 must round the operands themselves, not their sums.
+    if is_wide and has_three_rows and not modes.export and modes.precision == "float32":
         return _two_rows_at_once(x, w, *sweeps)
     return _product(x, w, sweeps, groups)
 

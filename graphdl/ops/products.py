@@ -7,33 +7,69 @@ from typing import Any
 
 import numpy as np
 
+from ..base import dtypes
+from ..base.blocks import Changed
 from ..base.errors import located
-from ..core import Operand, Tensor, apply, asarray
+from ..core import Operand, Tensor, apply, asarray, modes, using
 from ..ir.batching import axis_moved, merged, reshaped, shared
+from ..ir.rounding import ROUND
 from ..node import Node, Op, Type, Value, make, primitive
 from .creation import arange
+from .elementwise import declare_elementwise
 from .reductions import any as any_of
 from .reductions import sum as sum_of
 from .shapes import broadcast_to, matrix_transpose, moveaxis, normalize_axes, permute_dims, reshape
 from .sparse import is_sparse, sparse_product
 
 
+def matmul_precision(precision: str) -> Changed:
+    """A block, or a decorated function, in which matrix products round their float32 operands to `precision`.
+
+    Sums and results stay float32. It applies to `@`, `matmul`, `dot`, `tensordot` and `einsum` on dense tensors, and
+    so to linear, recurrent and attention layers and to convolutions. A product's gradients keep its precision, wherever
+    the backward pass runs. Every mode and backend rounds alike, to the nearest and ties to even.
+
+    Parameters
+    ----------
+    precision : {"float32", "bfloat16"}
+        bfloat16 has the range of float32 and 8 of its 24 significant bits. It can only save time on a processor with
+        instructions for it. "float32" is the default, and turns the rounding off again inside another block.
+
+    Examples
+    --------
+    >>> x = gd.tensor([[1.001]])
+    >>> with gd.matmul_precision("bfloat16"):
+    ...     (x @ x).item()
+    1.0
+    """
+    if not isinstance(precision, str) or precision not in ("float32", "bfloat16"):
+        raise located(ValueError, f'matmul_precision: needs "float32" or "bfloat16", not {precision!r}')
+    return using(precision=precision)
+
+
 def _batch_product(node: Node, a: Value, b: Value) -> Value:
     """With a matrix that all examples share, one large product."""
     if len(a.shape) == 3 and (right := shared(b)):
-        return reshaped(make("matmul", merged(a), right), (*a.shape[:2], b.shape[2]))
+        return reshaped(make("matmul", merged(a), right, **node.attrs), (*a.shape[:2], b.shape[2]))
     if len(a.shape) == 3 and (left := shared(a)):
-        product = make("matmul", merged(axis_moved(b, 2, 1)), axis_moved(left, 1, 0))
+        product = make("matmul", merged(axis_moved(b, 2, 1)), axis_moved(left, 1, 0), **node.attrs)
         return axis_moved(reshaped(product, (b.shape[0], b.shape[2], a.shape[1])), 2, 1)
-    return make("matmul", a, b)
+    return make("matmul", a, b, **node.attrs)
 
 
-# The operands of the primitive have one dtype and the same batch axes.
+def _rounded(x: Tensor, precision: str | None = None) -> Tensor:
+    return apply(_ROUND, x) if precision else x
+
+
+_ROUND = declare_elementwise(ROUND, lambda kind: [dtypes.float32] * 2, lambda g, out, x: g)
+
+# The operands of the primitive have one dtype and the same batch axes. The attribute precision="bfloat16" says that
+# they have been rounded already, so a backend may use narrower arithmetic, and is as right if it takes no notice.
 _MATMUL: Op = primitive(
     "matmul",
-    lambda a, b: Type(a.shape[:-1] + b.shape[-1:], a.dtype),
-    lambda g, out, a, b: apply(_MATMUL, g, matrix_transpose(b)),
-    lambda g, out, a, b: apply(_MATMUL, matrix_transpose(a), g),
+    lambda a, b, **attrs: Type(a.shape[:-1] + b.shape[-1:], a.dtype),
+    lambda g, out, a, b, **attrs: apply(_MATMUL, _rounded(g, **attrs), matrix_transpose(b), **attrs),
+    lambda g, out, a, b, **attrs: apply(_MATMUL, matrix_transpose(a), _rounded(g, **attrs), **attrs),
     batch=_batch_product,
 )
 
@@ -54,18 +90,21 @@ def matmul(x1: Operand, x2: Operand, /) -> Tensor:
     if x1.dtype != x2.dtype:
         dtype = np.result_type(x1.dtype, x2.dtype)
         x1, x2 = asarray(x1, dtype), asarray(x2, dtype)
+    attrs = {}
+    if modes.precision != "float32" and x1.dtype == dtypes.float32:
+        x1, x2, attrs = apply(_ROUND, x1), apply(_ROUND, x2), {"precision": modes.precision}
     if len(left) == len(right) == 2:
-        return apply(_MATMUL, x1, x2)
+        return apply(_MATMUL, x1, x2, **attrs)
     if len(right) <= 2:
         # One large product is faster than a batch of small ones, and so is its gradient.
         a, b = reshape(x1, (math.prod(left[:-1]), left[-1])), reshape(x2, (right[0], math.prod(right[1:])))
-        return reshape(apply(_MATMUL, a, b), left[:-1] + right[1:])
+        return reshape(apply(_MATMUL, a, b, **attrs), left[:-1] + right[1:])
     try:
         batch = np.broadcast_shapes(left[:-2], right[:-2])
     except ValueError:
         raise located(ValueError, f"matmul: the batch axes of shapes {left} and {right} do not broadcast") from None
     a = broadcast_to(x1, batch + (left[-2:] if len(left) > 1 else (1, *left)))
-    return reshape(apply(_MATMUL, a, broadcast_to(x2, batch + right[-2:])), batch + left[-2:-1] + right[-1:])
+    return reshape(apply(_MATMUL, a, broadcast_to(x2, batch + right[-2:]), **attrs), batch + left[-2:-1] + right[-1:])
 
 
 def tensordot(x1: Operand, x2: Operand, /, axes: int | Sequence[Any] = 2) -> Tensor:

@@ -60,7 +60,7 @@ class _Batched(Wrapper):
         if modes.trace or not modes.compiles or modes.stand_ins:
             return cell(*args, **kwargs)
         leaves: list[Any] = []
-        key: tuple[Any, ...] = modes.recording, _described(args, leaves)
+        key: tuple[Any, ...] = modes.recording, modes.precision, _described(args, leaves)
         if kwargs:
             key += _described([kwargs], leaves)
         traced = traces.get(key)

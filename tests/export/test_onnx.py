@@ -10,6 +10,7 @@ from graphdl import ExportError, export_onnx, nn
 from graphdl.export.operators import CONVERTERS, REFUSALS
 from graphdl.ir.loops import LOOPS
 from graphdl.node import OPS
+from support.bfloat16 import EDGES, assert_close, normal, rounded
 
 rng = np.random.default_rng(0)
 W = gd.Variable(rng.normal(size=(6, 4)).astype("f4"))
@@ -36,6 +37,7 @@ FUNCTIONS = {
         (x > 0).sum(1),
     ),
     "softmax": lambda x: (gd.softmax(x @ W, -1), gd.log_softmax(x, 1), gd.cumulative_sum(x, 1)),
+    "bfloat16": gd.matmul_precision("bfloat16")(lambda x: (x @ W, gd.grad(lambda y: gd.sum(y @ W * x[:, :4]))(x))),
     "shapes": lambda x: (x.T, x.reshape(-1), x.reshape(-1, 2, 3)[:, ::-1, 1:], x[::-1], x[:, None] * x[..., None]),
     "joins": lambda x: (
         gd.concat([x, x], 1),
@@ -72,6 +74,16 @@ def test_runtime_agrees_at_any_batch_size(name, tmp_path):
         expected = expected if isinstance(expected, tuple | list) else [expected]
         for got, wanted in zip(run(tmp_path / "f.onnx", x), expected, strict=True):
             np.testing.assert_allclose(got, wanted.numpy(), rtol=1e-4, atol=1e-5, strict=True)
+
+
+def test_a_file_written_under_bfloat16_rounds_as_the_engine_does(tmp_path):
+    conv, images = nn.Conv2d(64, 64, 3, padding=1), normal(3, 16, 16, 64)
+    with gd.matmul_precision("bfloat16"):
+        export_onnx(lambda x: x @ gd.ones((1, 1), "f4"), normal(3, 1), tmp_path / "edges.onnx")
+        export_onnx(conv, images[:2], tmp_path / "conv.onnx")
+        expected = conv(images).numpy()
+    np.testing.assert_array_equal(run(tmp_path / "edges.onnx", EDGES[:, None])[0][:, 0], rounded(EDGES))
+    assert_close(run(tmp_path / "conv.onnx", images)[0], expected)
 
 
 def test_the_cases_reach_every_converter():

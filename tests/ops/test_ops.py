@@ -90,10 +90,11 @@ def test_every_function_has_a_case():
 
 
 def test_the_cases_reach_every_primitive():
-    # Only gradients make `chain`, and `check` has no value to compare.
+    # Only gradients make `chain`, `check` has no value to compare, and NumPy has no bfloat16.
     gradient = gd.compile(gd.grad(lambda x: gd.sin(gd.exp(x))), backend="numpy").graph(np.array(1.0))
     checked = gd.compile(lambda x: gd.check(x, "zero"), backend="numpy").graph(np.array(1.0))
-    reached = {node.op.name for node in (*gradient.nodes, *checked.nodes)}
+    narrow = gd.compile(gd.matmul_precision("bfloat16")(gd.matmul), backend="numpy").graph(*np.ones((2, 3), "f4"))
+    reached = {node.op.name for node in (*gradient.nodes, *checked.nodes, *narrow.nodes)}
     for count, name in itertools.product((1, 4), CASES):
         if reached >= OPS.keys():
             break
