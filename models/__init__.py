@@ -1,5 +1,6 @@
 """Models built on the engine, as scikit-learn estimators."""
 
+from .base import docstrings
 from .base.chunked import train_on_chunks
 from .base.estimator import ESTIMATORS, Estimator, load
 from .base.training import DivergenceError
@@ -37,3 +38,6 @@ __all__ = [
 
 _EXPORTED = {name: globals()[name] for name in __all__}
 ESTIMATORS.update({name: x for name, x in _EXPORTED.items() if isinstance(x, type) and issubclass(x, Estimator)})
+for _kind in ESTIMATORS.values():
+    if "Parameters" in docstrings.sections(_kind.__doc__) or "Examples" in docstrings.sections(_kind.__doc__):
+        _kind.__doc__ = docstrings.complete(_kind)

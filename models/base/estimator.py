@@ -36,6 +36,10 @@ class Estimator(BaseEstimator):
 
     A file holds the arguments, the public fitted attributes (`name_`) and the Variables of `_state()`. Loading sets
     the first two, calls `_build`, and fills in the third. So private attributes are free to change.
+
+    Attributes
+    ----------
+    history_
     """
 
     _rules: ClassVar[Mapping[str, rules.Rule]] = {}

@@ -45,7 +45,19 @@ SUPERVISED_ARGUMENTS = """early_stopping, validation_fraction, patience, tol
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class Predictor(Estimator):
-    """`_build` makes `_network`, its compiled `_forward`, and the `_target`."""
+    """`_build` makes `_network`, its compiled `_forward`, and the `_target`.
+
+    Parameters
+    ----------
+    early_stopping : bool
+        Whether to stop once the loss of held-out rows no longer falls, and go back to the best epoch's weights.
+    validation_fraction : float
+        The share of the rows (of each class) that early stopping holds out.
+    patience : int
+        The number of epochs without a gain after which early stopping ends the fit.
+    tol : float
+        The least fall of the validation loss that counts as a gain.
+    """
 
     early_stopping: bool = False
     validation_fraction: float = 0.1
@@ -77,7 +89,12 @@ def _has_probabilities(model: Any) -> bool:
 
 
 class Classifier(ClassifierMixin, Estimator):
-    """A predictor that gives each row of `X` a class, from `_scores(X)`."""
+    """A predictor that gives each row of `X` a class, from `_scores(X)`.
+
+    Attributes
+    ----------
+    classes_
+    """
 
     def _read_targets(self, y: Any, weights: np.ndarray, fresh: bool, classes: Any = None) -> tuple[Any, np.ndarray]:
         """The position of each label, and the weights times those of the classes."""
@@ -135,7 +152,22 @@ def _encode_indicators(factors: np.ndarray, y: np.ndarray, weights: np.ndarray) 
 
 
 class MultiLabelClassifier(Classifier):
-    """A classifier that also takes a table of 0 and 1 for `y`. Its `label_values_` are then those two values."""
+    """A classifier that also takes a table of 0 and 1 for `y`.
+
+    Parameters
+    ----------
+    class_weight : dict or "balanced"
+        A weight for each label, which multiplies `sample_weight`. "balanced" gives every class the same total, and
+        is not for `partial_fit`. With several labels a row the keys are column numbers, and a weight counts where
+        that label applies; "balanced" then gives the rows with and without each label the same total.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The labels, in sorted order. With several labels a row, the column numbers.
+    label_values_ : ndarray of shape (2,)
+        0 and 1 in the dtype of `y`. It exists only with several labels a row.
+    """
 
     def _read_targets(self, y: Any, weights: np.ndarray, fresh: bool, classes: Any = None) -> tuple[Any, np.ndarray]:
         if not (has_several_labels(y) if fresh else hasattr(self, "label_values_")):
@@ -175,7 +207,12 @@ class MultiLabelClassifier(Classifier):
 
 
 class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
-    """A predictor that gives each row of `X` one number or several, from `_scores(X)`."""
+    """A predictor that gives each row of `X` one number or several, from `_scores(X)`.
+
+    Attributes
+    ----------
+    n_outputs_
+    """
 
     def _read_targets(self, y: Any, weights: np.ndarray, fresh: bool, classes: Any = None) -> tuple[Any, np.ndarray]:
         y = self._check_y(y, len(weights))
@@ -203,7 +240,28 @@ class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class TablePredictor(Predictor):
-    """A predictor of dense layers on the columns of a table. Its network has `weights`, `biases` and a `scaler`."""
+    """A predictor of dense layers on the columns of a table. Its network has `weights`, `biases` and a `scaler`.
+
+    Parameters
+    ----------
+    alpha : float or "auto"
+        The strength of the penalty on the weights. "auto" is `prior_ / max(rows, 1000)`.
+    optimizer : {"adam", "sgd", "momentum", "nesterov", "adagrad", "adadelta", "rmsprop"}
+        The update rule. The two kinds of momentum use 0.9.
+    learning_rate : float or "auto"
+        The rate at the start. "auto" suits it to the optimiser and to the widest layer.
+    schedule : {"cosine", "constant"}
+        Whether the rate falls towards 0 from epoch to epoch, or stays.
+    epochs : int
+        The number of passes over the rows. With tens of thousands of rows, 10 to 20 often do.
+
+    Attributes
+    ----------
+    prior_ : float
+        The strength of the prior behind `alpha="auto"`. With hidden layers, a trial on held-out rows chooses it.
+    n_features_in_
+    feature_names_in_
+    """
 
     alpha: float | str = "auto"
     optimizer: str = "adam"
@@ -288,7 +346,20 @@ class TablePredictor(Predictor):
 
 @dataclass(repr=False, eq=False)
 class HiddenLayers(Estimator):
-    """For an estimator with several layers, which `_raw_layers()` gives."""
+    """For an estimator with several layers, which `_raw_layers()` gives.
+
+    Parameters
+    ----------
+    hidden_layer_sizes : tuple of int
+        The number of units in each hidden layer, from the input upwards.
+
+    Attributes
+    ----------
+    coefs_ : list of ndarray of shape (n_inputs, n_units)
+        A copy of each layer's weights. The scaling is folded in, so the first apply to the columns as they were given.
+    intercepts_ : list of ndarray of shape (n_units,)
+        A copy of each layer's biases, to go with `coefs_`.
+    """
 
     hidden_layer_sizes: tuple[int, ...] | int = (100,)
 

@@ -12,7 +12,7 @@ import graphdl as gd
 
 from ..base import check_rows, check_weights, rules, warn
 from ..base.descent import OPTIMIZERS, Classes, Descent, Knobs, Labels
-from ..base.predictors import SUPERVISED_ARGUMENTS, HiddenLayers, MultiLabelClassifier, Regressor, TablePredictor
+from ..base.predictors import HiddenLayers, MultiLabelClassifier, Regressor, TablePredictor
 from ..base.supervised import Chosen, Table, Training
 from .model import ACTIVATIONS, Network
 
@@ -20,22 +20,23 @@ _PRIORS = 3.0, 10.0, 30.0, 100.0, 300.0
 _LOGISTIC_PRIOR = 1.5
 _ROWS_TO_HALF_RATE, _LEAST_PACE = 1000, 0.05
 
-_ARGUMENTS = f"""penalty, alpha, l1_ratio
-        "l2", "l1", "elasticnet" or None; its strength, which "auto" suits to the data; the elastic net's share of L1.
-    optimizer, learning_rate, schedule
-        "adam", "sgd", "momentum", "nesterov", "adagrad", "adadelta" or "rmsprop"; its rate; "cosine" or "constant".
-    epochs, batch_size, shuffle, scale
-        Passes over the rows, rows a step, a new order in each pass, and whether to standardise the columns.
-    {SUPERVISED_ARGUMENTS}"""
-_LAYER_ARGUMENTS = """hidden_layer_sizes, activation, dropout
-        The units of each hidden layer; "relu", "tanh", "sigmoid", "gelu" or another; the chance of dropping a unit."""
-_CLASS_WEIGHT = """class_weight
-        A dict from labels to weights, or "balanced". With several labels a row, the labels are column numbers."""
-
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class FeedForward(TablePredictor):
-    """What the three estimators share."""
+    """What the three estimators share.
+
+    Parameters
+    ----------
+    penalty : {"l2", "l1", "elasticnet", None}
+        The penalty on the weights. L1 gives exact zeros with every optimiser.
+    l1_ratio : float
+        The share of L1 in the elastic net.
+
+    Attributes
+    ----------
+    n_samples_seen_ : int
+        The number of rows with a weight above 0 that `fit` and `partial_fit` have been given.
+    """
 
     penalty: str | None = "l2"
     l1_ratio: float = 0.15
@@ -169,12 +170,26 @@ class FeedForwardClassifier(MultiLabelClassifier, FeedForward):
 
 @dataclass(repr=False, eq=False)
 class LinearClassifier(FeedForwardClassifier):
-    __doc__ = f"""A linear classifier, trained on minibatches.
+    """A linear classifier, trained on minibatches of dense or sparse rows.
 
-    loss
-        "logistic" for logistic regression, "hinge" for a linear SVM, or "perceptron".
-    {_CLASS_WEIGHT}
-    {_ARGUMENTS}
+    Parameters
+    ----------
+    loss : {"logistic", "hinge", "perceptron"}
+        Logistic regression, a linear SVM, or the perceptron. Only the first gives probabilities.
+
+    Attributes
+    ----------
+    coef_ : ndarray of shape (n_scores, n_features_in_)
+        A copy of the weights, for the columns as they were given. Two classes share one score.
+    intercept_ : ndarray of shape (n_scores,)
+        A copy of the biases, to go with `coef_`.
+
+    Examples
+    --------
+    >>> from graphdl.models import LinearClassifier
+    >>> model = LinearClassifier(random_state=0).fit([[150], [160], [180], [190]], ["S", "S", "L", "L"])
+    >>> model.predict([[155], [185]]).tolist()
+    ['S', 'L']
     """
 
     loss: str = "logistic"
@@ -197,6 +212,17 @@ class LinearClassifier(FeedForwardClassifier):
 
 @dataclass(repr=False, eq=False)
 class MLP(HiddenLayers):
+    """The arguments of the two networks.
+
+    Parameters
+    ----------
+    activation : str
+        The function of the hidden units: "relu", "leaky_relu", "elu", "gelu", "softplus", "tanh", "hardtanh",
+        "sigmoid" (or "logistic") or "identity".
+    dropout : float
+        The probability of dropping a hidden unit in training.
+    """
+
     activation: str = "relu"
     _: KW_ONLY
     dropout: float = 0.0
@@ -207,20 +233,29 @@ class MLP(HiddenLayers):
 
 @dataclass(repr=False, eq=False)
 class MLPClassifier(MLP, FeedForwardClassifier):
-    __doc__ = f"""A multi-layer perceptron trained on cross-entropy.
+    """A multi-layer perceptron trained on cross-entropy.
 
-    {_LAYER_ARGUMENTS}
-    {_CLASS_WEIGHT}
-    {_ARGUMENTS}
+    Examples
+    --------
+    >>> from graphdl.models import MLPClassifier
+    >>> X, y = [[0, 0], [0, 1], [1, 0], [1, 1]], ["same", "other", "other", "same"]
+    >>> MLPClassifier(random_state=0).fit(X, y).predict([[0, 1], [1, 1]]).tolist()
+    ['other', 'same']
     """
 
 
 @dataclass(repr=False, eq=False)
 class MLPRegressor(MLP, Regressor, FeedForward):
-    __doc__ = f"""A multi-layer perceptron trained on the squared error of one target or several.
+    """A multi-layer perceptron trained on the squared error of one target or several, which it standardises.
 
-    {_LAYER_ARGUMENTS}
-    {_ARGUMENTS}
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from graphdl.models import MLPRegressor
+    >>> X = np.linspace(-3, 3, 200)[:, None]
+    >>> model = MLPRegressor(random_state=0).fit(X, X[:, 0] ** 2)
+    >>> model.predict([[-2], [1]]).round().tolist()
+    [4.0, 1.0]
     """
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:

@@ -20,6 +20,7 @@ from sklearn.utils.estimator_checks import check_dataframe_column_names_consiste
 from sklearn.utils.validation import has_fit_parameter
 
 from graphdl import models
+from graphdl.models.base import docstrings
 from support.estimators import KINDS, assert_close, each, fitted, oldest_file, outputs, sample, small, takes_tables
 from support.settings import CHECK_ARGUMENTS
 
@@ -51,9 +52,19 @@ def test_every_estimator_is_exported_and_loadable():
     assert {kind.__name__: kind for kind in KINDS} == models.ESTIMATORS
 
 
+@each(lambda model: "Parameters" in docstrings.sections(model.__doc__))
+def test_help_describes_every_argument_and_fitted_attribute(kind):
+    model, parts = fitted(kind)[0], docstrings.sections(kind.__doc__)
+    arguments, attributes = (docstrings.entries(parts[heading]) for heading in ("Parameters", "Attributes"))
+    assert not [name for name, (type_name, text) in (arguments | attributes).items() if not (type_name and text)]
+    assert arguments.keys() == model.get_params(deep=False).keys()
+    present = {name for name in dir(model) if re.fullmatch(r"[a-z]\w*_", name)}
+    assert not present - attributes.keys()
+    assert ">>> " in parts["Examples"]
+
+
 @each()
-def test_help_describes_every_argument_and_errors_name_the_class(kind):
-    assert not [name for name in kind().get_params() if not re.search(rf"\b{name}\b", kind.__doc__)]
+def test_a_wrong_argument_names_the_class(kind):
     with pytest.raises(TypeError, match=rf"^{kind.__name__}\."):
         kind(no_such_argument=1)
 
