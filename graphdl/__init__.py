@@ -1,4 +1,15 @@
-"""graphdl: write a model once in NumPy-like Python; run it define-by-run, or compiled to one native call."""
+"""Write a model once in NumPy-like Python, and run it define-by-run or compiled to one native call.
+
+The array functions have NumPy's names, and take tensors, arrays, lists and numbers. `grad` differentiates a function,
+`compile` makes it fast, and `Variable` holds what changes. Layers are in `graphdl.nn`, optimisers in `graphdl.optim`,
+and finished scikit-learn estimators in `graphdl.models`.
+
+The examples in the docstrings assume these imports:
+
+>>> import numpy as np
+>>> import graphdl as gd
+>>> from graphdl import nn, optim
+"""
 
 import math
 import pkgutil

@@ -116,9 +116,22 @@ def _entries(objects: Any, caller: str) -> tuple[dict[str, dict[str, Any]], dict
 
 
 def save(objects: Any, path: Path) -> None:
-    """Store the state of a dict of modules, optimisers, schedules, generators and Variables, and of `gd.random`.
+    """Write the state of a training run to one file, atomically. `restore` reads it back.
 
-    Other entries may be plain values, such as the number of the epoch. One object may stand in place of the dict.
+    Parameters
+    ----------
+    objects : dict, or a single object
+        Modules, optimisers, schedules, generators and Variables by name, also in lists and dicts. Other entries may be
+        plain values, such as the number of the epoch. The state of `gd.random` is always stored too.
+    path : str or path
+        The file, which is in the safetensors format.
+
+    Examples
+    --------
+    >>> net = nn.Linear(4, 2)
+    >>> gd.save({"net": net, "epoch": 7}, "run.safetensors")
+    >>> gd.restore({"net": net}, "run.safetensors")
+    {'epoch': 7}
     """
     entries, values = _entries(objects, "save")
     holders = {name: x for entry in entries.values() for name, x in entry.items()}
@@ -131,9 +144,19 @@ def save(objects: Any, path: Path) -> None:
 
 
 def restore(objects: Any, path: Path) -> dict[str, Any]:
-    """Put what `save` stored back into objects built the same way, and return the plain values that it stored.
+    """Put what `save` stored back into objects that are built the same way. If anything does not fit, nothing changes.
 
-    Entries may be left out. `gd.random` is always restored. If anything does not fit, nothing changes.
+    Parameters
+    ----------
+    objects : dict, or a single object
+        What to fill, by the names that `save` was given. Entries may be left out. `gd.random` is always restored.
+    path : str or path
+        The file.
+
+    Returns
+    -------
+    dict
+        The plain values that were stored.
     """
     entries, _ = _entries(objects, "restore")
     header, arrays = read(path, _KIND)

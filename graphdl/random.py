@@ -1,7 +1,10 @@
-"""Random draws, as `gd.random`.
+"""Random draws, as `gd.random`. The functions here draw from one default stream, and a `Generator` is another.
 
-A generator's whole state is one 64-bit counter in a Variable. A draw hashes the counter and each element's position,
-so the uniform bits are the same eagerly, compiled, and at any number of threads.
+A stream's whole state is one 64-bit counter in a Variable. A draw hashes the counter and each element's position, so
+the uniform bits are the same eagerly, compiled, and at any number of threads.
+
+Floats are float32 unless `dtype` says otherwise or a parameter is a float64 array. The shape of a draw broadcasts with
+its parameters, and every element gets a draw of its own.
 """
 
 from __future__ import annotations
@@ -63,7 +66,18 @@ Size = int | Shape | None
 
 
 class Generator:
-    """An independent stream of draws. With no seed the operating system picks one, and another after a fork."""
+    """An independent stream of draws, whose methods are the functions of `gd.random`.
+
+    Parameters
+    ----------
+    seed : int, optional
+        With none, the operating system picks one, and another in a forked process.
+
+    Examples
+    --------
+    >>> gd.random.Generator(0).normal(3).tolist() == gd.random.Generator(0).normal(3).tolist()
+    True
+    """
 
     def __init__(self, seed: int | None = None) -> None:
         self.state = Variable(_initial_state(seed), trainable=False)
@@ -71,7 +85,7 @@ class Generator:
             _unseeded.add(self)
 
     def seed(self, seed: int | None) -> None:
-        """Restart the stream. Compiled functions that draw from it follow."""
+        """Restart the stream from an integer, or with None unpredictably. Compiled functions that draw follow."""
         if seed is None and modes.trace:
             modes.trace.note_unrepeatable("seeds a generator from the operating system")
         self.state.assign(_initial_state(seed))
@@ -90,7 +104,11 @@ class Generator:
         dtype: Any = None,
         device: str | None = None,
     ) -> Tensor:
-        """Draws from [low, high), in `dtype`: by default float32, or float64 beside a float64 array of bounds."""
+        """Uniform draws from `low` up to but not including `high`. The `shape` comes first, unlike in NumPy.
+
+        `dtype` is by default float32, or float64 if a bound is a float64 array. `device` is by default that of the
+        bounds.
+        """
         _refuse_numpys_order("uniform", shape, low=low, high=high)
         u = self._unit(*_layout(shape, dtype, device, low, high))
         if type(low) is type(high) is int and (low, high) == (0, 1):
@@ -122,7 +140,10 @@ class Generator:
         dtype: Any = None,
         device: str | None = None,
     ) -> Tensor:
-        """Gaussian draws, in the dtype that `uniform` would pick. Gradients flow to `loc` and `scale`."""
+        """Gaussian draws with mean `loc` and standard deviation `scale`, both of which get gradients.
+
+        The `shape` comes first, unlike in NumPy. `dtype` and `device` are as in `uniform`.
+        """
         _refuse_numpys_order("normal", shape, loc=loc, scale=scale)
         u = self._unit(*_layout(shape, dtype, device, loc, scale))
         loc, scale = (x if type(x) in (int, float) else asarray(x, u.dtype) for x in (loc, scale))
@@ -130,14 +151,17 @@ class Generator:
         return loc + scale * (sqrt(-2 * log1p(-u)) * cosine(angle))
 
     def bernoulli(self, p: Operand, shape: int | Shape | None = None) -> Tensor:
-        """1 with probability `p`, else 0, in the dtype that `uniform` would pick. NaN stays NaN."""
+        """Floats that are 1 with probability `p`, else 0, and NaN where `p` is. `shape` is by default that of `p`."""
         p = asarray(p)
         shape, dtype, device = _layout(() if shape is None else shape, None, None, p)
         u = self._unit(shape, dtypes.float64, device)  # float32 draws would round p up to a multiple of 6e-8
         return where(p == p, asarray(u < p, dtype), math.nan)
 
     def categorical(self, logits: Operand) -> Tensor:
-        """One index along the last axis for each row, with probabilities softmax(logits)."""
+        """One index along the last axis for each row, with probabilities softmax(logits).
+
+        A row that holds NaN, or only -inf, is a ValueError.
+        """
         logits = asarray(logits, dtypes.float64).detach()  # in float32, rare classes would never come up
         peak = logits.max(-1, keepdims=True)
         check(peak > -math.inf, "categorical: a row of logits that holds NaN, or only -inf, gives no probabilities")
@@ -146,10 +170,10 @@ class Generator:
         return argmax(where(logits == peak, 0, logits - peak) + gumbel, -1)  # huge logits would swallow the noise
 
     def multinomial(self, n: Operand, pvals: Operand) -> Tensor:
-        """How often each entry of the last axis comes up in `n` draws, as int64.
+        """How often each entry of the last axis of `pvals` comes up in `n` draws, as int64.
 
-        `pvals` are non-negative and need not sum to 1. `n` may differ between rows and may be traced. A row with no
-        positive, finite total has nothing to draw, and its counts are zero.
+        `pvals` need not sum to 1, and a row with no positive, finite total gets zero counts. `n` may differ between
+        rows and may be traced. The time grows with the largest `n`.
         """
         pvals, n = floating(pvals), asarray(n)
         if n.dtype.kind not in "iu":
@@ -179,7 +203,10 @@ class Generator:
     def integers(
         self, low: Operand, high: Operand | None = None, size: Size = None, dtype: Any = int, endpoint: bool = False
     ) -> Tensor:
-        """Whole numbers from [low, high), or from [0, low) if there is no `high`. The bounds may be traced."""
+        """Whole numbers from `low` up to `high`, or from 0 up to `low` if there is no `high`. Both may be traced.
+
+        The upper bound is included only with `endpoint`. The result has the shape `size` and the integer `dtype`.
+        """
         low, high = (0, low) if high is None else (low, high)
         dtype = dtypes.supported(dtype)
         low, last = _bound(low, 0, dtype), _bound(high, 0 if endpoint else 1, dtype)
@@ -195,7 +222,21 @@ class Generator:
     def choice(
         self, a: Operand, size: Size = None, replace: bool = True, p: Operand | None = None, axis: int = 0
     ) -> Tensor:
-        """Entries of `a` along `axis`, or numbers below an integer `a`. The weights `p` need not sum to 1."""
+        """Pick entries at random.
+
+        Parameters
+        ----------
+        a : array or int
+            What to pick from. An integer stands for the numbers below it.
+        size : int or tuple of int, optional
+            The shape of the picks. By default there is one.
+        replace : bool
+            Whether an entry may be picked again.
+        p : vector, optional
+            The weight of each entry. They need not sum to 1.
+        axis : int
+            The axis of `a` along which the entries lie.
+        """
         (entries, count), shape = _population(a, axis, "choice"), as_shape(() if size is None else size)
         wanted, weights = math.prod(shape), None if p is None else _weights(p, count)
         if wanted > count and not (replace and count):
@@ -219,13 +260,19 @@ class Generator:
         return argsort(times) if wanted == count else topk(times, wanted, largest=False).indices
 
     def gamma(self, shape: Operand, scale: Operand = 1, size: Size = None, *, dtype: Any = None) -> Tensor:
-        """Gamma draws, whose `shape` is the distribution's and not the result's. Gradients flow to both parameters."""
+        """Draws from the gamma distribution with the parameters `shape` and `scale`, both of which get gradients.
+
+        The result has the shape `size`, and `dtype` is as in `uniform`.
+        """
         check(isfinite(shape) & (asarray(shape) > 0) & (asarray(scale) >= 0), _GAMMA_RANGE)
         size, dtype, device = _layout(() if size is None else size, dtype, None, shape, scale)
         return asarray(exp(self._log_of_gamma(shape, size, device)) * scale, dtype)
 
     def beta(self, a: Operand, b: Operand, size: Size = None, *, dtype: Any = None) -> Tensor:
-        """Beta draws. Gradients flow to `a` and `b`."""
+        """Draws from the beta distribution with the parameters `a` and `b`, both of which get gradients.
+
+        The result has the shape `size`, and `dtype` is as in `uniform`.
+        """
         check(isfinite(a) & isfinite(b) & (minimum(a, b) > 0), "beta: a and b must be positive and finite")
         size, dtype, device = _layout(() if size is None else size, dtype, None, a, b)
         return asarray(sigmoid(self._log_of_gamma(a, size, device) - self._log_of_gamma(b, size, device)), dtype)

@@ -14,9 +14,25 @@ from .walk import Tape
 
 
 def custom_gradient(rule: Callable[..., Any]) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
-    """Decorate a function of tensors so that `rule(g, out, *inputs)` gives its gradient.
+    """Make a decorator that gives a function a gradient rule of your own.
 
-    The rule returns one cotangent an input (None for none). Keyword arguments go to both as they are.
+    Every trainable tensor that the function uses must be a positional argument, or the call raises `GradientError`.
+
+    Parameters
+    ----------
+    rule : function
+        `rule(g, out, *inputs)` gets the gradient `g` of the result, the result and the inputs. It returns a gradient
+        for each input, or None for one that has none. Keyword arguments go to the function and the rule as they are.
+        A rule written in graphdl's functions can be compiled and differentiated again. One that reads the data of `g`
+        or detaches it serves first derivatives only, and `jvp` refuses it.
+
+    Examples
+    --------
+    >>> @gd.custom_gradient(lambda g, out, x: g)
+    ... def straight_through_floor(x):
+    ...     return gd.floor(x)
+    >>> gd.grad(straight_through_floor)(1.5).item()
+    1.0
     """
 
     def joint_rule(gs: list, outs: list, operands: list[Tensor], wanted: Any, keywords: dict, precision: str) -> list:

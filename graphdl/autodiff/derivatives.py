@@ -28,10 +28,29 @@ class Pullback:
 
 
 def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """`function(*primals)`, and its pullback: a function from a cotangent of the result to one for each primal.
+    """Call a function, and get a second one that runs its backward pass (a vector-Jacobian product).
 
-    Primals and the result may be arrays, or tuples, lists and dicts of them. The pullback may be called many times.
-    With `has_aux`, `function` returns (result, anything), and that comes third.
+    Parameters
+    ----------
+    function : function
+        Its result may be an array of any shape, or a tuple, list or dict of them.
+    *primals
+        Its arguments, which may be nested in the same way.
+    has_aux : bool
+        Whether `function` returns a pair, of the result and anything else. That is then returned third.
+
+    Returns
+    -------
+    result
+        `function(*primals)`.
+    pullback : function
+        Takes a gradient for the result, and gives a tuple with one for each primal. It may be called many times.
+
+    Examples
+    --------
+    >>> y, pullback = gd.vjp(gd.square, np.array([1.0, 2.0]))
+    >>> pullback(np.array([1.0, 10.0]))[0].tolist()
+    [2.0, 40.0]
     """
     return named_vjp(function, primals, has_aux, "vjp")
 
@@ -87,9 +106,14 @@ def _split(returned: Any, has_aux: bool, caller: str) -> tuple[Any, Any]:
 def value_and_grad(
     function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
-    """A function that returns the scalar result of `function` and its gradient for the arguments `argnums`.
+    """Like `grad`, with the same `argnums` and `has_aux`, but the new function returns (value, gradient).
 
-    Those may be arrays or tuples, lists and dicts of them. With `has_aux`, `function` returns (scalar, anything).
+    With `has_aux` it returns ((value, aux), gradient).
+
+    Examples
+    --------
+    >>> [x.item() for x in gd.value_and_grad(gd.square)(3.0)]
+    [9.0, 6.0]
     """
 
     @functools.wraps(function)
@@ -105,7 +129,23 @@ def value_and_grad(
 
 
 def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
-    """Like `value_and_grad`, but the new function returns the gradient alone, or (gradient, aux)."""
+    """Make the function that computes the gradient of `function`. Apply it again for higher derivatives.
+
+    Parameters
+    ----------
+    function : function
+        It must return a float scalar.
+    argnums : int or sequence of int
+        The position of the argument to differentiate for. That may be an array of floats, or a tuple, list or dict of
+        them, and its gradient is nested alike. Several positions give a tuple of gradients.
+    has_aux : bool
+        Whether `function` returns a pair (scalar, anything). The new function then returns (gradient, anything).
+
+    Examples
+    --------
+    >>> gd.grad(lambda x: gd.sum(x**2))(np.array([1.0, 2.0])).tolist()
+    [2.0, 4.0]
+    """
     both = value_and_grad(function, argnums, has_aux)
 
     @functools.wraps(function)

@@ -29,7 +29,23 @@ from .walk import Seeds, Tape, needs_no_tensors
 
 
 def gradients(cost: Tensor, sources: Sequence[Tensor], gradient: Operand | None = None) -> list[Tensor]:
-    """The gradient of the scalar `cost` for each of `sources`, eager or symbolic. `.grad` is left alone."""
+    """The gradient of a tensor that is already computed, as a list with an entry a source. No `.grad` changes.
+
+    Parameters
+    ----------
+    cost : Tensor
+        A scalar, with data or built on placeholders.
+    sources : list of Tensor
+        Variables, or any tensors on the way to `cost`. One that `cost` does not depend on gets zeros.
+    gradient : array in the shape of `cost`, optional
+        For a `cost` that is no scalar, the factor of each of its elements.
+
+    Examples
+    --------
+    >>> w = gd.Variable([1.0, 2.0])
+    >>> gd.gradients(gd.sum(w * w), [w])[0].tolist()
+    [2.0, 4.0]
+    """
     if isinstance(sources, Tensor):
         raise located(TypeError, "gradients: pass a list of tensors, as in gd.gradients(cost, [w])")
     sources = list(sources)
@@ -54,7 +70,15 @@ def gradients_on(tape: Tape, seeds: list[tuple[Tensor, Tensor]], sources: Sequen
 
 
 def backward(output: Tensor, gradient: Operand | None = None, *, inputs: Iterable[Tensor] | None = None) -> None:
-    """Add the gradient of this scalar, or of its product with `gradient`, to `.grad` of all leaves or `inputs`."""
+    """Add the gradient of this scalar to `.grad` of every Variable, and every other leaf, that it came from.
+
+    Parameters
+    ----------
+    gradient : array in the shape of this tensor, optional
+        For a tensor that is no scalar, the factor of each of its elements.
+    inputs : iterable of Tensor, optional
+        The only leaves that get a gradient, such as the parameters of one of two networks.
+    """
     _check_has_gradient(output)
     output = output._read()
     with no_grad():

@@ -10,7 +10,7 @@ E = TypeVar("E", bound=BaseException)
 
 
 class TraceError(TypeError):
-    """The code did something that a static graph cannot express."""
+    """Traced code did something that a static graph cannot express, such as an `if` on a tensor that has no data."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
@@ -24,7 +24,7 @@ class GradientError(RuntimeError):
 
 
 class DeviceError(RuntimeError):
-    """A device cannot be had, or tensors on different devices met."""
+    """A device is not available, or an operation got tensors that are on different devices."""
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -31,12 +31,28 @@ def export_onnx(
     free_batch: bool = True,
     free_axes: FreeAxes | None = None,
 ) -> None:
-    """Write `function`, with the current values of its Variables, for inputs like `example` (an array, or a tuple).
+    """Write a function or module as an ONNX file, with the current values of its Variables.
 
-    With `free_batch`, the leading axis of every input may have any size. `free_axes` names more such axes, as in
-    {1: "length"}, for all inputs that have them or in a dict for each; axes of one name share their size.
-    A Module, compiled or not, or a method of one, is exported in evaluation mode. The inputs are called input0,
-    input1, ... and the outputs output0, ...
+    The file's inputs are called input0, input1 and so on, and its outputs output0, output1 and so on.
+
+    Parameters
+    ----------
+    function : function or Module
+        A Module, compiled or not, or a method of one, is exported in evaluation mode.
+    example : array, or a tuple of them
+        Inputs of the right shapes and dtypes.
+    path : str or path
+        The file.
+    free_batch : bool
+        Whether the leading axis of every input may have any size. They share it, under the name "batch".
+    free_axes : dict, or one for each input, optional
+        Names for more axes that may have any size, as in {1: "length"}. A single dict applies to all the inputs that
+        have those axes. Axes of one name share their size.
+
+    Raises
+    ------
+    ExportError
+        If the function does something that the file cannot hold. The message names the op and your line.
     """
     examples = [asarray(x) for x in (example if isinstance(example, tuple) else (example,))]
     subject = Subject(function, examples, _named_axes(examples, free_batch, {} if free_axes is None else free_axes))

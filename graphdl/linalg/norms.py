@@ -37,7 +37,11 @@ def _root_of_powers(x: Tensor, axis: Axes | None, keepdims: bool, ord: float) ->
 
 
 def matrix_norm(x: Operand, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
-    """Norm "fro" or "nuc", or the largest column sum (1), singular value (2) or row sum (inf); if < 0, the least."""
+    """The norm of each matrix.
+
+    `ord` is "fro" (Frobenius), "nuc" (nuclear), or the largest column sum (1), singular value (2) or row sum (inf).
+    Negating one of those three gives the smallest instead.
+    """
     x = float_matrices(x, "matrix_norm")
     if ord == "fro":
         result = vector_norm(x, axis=(-2, -1))

@@ -74,7 +74,21 @@ def solve(x1: Operand, x2: Operand, /) -> Tensor:
 def solve_triangular(
     a: Operand, b: Operand, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False
 ) -> Tensor:
-    """`solve`, reading only the upper or the lower triangle of `a`. With `trans` 1 or "T" it solves a.mT @ x = b."""
+    """Solve a @ x = b for a triangular matrix, with SciPy's arguments. A singular matrix raises LinAlgError.
+
+    Parameters
+    ----------
+    a : array of shape (..., n, n)
+        Only one of its triangles is read.
+    b : array of shape (n,) or (..., n, k)
+        The right-hand side.
+    trans : {0, 1, "N", "T"}
+        With 1 or "T", it solves with the transpose of `a`.
+    lower : bool
+        Whether to read the lower triangle, in place of the upper one.
+    unit_diagonal : bool
+        Whether to take the diagonal for ones.
+    """
     if trans not in (0, 1, 2, "N", "T", "C"):
         raise located(ValueError, f"solve_triangular: trans must be 0, 1, 'N' or 'T', not {trans!r}")
     a, b = common_floats(a, b)

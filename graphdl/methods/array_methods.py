@@ -28,6 +28,11 @@ def _transpose(x: Tensor, *axes: Any) -> Tensor:
     return functions.permute_dims(x, axes[0] if len(axes) == 1 else axes or None)
 
 
+def _copy(x: Tensor) -> Tensor:
+    """The present value, with its gradient. Only a Variable can change, so nothing needs to be copied."""
+    return asarray(x)
+
+
 def cumsum(x: Operand, axis: int | None = None, dtype: Any = None) -> Tensor:
     """`gd.cumulative_sum`; of the flattened tensor if `axis` is None."""
     return functions.cumulative_sum(functions.ravel(x) if axis is None else x, axis, dtype=dtype)
@@ -40,16 +45,16 @@ def cumprod(x: Operand, axis: int | None = None, dtype: Any = None) -> Tensor:
 
 def _with_ddof(spread: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def method(x: Tensor, axis: Any = None, **options: Any) -> Tensor:
-        """The function of this name, where `ddof` is NumPy's word for `correction`."""
         if "ddof" in options and "correction" not in options:
             options["correction"] = options.pop("ddof")
         return spread(x, axis, **options)
 
+    method.__doc__ = f"`gd.{spread.__name__}`, which here also takes `ddof`, NumPy's word for `correction`."
     return method
 
 
 def _to_device(x: Tensor, device: str, /, *, stream: Any = None) -> Tensor:
-    """`x.to(device)`."""
+    """The array API's name for `to`. `stream` must be None."""
     if stream is not None:
         raise located(ValueError, "to_device: tensors move on the default stream; drop stream=")
     return to(x, device)
@@ -66,7 +71,7 @@ def _namespace(x: Tensor, /, *, api_version: str | None = None) -> ModuleType:
 
 MEMBERS: dict[str, Any] = {
     **{name: getattr(functions, name) for name in _SAME_NAME},
-    "copy": lambda x: asarray(x),
+    "copy": _copy,
     "cumprod": cumprod,
     "cumsum": cumsum,
     "flatten": functions.ravel,
@@ -76,8 +81,8 @@ MEMBERS: dict[str, Any] = {
     "var": _with_ddof(functions.var),
     "real": property(functions.real),
     "imag": property(functions.imag),
-    "itemsize": property(lambda x: x.dtype.itemsize),
-    "nbytes": property(lambda x: x.size * x.dtype.itemsize),
+    "itemsize": property(lambda x: x.dtype.itemsize, doc="The bytes of one element."),
+    "nbytes": property(lambda x: x.size * x.dtype.itemsize, doc="The bytes of all elements."),
     "to_device": _to_device,
     "__array_namespace__": _namespace,
 }

@@ -57,7 +57,15 @@ def _draw(x: Tensor, path: str | os.PathLike[str]) -> None:
 
 
 class _At:
-    """`x.at[index].set(v)` gives a new tensor, and so do `add`, `max` and `min`."""
+    """Updates by index, which give a new tensor: `x.at[index].set(values)`, and likewise `add`, `max` and `min`.
+
+    Where an index repeats, the last write wins in `set`, and all values count in the others.
+
+    Examples
+    --------
+    >>> gd.zeros(3).at[[1, 1]].add([5, 7]).tolist()
+    [0.0, 12.0, 0.0]
+    """
 
     __slots__ = ("_index", "_tensor")
 
@@ -115,7 +123,7 @@ MEMBERS: dict[str, Any] = {
     "__iter__": _rows,
     "__dlpack__": to_dlpack,
     "__dlpack_device__": dlpack_device_of,
-    "T": property(functions.permute_dims),
+    "T": property(functions.permute_dims, doc="The tensor with its axes in reverse order."),
     "mT": property(functions.matrix_transpose),
     "at": property(_At),
     "to": to,

@@ -17,20 +17,20 @@ from .module import Module
 
 @elementwise
 def relu(x: Operand) -> Tensor:
-    """max(x, 0), with slope 0 at 0."""
+    """The rectifier max(x, 0). Its slope at 0 is 0."""
     x = asarray(x)
     return where(x <= 0, 0, x)
 
 
 @elementwise
 def leaky_relu(x: Operand, negative_slope: Operand = 0.01) -> Tensor:
-    """x where it is positive, else negative_slope * x."""
+    """`x` where it is positive, and elsewhere `x` times `negative_slope`."""
     x = floating(x)
     return where(x > 0, x, negative_slope * x)
 
 
 def prelu(x: Operand, weight: Operand) -> Tensor:
-    """`leaky_relu` with one slope, or one for each entry of the last axis."""
+    """`leaky_relu` whose slope is `weight`: one number, or one for each entry of the last axis."""
     x, weight = floating(x), asarray(weight)
     if weight.size != 1 and weight.shape != x.shape[-1:]:
         raise located(ValueError, f"prelu: slopes of shape {weight.shape} do not fit the last axis of {x.shape}")
@@ -39,14 +39,14 @@ def prelu(x: Operand, weight: Operand) -> Tensor:
 
 @elementwise
 def elu(x: Operand, alpha: Operand = 1.0) -> Tensor:
-    """x where it is positive, else alpha * (exp(x) - 1)."""
+    """`x` where it is positive, and elsewhere exp(x) - 1 times `alpha`."""
     x = floating(x)
     return where(x > 0, x, alpha * expm1(x))
 
 
 @elementwise
 def hardtanh(x: Operand, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
-    """x limited to [min_val, max_val], with slope 0 at both ends."""
+    """`x` limited to the range from `min_val` to `max_val`. Its slope at both ends is 0."""
     if isinstance(crossed := min_val > max_val, Tensor):
         check(~crossed, "hardtanh: min_val is above max_val")
     elif crossed:
@@ -57,7 +57,10 @@ def hardtanh(x: Operand, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
 
 @elementwise
 def gelu(x: Operand, approximate: str = "none") -> Tensor:
-    """x times the standard normal distribution function of x, or with approximate="tanh" a cheaper likeness."""
+    """`x` times the standard normal distribution function of `x`.
+
+    `approximate` is "none" for the exact function, or "tanh" for the usual approximation by a hyperbolic tangent.
+    """
     x = floating(x)
     if approximate not in ("none", "tanh"):
         raise located(ValueError, f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
@@ -68,14 +71,17 @@ def gelu(x: Operand, approximate: str = "none") -> Tensor:
 
 @elementwise
 def silu(x: Operand) -> Tensor:
-    """x * sigmoid(x)."""
+    """The sigmoid linear unit, x * sigmoid(x), which is also called swish."""
     x = floating(x)
     return x * sigmoid(x)
 
 
 @elementwise
 def softplus(x: Operand, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
-    """log(1 + exp(beta * x)) / beta, and x itself where beta * x is above `threshold`."""
+    """A smooth rectifier, log(1 + exp(beta * x)) / beta.
+
+    A larger `beta` makes the bend sharper. Where beta * x is above `threshold`, the result is `x` itself.
+    """
     x = floating(x)
     return where(beta * x > threshold, x, plain_softplus(beta * x) / beta)
 
@@ -109,7 +115,7 @@ class SiLU(Module):
 
 
 class Hardtanh(Module):
-    """`hardtanh` as a layer."""
+    """`hardtanh` as a layer, which limits its input to the range from `min_val` to `max_val`."""
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0) -> None:
         self.min_val, self.max_val = number(min_val), number(max_val)
@@ -119,7 +125,7 @@ class Hardtanh(Module):
 
 
 class LeakyReLU(Module):
-    """`leaky_relu` as a layer."""
+    """`leaky_relu` as a layer, which multiplies negative inputs by `negative_slope`."""
 
     def __init__(self, negative_slope: float = 0.01) -> None:
         self.negative_slope = number(negative_slope)
@@ -129,7 +135,17 @@ class LeakyReLU(Module):
 
 
 class PReLU(Module):
-    """`prelu` with learned slopes: one, or one for each entry of the last axis."""
+    """`prelu` as a layer, which learns its slopes for negative inputs.
+
+    Parameters
+    ----------
+    num_parameters : int
+        1 for a single slope, or the size of the last axis for a slope for each channel.
+    init : float
+        The first value of the slopes.
+    device, dtype
+        As in `Linear`.
+    """
 
     def __init__(
         self, num_parameters: int = 1, init: float = 0.25, device: str | None = None, dtype: Any = "float32"
@@ -142,7 +158,7 @@ class PReLU(Module):
 
 
 class ELU(Module):
-    """`elu` as a layer."""
+    """`elu` as a layer. Its results approach minus `alpha` for very negative inputs."""
 
     def __init__(self, alpha: float = 1.0) -> None:
         self.alpha = number(alpha)
@@ -152,7 +168,7 @@ class ELU(Module):
 
 
 class GELU(Module):
-    """`gelu` as a layer."""
+    """`gelu` as a layer. `approximate` is "none" or "tanh"."""
 
     def __init__(self, approximate: str = "none") -> None:
         self.approximate = approximate
@@ -162,7 +178,7 @@ class GELU(Module):
 
 
 class Softplus(Module):
-    """`softplus` as a layer."""
+    """`softplus` as a layer, with the same `beta` and `threshold`."""
 
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         self.beta, self.threshold = number(beta), number(threshold)

@@ -38,11 +38,26 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     generator: random.Generator | None = None,
 ) -> Tensor:
-    """softmax(query @ key.mT * scale) @ value, for operands (..., heads, length, size). `scale` is size ** -0.5.
+    """Mix the values by how well their keys match each query: softmax(query @ key.mT * scale) @ value.
 
-    A boolean mask is true where a query may see a key, and a float one is added to the scores. With `is_causal`,
-    query i sees no key after key i. A query that sees no key gives zeros. With `enable_gqa`, several neighbouring
-    heads of the query share one of the key and the value.
+    A query that sees no key gives zeros, and no NaN in any gradient.
+
+    Parameters
+    ----------
+    query, key, value : arrays of shape (..., heads, length, size)
+        Query and key share their size, and key and value their length.
+    attn_mask : array that broadcasts to (..., heads, queries, keys), optional
+        Booleans that are true where a key is *visible*, or floats to add to the scores, which may be trained.
+    dropout_p : float
+        The probability of dropping an attention weight.
+    is_causal : bool
+        Whether query i sees no key after key i. It can be combined with a mask.
+    scale : float, optional
+        The factor of the scores, by default 1 / sqrt(size).
+    enable_gqa : bool
+        Whether several neighbouring heads of the query share one head of the key and the value.
+    generator : gd.random.Generator, optional
+        The stream for the dropout.
     """
     p = _drop_probability(dropout_p)
     if isinstance(p, Tensor) or p:

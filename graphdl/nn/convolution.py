@@ -27,7 +27,17 @@ def conv1d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
-    """`conv2d` for an input (batch, length, channels) and a weight (kernel, channels / groups, out)."""
+    """Slide filters along a batch of signals.
+
+    Parameters
+    ----------
+    input : array of shape (batch, length, channels)
+        The batch axis may be left out.
+    weight : array of shape (kernel, channels / groups, out)
+        The filters.
+    bias, stride, padding, dilation, groups
+        As in `conv2d`.
+    """
     return _convolve(input, weight, bias, stride, padding, dilation, groups, "zeros", 1, "conv1d")
 
 
@@ -40,9 +50,30 @@ def conv2d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Each patch of an input (batch, height, width, channels) times a weight (kh, kw, channels / groups, out).
+    """Slide filters over a batch of images, whose channels come last.
 
-    `padding` is a number of zeros on each side, or "valid" for none, or "same" for ceil(size / stride) results.
+    Parameters
+    ----------
+    input : array of shape (batch, height, width, channels)
+        The batch axis may be left out.
+    weight : array of shape (kernel height, kernel width, channels / groups, out)
+        The filters. As in PyTorch, they are not flipped.
+    bias : array of shape (out,), optional
+        Added to every position.
+    stride : int or one for each axis
+        How far the window moves between two results.
+    padding : int, one for each axis, "valid" or "same"
+        The number of zeros on each side. "valid" is none. "same" gives ceil(size / stride) results, and puts an odd
+        zero at the end.
+    dilation : int or one for each axis
+        The distance between the positions that a filter reads.
+    groups : int
+        Splits the input and output channels into so many groups, each of which is convolved by itself.
+
+    Examples
+    --------
+    >>> nn.conv2d(gd.ones((8, 28, 28, 3)), gd.ones((5, 5, 3, 16)), stride=2, padding="same").shape
+    (8, 14, 14, 16)
     """
     return _convolve(input, weight, bias, stride, padding, dilation, groups, "zeros", 2, "conv2d")
 
@@ -98,9 +129,20 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Tensor:
-    """The transpose of `conv2d` with the same weight, which is therefore (kh, kw, out / groups, channels).
+    """The transpose of `conv2d`, which makes images larger.
 
-    With a stride, several sizes convolve to one. `output_padding` is added to the smallest of them.
+    Parameters
+    ----------
+    input : array of shape (batch, height, width, channels)
+        The batch axis may be left out.
+    weight : array of shape (kernel height, kernel width, out / groups, channels)
+        The weight of the `conv2d` that is transposed, so the output channels come first here.
+    bias : array of shape (out,), optional
+        Added to every position.
+    stride, padding, groups, dilation
+        Those of the `conv2d` that is transposed. The padding must be given in numbers.
+    output_padding : int or one for each axis
+        With a stride, several sizes convolve to the same one. This is added to the smallest of them.
     """
     caller = "conv_transpose2d"
     w = _checked_weight(weight, groups, 2, caller)
@@ -207,17 +249,51 @@ class _Convolution(_Filters):
 
 
 class Conv1d(_Convolution):
-    """`conv1d` with weights of its own. `padding_mode` is "zeros", "reflect", "replicate" or "circular"."""
+    """`conv1d` as a layer, for inputs of shape (batch, length, channels).
+
+    Parameters
+    ----------
+    in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, padding_mode
+        As in `Conv2d`.
+    device, dtype, generator
+        As in `Linear`.
+    """
 
     _rank = 1
 
 
 class Conv2d(_Convolution):
-    """`conv2d` with weights of its own. `padding_mode` is "zeros", "reflect", "replicate" or "circular"."""
+    """`conv2d` as a layer, for inputs of shape (batch, height, width, channels).
+
+    Parameters
+    ----------
+    in_channels, out_channels : int
+        The size of the last axis of the input and of the result.
+    kernel_size : int or one for each axis
+        The size of a filter.
+    stride, padding, dilation, groups
+        As in `conv2d`.
+    bias : bool
+        Whether to learn a bias.
+    padding_mode : {"zeros", "reflect", "replicate", "circular"}
+        What the padding holds.
+    device, dtype, generator
+        As in `Linear`.
+    """
 
 
 class ConvTranspose2d(_Filters):
-    """`conv_transpose2d` with weights of its own."""
+    """`conv_transpose2d` as a layer.
+
+    Parameters
+    ----------
+    in_channels, out_channels, kernel_size, bias
+        As in `Conv2d`.
+    stride, padding, output_padding, groups, dilation
+        As in `conv_transpose2d`.
+    device, dtype, generator
+        As in `Linear`.
+    """
 
     def __init__(
         self,
@@ -241,7 +317,7 @@ class ConvTranspose2d(_Filters):
         self._draw(out_channels, in_channels, bias, generator, dtype=dtype, device=device)
 
     def forward(self, x: Operand, output_size: Sequence[int] | None = None) -> Tensor:
-        """`output_size`, a height and a width or a whole shape, chooses the output padding."""
+        """Apply the layer. `output_size`, a height and a width or a whole shape, chooses the output padding."""
         extras = self.output_padding if output_size is None else self._padding_for(asarray(x), tuple(output_size))
         settings = self.stride, self.padding, extras, self.groups, self.dilation
         return conv_transpose2d(x, self.weight, self.bias, *settings)

@@ -18,7 +18,7 @@ _MODES = ("sum", "mean", "max")
 
 
 def embedding(input: Operand, weight: Operand, padding_idx: int | None = None) -> Tensor:
-    """The rows of `weight` that `input` names. The row `padding_idx` gets no gradient."""
+    """The rows of the table `weight` that the integers `input` name. The row `padding_idx` gets no gradient."""
     weight = _table(weight)
     if weight.ndim != 2:
         raise located(ValueError, f"embedding: the weight must be a table with two axes, not of shape {weight.shape}")
@@ -39,9 +39,24 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Tensor:
-    """The sum, mean or maximum of each bag's vectors. Padding does not count, and an empty bag gives zeros.
+    """Look up the vectors of several bags of indices, and pool each bag into one vector.
 
-    A bag is a row of a 2-d `input`, or the stretch of a 1-d `input` from one of the `offsets` to the next.
+    Parameters
+    ----------
+    input : array of integers
+        A matrix with a bag in each row, or a vector with all the bags end to end.
+    weight : array of shape (entries, size)
+        The table.
+    offsets : array of integers, optional
+        For a vector of indices, the position at which each bag starts. An empty bag gives zeros.
+    mode : {"mean", "sum", "max"}
+        How to pool.
+    per_sample_weights : array in the shape of `input`, optional
+        A factor for each vector, which only mode "sum" takes.
+    include_last_offset : bool
+        Whether `offsets` has one more entry, where the last bag ends.
+    padding_idx : int, optional
+        An index that does not count, not even in the divisor of a mean.
     """
     indices, weight = asarray(input), _table(weight)
     _check_mode(mode)
@@ -115,7 +130,24 @@ def _check_mode(mode: str) -> None:
 
 
 class Embedding(Module):
-    """A table of standard normal vectors. With `sparse=True`, optimisers update only the rows that a step used."""
+    """A table of learned vectors, which a call looks up by index. They start as standard normal draws.
+
+    Parameters
+    ----------
+    num_embeddings, embedding_dim : int
+        The number of vectors, and the size of each.
+    padding_idx : int, optional
+        A row that starts at zero and gets no gradient.
+    sparse : bool
+        Whether optimisers update only the rows that a step used. Every optimiser but LBFGS can.
+    device, dtype, generator
+        As in `Linear`.
+
+    Examples
+    --------
+    >>> nn.Embedding(1000, 16)([[4, 7, 0], [9, 9, 2]]).shape
+    (2, 3, 16)
+    """
 
     def __init__(
         self,
@@ -139,7 +171,7 @@ class Embedding(Module):
 
     @classmethod
     def from_pretrained(cls, embeddings: Operand, freeze: bool = True, **options: Any) -> Self:
-        """A layer with a copy of these vectors, which trains only with `freeze=False`."""
+        """A layer with a copy of these vectors, which trains only if `freeze` is false. `options` go to the class."""
         table = asarray(embeddings)
         if table.ndim != 2:
             raise located(ValueError, f"from_pretrained: needs a table with two axes, not shape {table.shape}")
@@ -153,7 +185,15 @@ class Embedding(Module):
 
 
 class EmbeddingBag(Embedding):
-    """`embedding_bag` with a table of its own. The other options are those of `Embedding`."""
+    """`embedding_bag` as a layer with a table of its own.
+
+    Parameters
+    ----------
+    num_embeddings, embedding_dim, **options
+        As in `Embedding`.
+    mode, include_last_offset
+        As in `embedding_bag`.
+    """
 
     def __init__(
         self,
@@ -171,6 +211,7 @@ class EmbeddingBag(Embedding):
     def forward(
         self, input: Operand, offsets: Operand | None = None, per_sample_weights: Operand | None = None
     ) -> Tensor:
+        """One vector for each bag. `offsets` and `per_sample_weights` are as in `embedding_bag`."""
         return embedding_bag(
             input,
             self.weight,

@@ -11,10 +11,24 @@ from .module import Module, walk
 
 
 def functional_call(module: Module, weights: Mapping[str, Operand], /, *args: Any, **kwargs: Any) -> Any:
-    """`module(*args, **kwargs)`, as if its Variables held `weights`, to which the gradient then goes.
+    """Call a module as if its Variables held other values, to which the gradient then goes.
 
-    The names are those of `named_parameters()` or `state_dict()`, and Variables that are not named keep their part.
-    The module does not change, so other threads may use it meanwhile.
+    The module does not change, so other threads may use it meanwhile. It may not assign a Variable that is replaced.
+
+    Parameters
+    ----------
+    module : Module
+        What to call.
+    weights : dict
+        Arrays by the names of `named_parameters()` or `state_dict()`. Variables that are not named act as usual.
+    *args, **kwargs
+        The arguments of the call.
+
+    Examples
+    --------
+    >>> layer = nn.Linear(2, 1, bias=False)
+    >>> nn.functional_call(layer, {"weight": [[1.0], [10.0]]}, [2.0, 3.0]).tolist()
+    [32.0]
     """
     if not isinstance(weights, Mapping):
         cure = "pass dict(module.named_parameters()), or a dict with some of those names"

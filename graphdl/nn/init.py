@@ -1,6 +1,6 @@
 """Initial weights, as `nn.init`. Each function assigns to a Variable and returns it.
 
-Weights are (in, out), so the fan-in is the number of rows. Any further leading axes multiply both fans.
+Weights have shape (in, out), so the fan-in is the number of rows. Any further leading axes multiply both fans.
 """
 
 import math
@@ -8,6 +8,19 @@ import math
 from ..base.errors import located
 from ..core import Variable
 from ..random import Generator, default_generator
+
+__all__ = [
+    "calculate_gain",
+    "constant_",
+    "kaiming_normal_",
+    "kaiming_uniform_",
+    "normal_",
+    "ones_",
+    "uniform_",
+    "xavier_normal_",
+    "xavier_uniform_",
+    "zeros_",
+]
 
 _GAINS = {"linear": 1.0, "sigmoid": 1.0, "tanh": 5 / 3, "relu": math.sqrt(2), "selu": 0.75}
 
@@ -22,40 +35,43 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
 
 
 def constant_(tensor: Variable, val: float) -> Variable:
-    """`val` everywhere."""
+    """Fill a Variable with `val`."""
     return _variable(tensor).assign(val)
 
 
 def zeros_(tensor: Variable) -> Variable:
-    """0 everywhere."""
+    """Fill a Variable with 0."""
     return constant_(tensor, 0)
 
 
 def ones_(tensor: Variable) -> Variable:
-    """1 everywhere."""
+    """Fill a Variable with 1."""
     return constant_(tensor, 1)
 
 
 def uniform_(tensor: Variable, a: float = 0.0, b: float = 1.0, generator: Generator | None = None) -> Variable:
-    """Draws from [a, b)."""
+    """Fill a Variable with uniform draws from `a` up to `b`, taken from `generator` or the default stream."""
     return _variable(tensor).assign((generator or default_generator).uniform(tensor.shape, a, b, dtype=tensor.dtype))
 
 
 def normal_(tensor: Variable, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None) -> Variable:
-    """Gaussian draws."""
+    """Fill a Variable with Gaussian draws of this `mean` and `std`, taken from `generator` or the default stream."""
     return _variable(tensor).assign(
         (generator or default_generator).normal(tensor.shape, mean, std, dtype=tensor.dtype)
     )
 
 
 def xavier_uniform_(tensor: Variable, gain: float = 1.0, generator: Generator | None = None) -> Variable:
-    """Glorot's rule: uniform, with variance gain**2 * 2 / (fan_in + fan_out)."""
+    """Fill a weight by Glorot's rule, with uniform draws of variance gain**2 * 2 / (fan_in + fan_out).
+
+    `calculate_gain` gives the `gain` for an activation. The draws come from `generator` or the default stream.
+    """
     bound = math.sqrt(3) * _glorot_std(tensor, gain)
     return uniform_(tensor, -bound, bound, generator)
 
 
 def xavier_normal_(tensor: Variable, gain: float = 1.0, generator: Generator | None = None) -> Variable:
-    """Glorot's rule: Gaussian, with variance gain**2 * 2 / (fan_in + fan_out)."""
+    """`xavier_uniform_` with Gaussian draws, and the same `gain` and `generator`."""
     return normal_(tensor, 0.0, _glorot_std(tensor, gain), generator)
 
 
@@ -66,7 +82,21 @@ def kaiming_uniform_(
     nonlinearity: str = "leaky_relu",
     generator: Generator | None = None,
 ) -> Variable:
-    """He's rule: uniform, with variance gain**2 / fan; by default 2 / fan_in."""
+    """Fill a weight by He's rule, with uniform draws of variance gain**2 / fan. By default that is 2 / fan_in.
+
+    Parameters
+    ----------
+    tensor : Variable
+        The weight.
+    a : float
+        The negative slope, if the activation is "leaky_relu".
+    mode : {"fan_in", "fan_out"}
+        Whether to keep the spread of the forward or of the backward pass.
+    nonlinearity : str
+        The activation that follows, from which `calculate_gain` gives the gain.
+    generator : gd.random.Generator, optional
+        The stream to draw from.
+    """
     bound = math.sqrt(3) * _he_std(tensor, a, mode, nonlinearity)
     return uniform_(tensor, -bound, bound, generator)
 
@@ -78,7 +108,7 @@ def kaiming_normal_(
     nonlinearity: str = "leaky_relu",
     generator: Generator | None = None,
 ) -> Variable:
-    """He's rule: Gaussian, with variance gain**2 / fan; by default 2 / fan_in."""
+    """`kaiming_uniform_` with Gaussian draws, and the same `a`, `mode`, `nonlinearity` and `generator`."""
     return normal_(tensor, 0.0, _he_std(tensor, a, mode, nonlinearity), generator)
 
 

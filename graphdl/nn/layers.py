@@ -20,7 +20,35 @@ from .module import Module
 
 
 class Linear(Module):
-    """x @ weight + bias, where `weight` has shape (in_features, out_features). `x` may be sparse."""
+    """A dense layer: x @ weight + bias.
+
+    The input may have any leading axes, or be a SciPy sparse matrix. It is cast to the dtype of the weights.
+
+    Parameters
+    ----------
+    in_features, out_features : int
+        The size of the last axis of the input and of the result.
+    bias : bool
+        Whether to learn a bias.
+    device : {"cpu", "cuda"}, optional
+        Where the weights live. The default is `gd.default_device`.
+    dtype : dtype
+        The float dtype of the weights.
+    generator : gd.random.Generator, optional
+        The stream for the layer's draws. The default is that of `gd.random`.
+
+    Attributes
+    ----------
+    weight : Variable of shape (in_features, out_features)
+        It starts uniform within ±1 / sqrt(in_features). It is the transpose of PyTorch's.
+    bias : Variable of shape (out_features,), or None
+        It starts in the same range.
+
+    Examples
+    --------
+    >>> nn.Linear(4, 3)(np.ones((10, 4))).shape
+    (10, 3)
+    """
 
     def __init__(
         self,
@@ -45,7 +73,7 @@ class Linear(Module):
 
 
 def linear(input: Operand, weight: Operand, bias: Operand | None = None) -> Tensor:
-    """input @ weight + bias as one step, where `weight` has shape (in_features, out_features)."""
+    """A dense layer as a function: `input` times a `weight` of shape (in_features, out_features), plus any `bias`."""
     return _linear(input, weight if isinstance(weight, Tensor) else asarray(weight), bias, "linear")
 
 
@@ -71,7 +99,15 @@ def maxout(x: Operand, pieces: int) -> Tensor:
 
 
 class Maxout(Linear):
-    """Each output is the largest of `pieces` affine functions, which are neighbouring columns of `weight`."""
+    """A layer in which each output is the largest of several affine functions. Ties share the gradient.
+
+    Parameters
+    ----------
+    pieces : int
+        The number of functions for each output. They are neighbouring columns of `weight`.
+    in_features, out_features, bias, device, dtype, generator
+        As in `Linear`.
+    """
 
     def __init__(
         self,
@@ -94,14 +130,14 @@ class Maxout(Linear):
 
 
 class Identity(Module):
-    """Its input, as a tensor."""
+    """A layer that gives its input as it is, to stand in for an optional one."""
 
     def forward(self, x: Operand) -> Tensor:
         return asarray(x)
 
 
 class Flatten(Module):
-    """Joins the axes from `start_dim` to `end_dim`. An image's channels stay last, so they vary fastest."""
+    """Joins the axes from `start_dim` to `end_dim` into one. An image's channels are last, so they vary fastest."""
 
     _loaded_channels: frozenset[int] = frozenset()  # what `load_torch_state_dict` has taken the last axis to hold
 
@@ -135,7 +171,19 @@ def _drop_probability(p: float | Tensor) -> Any:
 def dropout(
     x: Operand, p: float | Tensor = 0.5, training: bool = True, generator: random.Generator | None = None
 ) -> Tensor:
-    """Zero each element with probability `p`, and scale the others by 1 / (1 - p). At p = 0 nothing is drawn."""
+    """Set elements to zero at random, and scale the others so that the mean stays the same.
+
+    Parameters
+    ----------
+    x : array
+        The input.
+    p : float or tensor
+        The probability of dropping an element. The others are divided by 1 - p. At 0 nothing is drawn.
+    training : bool
+        If false, `x` is returned as it is.
+    generator : gd.random.Generator, optional
+        The stream to draw from.
+    """
     p = _drop_probability(p)
     if not training:
         return asarray(x)
@@ -149,7 +197,7 @@ def dropout(
 
 
 class Dropout(Module):
-    """`dropout` in training mode, the identity in evaluation mode."""
+    """`dropout` as a layer, which drops with probability `p` and draws from `generator`. `eval()` turns it off."""
 
     def __init__(self, p: float = 0.5, generator: random.Generator | None = None) -> None:
         self.p, self.generator = _drop_probability(p), generator

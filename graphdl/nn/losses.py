@@ -1,4 +1,4 @@
-"""Losses and penalties. Classes lie along the last axis, and a loss has the dtype of its input.
+"""Losses. Classes lie along the last axis, and a loss has the dtype of its input.
 
 Weights multiply through `chain`, so that a term of weight 0 counts for nothing even if it is infinite.
 """
@@ -29,10 +29,29 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float | Tensor = 0.0,
 ) -> Tensor:
-    """-log softmax(input)[target], for integer labels, or for class probabilities in the shape of `input`.
+    """The loss for classification: minus the log of the probability that softmax(input) gives to the target.
 
-    `weight` has one entry a class. With labels, the mean divides by the summed weights of the rows that are not
-    ignored, and is 0 if there are none.
+    Parameters
+    ----------
+    input : array of shape (..., classes)
+        Logits, with the classes along the last axis.
+    target : array
+        Integer labels of shape (...), or float probabilities in the shape of `input`. A label out of range is an
+        IndexError.
+    weight : array of shape (classes,), optional
+        A factor for the loss of each class.
+    ignore_index : int or None
+        A label that marks rows which do not count, such as padding.
+    reduction : {"mean", "sum", "none"}
+        How to combine the losses of the rows. With labels, the mean divides by the summed weights of the rows that
+        count, and is 0 if there are none.
+    label_smoothing : float
+        The share of the target's probability that is spread evenly over all classes.
+
+    Examples
+    --------
+    >>> round(nn.cross_entropy([[0.0, 0.0], [9.0, -9.0]], [1, -100]).item(), 3)  # log(2)
+    0.693
     """
     logits, target = floating(input), asarray(target)
     soft = target.shape == logits.shape and target.dtype.kind == "f"
@@ -102,9 +121,20 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: Operand | None = None,
 ) -> Tensor:
-    """-y log sigmoid(x) - (1 - y) log sigmoid(-x), for targets y in [0, 1]. It is exact for logits of any size.
+    """The loss for yes-or-no targets: -y log sigmoid(x) - (1 - y) log sigmoid(-x). It is exact for any logit.
 
-    `weight` scales the losses and `pos_weight` their first term. Both broadcast to the shape of `input`.
+    Parameters
+    ----------
+    input : array
+        The logits x.
+    target : array in the shape of `input`
+        The targets y, which must lie in [0, 1].
+    weight : array, optional
+        Factors for the losses, which broadcast to the shape of `input`.
+    reduction : {"mean", "sum", "none"}
+        How to combine the losses.
+    pos_weight : array, optional
+        Factors for the first term alone, to make up for rare positives.
     """
     logits, y = _paired(input, target, "binary_cross_entropy_with_logits")
     check((y >= 0) & (y <= 1), "binary targets must lie in [0, 1]")
@@ -115,10 +145,19 @@ def binary_cross_entropy_with_logits(
 
 @composite
 def hinge_loss(input: Operand, target: Operand, *, margin: float = 1.0, reduction: str = "mean") -> Tensor:
-    """max(0, margin - lead), where the lead says by how much the right answer wins. A lead of `margin` has a slope.
+    """The loss of a support vector machine: max(0, margin - lead), where the lead is by how much the target wins.
 
-    With one score a target, targets are 1 and either -1 or 0, and the lead is the score or its negative. With one
-    score a class, targets are labels, and the lead is the label's score less the best other one.
+    Parameters
+    ----------
+    input : array
+        Scores: one for each target, or one for each class along an extra last axis.
+    target : array
+        For single scores, 1 and either -1 or 0; the lead is then the score or its negative. Otherwise labels; the
+        lead is then the label's score less the best other one.
+    margin : float
+        The lead above which there is no loss. A lead of exactly this much still has a slope.
+    reduction : {"mean", "sum", "none"}
+        How to combine the losses.
     """
     scores, target = floating(input), asarray(target)
     if target.shape == scores.shape:
@@ -138,27 +177,30 @@ def hinge_loss(input: Operand, target: Operand, *, margin: float = 1.0, reductio
 
 
 def perceptron_loss(input: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
-    """`hinge_loss` with no margin. A tie counts as a mistake, so training can start from zero weights."""
+    """`hinge_loss` with no margin and the same `reduction`. A tie is a mistake, so it learns from zero weights."""
     return hinge_loss(input, target, margin=0.0, reduction=reduction)
 
 
 @composite
 def mse_loss(input: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
-    """(input - target) ** 2."""
+    """The squared errors between two arrays of one shape. `reduction` is "mean", "sum" or "none"."""
     x, y = _paired(input, target, "mse_loss")
     return _reduced((x - y) ** 2, reduction)
 
 
 @composite
 def l1_loss(input: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
-    """|input - target|."""
+    """The absolute errors between two arrays of one shape. `reduction` is "mean", "sum" or "none"."""
     x, y = _paired(input, target, "l1_loss")
     return _reduced(abs(x - y), reduction)
 
 
 @composite
 def huber_loss(input: Operand, target: Operand, *, reduction: str = "mean", delta: float = 1.0) -> Tensor:
-    """(input - target) ** 2 / 2 up to an error of `delta`, and beyond that a straight line with the same slope."""
+    """Half the squared error up to an error of `delta`, and beyond that a straight line, so outliers count less.
+
+    The arrays must have one shape. `reduction` is "mean", "sum" or "none".
+    """
     x, y = _paired(input, target, "huber_loss")
     if isinstance(positive := delta > 0, Tensor):
         check(positive, "huber_loss: delta must be positive")
@@ -170,9 +212,19 @@ def huber_loss(input: Operand, target: Operand, *, reduction: str = "mean", delt
 
 @composite
 def kl_div(input: Operand, target: Operand, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
-    """target * (log(target) - input), where `input` holds log probabilities, and with `log_target` so does `target`.
+    """The terms of the Kullback-Leibler divergence: target * (log(target) - input).
 
-    reduction="batchmean" sums, and divides by the length of the first axis: that is the mean divergence of the rows.
+    Parameters
+    ----------
+    input : array
+        Log probabilities.
+    target : array in the shape of `input`
+        Probabilities.
+    reduction : {"mean", "batchmean", "sum", "none"}
+        "batchmean" divides the sum by the length of the first axis, which gives the mean divergence of the rows.
+        "mean" divides it by the number of elements.
+    log_target : bool
+        Whether `target` holds log probabilities too.
     """
     x, y = _paired(input, target, "kl_div")
     shares = exp(y) if log_target else y
@@ -189,7 +241,10 @@ def nll_loss(
     ignore_index: int | None = -100,
     reduction: str = "mean",
 ) -> Tensor:
-    """-input[target], for log probabilities along the last axis. The options are those of `cross_entropy`."""
+    """`cross_entropy` for an input of log probabilities and integer labels.
+
+    `weight`, `ignore_index` and `reduction` mean what they do there.
+    """
     x, target = floating(input), asarray(target)
     if not x.ndim or target.shape != x.shape[:-1]:
         raise located(
@@ -206,7 +261,10 @@ def nll_loss(
 
 
 def one_hot(labels: Operand, num_classes: int = -1, dtype: Any = "int64") -> Tensor:
-    """1 at each label along a new last axis, and 0 elsewhere. By default the largest label is the last class."""
+    """Integer labels as rows of `dtype`, with 1 at the label and 0 elsewhere, along a new last axis.
+
+    By default `num_classes` is one more than the largest label. Compiled code must give it.
+    """
     labels = asarray(labels)
     if num_classes == -1:
         if is_symbolic(labels):
@@ -216,17 +274,20 @@ def one_hot(labels: Operand, num_classes: int = -1, dtype: Any = "int64") -> Ten
 
 
 def l1_penalty(params: Any, alpha: Operand = 1.0) -> Tensor:
-    """alpha * sum |w|, over one tensor or several. For weights that are exactly 0 use `optim.proximal_l1_`."""
+    """`alpha` times the sum of the absolute weights, for one tensor, several, or a module.
+
+    Its gradient makes weights small but not zero. For exact zeros use `optim.proximal_l1_` instead.
+    """
     return chain(alpha, _summed(params, abs))
 
 
 def l2_penalty(params: Any, alpha: Operand = 1.0) -> Tensor:
-    """alpha / 2 * sum w**2, over one tensor or several. Its gradient is alpha * w."""
+    """Half of `alpha` times the sum of the squared weights, for one tensor, several, or a module."""
     return chain(alpha / 2, _summed(params, lambda w: w**2))
 
 
 def elastic_net_penalty(params: Any, alpha: Operand = 1.0, l1_ratio: Operand = 0.5) -> Tensor:
-    """`l1_penalty` and `l2_penalty`, in the shares l1_ratio and 1 - l1_ratio."""
+    """A mixture of two penalties, in which `l1_penalty` gets the share `l1_ratio` of `alpha`, `l2_penalty` the rest."""
     l1_ratio = fraction(l1_ratio, "elastic_net_penalty: l1_ratio is a share of the penalty")
     params = as_tuple(params)
     return l1_penalty(params, alpha * l1_ratio) + l2_penalty(params, alpha * (1 - l1_ratio))

@@ -84,7 +84,26 @@ class IncompatibleKeys(NamedTuple):
 
 
 class Module(Watched):
-    """Owns the Variables and Modules among its attributes, also inside lists, tuples and dicts. Define `forward`."""
+    """The base of layers and models. Subclass it, and define `forward`.
+
+    A module owns the Variables and modules among its attributes, also inside lists, tuples and dicts. A subclass need
+    not call `super().__init__()`. Modules can be pickled and deep-copied.
+
+    Attributes
+    ----------
+    training : bool
+        Whether layers such as dropout act as in training. `train` and `eval` set it.
+
+    Examples
+    --------
+    >>> class Residual(nn.Module):
+    ...     def __init__(self, size):
+    ...         self.inner = nn.Linear(size, size)
+    ...     def forward(self, x):
+    ...         return x + nn.relu(self.inner(x))
+    >>> [name for name, _ in Residual(4).named_parameters()]
+    ['inner.weight', 'inner.bias']
+    """
 
     training: bool
 
@@ -98,7 +117,7 @@ class Module(Watched):
         pass
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """What a call of the module computes. Subclasses define it."""
+        """Compute the result of a call. Each kind of module defines this; call the module itself to run it."""
         raise NotImplementedError(f"{type(self).__name__} must define forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -120,7 +139,7 @@ class Module(Watched):
         return [(path, x) for path, x in walk(self) if is_parameter(x)]
 
     def parameters(self) -> list[Variable]:
-        """The weights, frozen ones included, each once."""
+        """The weights, each once. Frozen ones are included, and `trainable` tells them apart."""
         return [x for _, x in self.named_parameters()]
 
     def named_modules(self) -> list[tuple[str, Module]]:
@@ -153,7 +172,8 @@ class Module(Watched):
     def load_state_dict(self, state_dict: Mapping[str, Operand], strict: bool = True) -> IncompatibleKeys:
         """Assign all of these values, or raise and assign none.
 
-        Without `strict`, only names on both sides count, and the result lists the others.
+        If `strict` is false, names on one side only are passed over. The result lists them as `missing_keys` and
+        `unexpected_keys`.
         """
         variables = {path: x for path, x in walk(self) if isinstance(x, Variable)}
         missing = [name for name in variables if name not in state_dict]
@@ -167,9 +187,10 @@ class Module(Watched):
         return IncompatibleKeys(missing, extra)
 
     def load_torch_state_dict(self, state_dict: Mapping[str, Operand]) -> Self:
-        """`load_state_dict` for arrays with PyTorch's names and layouts, such as those of a safetensors file.
+        """Assign a dict of arrays with PyTorch's names and layouts, all or none, and return the module.
 
-        Each layer converts its own. A `Linear` after a convolution and a `Flatten` has its rows put in our order.
+        Each layer converts its own arrays. PyTorch flattens an image with its channels first, so a `Linear` after a
+        convolution and a `Flatten` also has its rows reordered.
         """
         places = list(_places(self, "", self))
         flattened = flattenings(places)
@@ -186,17 +207,20 @@ class Module(Watched):
         return value
 
     def train(self, mode: bool = True) -> Self:
-        """Set `training` here and in every module inside."""
+        """Set `training` to `mode`, here and in every module inside. A compiled function compiles once for each."""
         for module in self.modules():
             module.training = bool(mode)
         return self
 
     def eval(self) -> Self:
-        """`train(False)`."""
+        """Switch to evaluation mode, in which dropout is off and batch norms use their running statistics."""
         return self.train(False)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freeze every parameter inside, or thaw the frozen ones."""
+        """Freeze every parameter inside if `requires_grad` is false, or else thaw them.
+
+        Frozen weights get no gradient, and optimisers pass over them. They can be thawed after the optimiser was made.
+        """
         for parameter in self.parameters():
             parameter.requires_grad_(requires_grad)
         return self
@@ -226,13 +250,14 @@ class Module(Watched):
 
 
 class ModuleList(Module):
-    """Modules by position. Unlike a list, it adds nothing to the cost of a compiled call."""
+    """A list of `modules`, which a model indexes or loops over. Unlike a list, it adds no time to a compiled call."""
 
     def __init__(self, modules: Iterable[Any] = ()) -> None:
         self.layers: tuple[Any, ...] = ()
         self.extend(modules)
 
     def extend(self, modules: Iterable[Any]) -> Self:
+        """Add these modules at the end."""
         added = tuple(modules)
         for layer in added:
             if not callable(layer) or isinstance(layer, type):
@@ -241,6 +266,7 @@ class ModuleList(Module):
         return self
 
     def append(self, module: Any) -> Self:
+        """Add one module at the end."""
         return self.extend([module])
 
     def _parts(self) -> Parts:
@@ -257,7 +283,14 @@ class ModuleList(Module):
 
 
 class Sequential(ModuleList):
-    """Layers, or plain functions, applied one after another."""
+    """Applies `layers`, which are modules or plain functions, one after another.
+
+    Examples
+    --------
+    >>> net = nn.Sequential(nn.Linear(4, 8), gd.tanh, nn.Linear(8, 2))
+    >>> net(np.ones(4)).shape, net[:2](np.ones(4)).shape
+    ((2,), (8,))
+    """
 
     def __init__(self, *layers: Any) -> None:
         super().__init__(layers)

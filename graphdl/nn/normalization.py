@@ -66,7 +66,19 @@ def layer_norm(
     bias: Operand | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axes, whose shape is `normalized_shape`."""
+    """Standardise each example over its last axes: (x - mean) / sqrt(variance + eps) * weight + bias.
+
+    Parameters
+    ----------
+    input : array
+        Its shape ends in `normalized_shape`.
+    normalized_shape : int or tuple of int
+        The sizes of the axes over which the mean and the variance are taken.
+    weight, bias : arrays of that shape, optional
+        The scale and the shift that follow.
+    eps : float
+        Keeps the divisor above zero.
+    """
     x, shape = floating(input), as_shape(normalized_shape)
     return _affine(_standardized(x, _trailing_axes(x, shape, "layer_norm"), eps), weight, bias, shape, "layer_norm")
 
@@ -75,7 +87,10 @@ def layer_norm(
 def rms_norm(
     input: Operand, normalized_shape: Sizes, weight: Operand | None = None, eps: float | None = None
 ) -> Tensor:
-    """x / sqrt(mean(x**2) + eps) * weight, over the last axes. `eps` defaults to the precision of the dtype."""
+    """Scale each example by its root mean square: x / sqrt(mean(x**2) + eps) * weight.
+
+    `normalized_shape` and `weight` are as in `layer_norm`. `eps` defaults to the precision of the dtype.
+    """
     x, shape = floating(input), as_shape(normalized_shape)
     power = (x**2).mean(_trailing_axes(x, shape, "rms_norm"), keepdims=True)
     scale = 1 / sqrt(power + (float(np.finfo(x.dtype).eps) if eps is None else eps))
@@ -86,7 +101,10 @@ def rms_norm(
 def group_norm(
     input: Operand, num_groups: int, weight: Operand | None = None, bias: Operand | None = None, eps: float = 1e-5
 ) -> Tensor:
-    """Standardise each example over all its positions, within each of `num_groups` runs of channels."""
+    """Standardise each example over all its positions, within each of `num_groups` runs of channels.
+
+    The input is (batch, ..., channels). `weight` and `bias` have an entry a channel, and `eps` is as in `layer_norm`.
+    """
     x = floating(input)
     _check_images(x, [weight, bias], "group_norm")
     if num_groups < 1 or x.shape[-1] % num_groups:
@@ -105,9 +123,22 @@ def batch_norm(
     momentum: float | Tensor = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Standardise each channel by the running statistics, or with `training` by those of the batch.
+    """Standardise each channel, over all axes but the last.
 
-    Training also moves the running statistics, which are Variables or None, a share `momentum` towards the batch's.
+    Parameters
+    ----------
+    input : array of shape (batch, ..., channels)
+        What to standardise.
+    running_mean, running_var : arrays of shape (channels,), or None
+        The statistics to use outside training. Training assigns them, so there they must be Variables or None.
+    weight, bias : arrays of shape (channels,), optional
+        The scale and the shift that follow.
+    training : bool
+        Whether to use the statistics of this batch.
+    momentum : float
+        The share by which training moves the running statistics towards those of the batch.
+    eps : float
+        Added to the variance.
     """
     if not training:
         if running_mean is None or running_var is None:
@@ -204,19 +235,53 @@ class _BatchNorm(Module):
 
 
 class BatchNorm1d(_BatchNorm):
-    """`batch_norm` for (batch, channels) or (batch, length, channels). With momentum=None all batches count alike."""
+    """`batch_norm` as a layer, for inputs of shape (batch, channels) or (batch, length, channels).
+
+    Parameters
+    ----------
+    num_features, eps, momentum, affine, track_running_stats, device, dtype
+        As in `BatchNorm2d`.
+    """
 
     _ranks = (2, 3)
 
 
 class BatchNorm2d(_BatchNorm):
-    """`batch_norm` for (batch, height, width, channels). With momentum=None all batches count alike."""
+    """`batch_norm` as a layer, for inputs of shape (batch, height, width, channels).
+
+    After `eval()` it uses its running statistics. They are Variables that do not train, and `gd.save` stores them.
+
+    Parameters
+    ----------
+    num_features : int
+        The number of channels.
+    eps, momentum
+        As in `batch_norm`. With a momentum of None, all batches so far count alike.
+    affine : bool
+        Whether to learn a scale and a shift for each channel.
+    track_running_stats : bool
+        If false, evaluation uses the statistics of the batch too.
+    device, dtype
+        As in `Linear`.
+    """
 
     _ranks = (4,)
 
 
 class LayerNorm(Module):
-    """`layer_norm` with a weight and a bias of its own."""
+    """`layer_norm` as a layer.
+
+    Parameters
+    ----------
+    normalized_shape, eps
+        As in `layer_norm`.
+    elementwise_affine : bool
+        Whether to learn a scale and a shift.
+    bias : bool
+        If false, it learns the scale alone.
+    device, dtype
+        As in `Linear`.
+    """
 
     def __init__(
         self,
@@ -236,7 +301,17 @@ class LayerNorm(Module):
 
 
 class RMSNorm(Module):
-    """`rms_norm` with a weight of its own."""
+    """`rms_norm` as a layer.
+
+    Parameters
+    ----------
+    normalized_shape, eps
+        As in `rms_norm`.
+    elementwise_affine : bool
+        Whether to learn a scale.
+    device, dtype
+        As in `Linear`.
+    """
 
     def __init__(
         self,
@@ -254,7 +329,19 @@ class RMSNorm(Module):
 
 
 class GroupNorm(Module):
-    """`group_norm` with a weight and a bias for each channel."""
+    """`group_norm` as a layer.
+
+    Parameters
+    ----------
+    num_groups, eps
+        As in `group_norm`.
+    num_channels : int
+        The size of the last axis, which must divide into the groups.
+    affine : bool
+        Whether to learn a scale and a shift for each channel.
+    device, dtype
+        As in `Linear`.
+    """
 
     def __init__(
         self,

@@ -26,7 +26,10 @@ def max_pool1d(
     dilation: Sizes = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """`max_pool2d` along one axis."""
+    """The largest value in each window of signals (batch, length, channels).
+
+    `kernel_size`, `stride`, `padding`, `dilation` and `ceil_mode` are as in `max_pool2d`.
+    """
     return _max_pool(input, kernel_size, stride, padding, dilation, ceil_mode, 1)
 
 
@@ -38,9 +41,22 @@ def max_pool2d(
     dilation: Sizes = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """The largest value of each window, where ties share the gradient. The stride defaults to `kernel_size`.
+    """The largest value in each window of a batch of images. Ties share the gradient.
 
-    With `ceil_mode`, a last window may hang over the edge.
+    Parameters
+    ----------
+    input : array of shape (batch, height, width, channels)
+        The batch axis may be left out.
+    kernel_size : int or one for each axis
+        The size of a window.
+    stride : int or one for each axis, optional
+        How far the window moves. By default the windows lie side by side.
+    padding : int or one for each axis
+        How far a window may reach beyond each edge, up to half its size.
+    dilation : int or one for each axis
+        The distance between the positions that a window reads.
+    ceil_mode : bool
+        Whether a last window may hang over the far edge.
     """
     return _max_pool(input, kernel_size, stride, padding, dilation, ceil_mode, 2)
 
@@ -53,7 +69,10 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
-    """`avg_pool2d` along one axis."""
+    """The mean of each window of signals (batch, length, channels).
+
+    `kernel_size`, `stride`, `padding`, `ceil_mode` and `count_include_pad` are as in `avg_pool2d`.
+    """
     return _avg_pool(input, kernel_size, stride, padding, ceil_mode, count_include_pad, None, 1)
 
 
@@ -66,15 +85,22 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    """The mean of each window. The zeros of the padding count, unless `count_include_pad` is false.
+    """The mean of each window of a batch of images.
 
-    A `divisor_override` divides each window's sum in place of its count.
+    Parameters
+    ----------
+    input, kernel_size, stride, padding, ceil_mode
+        As in `max_pool2d`.
+    count_include_pad : bool
+        Whether the zeros of the padding count in the mean.
+    divisor_override : int, optional
+        Divides each window's sum, in place of its count.
     """
     return _avg_pool(input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, 2)
 
 
 def adaptive_avg_pool1d(input: Operand, output_size: OutputSize) -> Tensor:
-    """`adaptive_avg_pool2d` along one axis."""
+    """The means of `output_size` windows that cover signals (batch, length, channels) of any length."""
     return _adaptive_avg_pool(input, output_size, 1)
 
 
@@ -179,13 +205,13 @@ class _MaxPool(Module):
 
 
 class MaxPool1d(_MaxPool):
-    """`max_pool1d` as a layer."""
+    """`max_pool1d` as a layer, with the same `kernel_size`, `stride`, `padding`, `dilation` and `ceil_mode`."""
 
     _rank = 1
 
 
 class MaxPool2d(_MaxPool):
-    """`max_pool2d` as a layer."""
+    """`max_pool2d` as a layer, with the same `kernel_size`, `stride`, `padding`, `dilation` and `ceil_mode`."""
 
     _rank = 2
 
@@ -211,13 +237,19 @@ class _AvgPool(Module):
 
 
 class AvgPool1d(_AvgPool):
-    """`avg_pool1d` as a layer."""
+    """`avg_pool1d` as a layer.
+
+    `kernel_size`, `stride`, `padding`, `ceil_mode`, `count_include_pad` and `divisor_override` are as in `avg_pool2d`.
+    """
 
     _rank = 1
 
 
 class AvgPool2d(_AvgPool):
-    """`avg_pool2d` as a layer."""
+    """`avg_pool2d` as a layer.
+
+    `kernel_size`, `stride`, `padding`, `ceil_mode`, `count_include_pad` and `divisor_override` are as there.
+    """
 
     _rank = 2
 
@@ -233,12 +265,12 @@ class _AdaptiveAvgPool(Module):
 
 
 class AdaptiveAvgPool1d(_AdaptiveAvgPool):
-    """`adaptive_avg_pool1d` as a layer."""
+    """`adaptive_avg_pool1d` as a layer, whose results have the length `output_size`."""
 
     _rank = 1
 
 
 class AdaptiveAvgPool2d(_AdaptiveAvgPool):
-    """`adaptive_avg_pool2d` as a layer."""
+    """`adaptive_avg_pool2d` as a layer, whose results have the height and width `output_size`."""
 
     _rank = 2

@@ -148,14 +148,17 @@ class _Cell(_Recurrence):
             self.to(device)
 
     def forward(self, input: Operand, hx: Any = None) -> Any:
-        """The state after one input, or after one for each row. It starts from zeros if `hx` is None."""
+        """The state after one `input`, or after one for each row. `hx` is the state before, by default zeros."""
         x = self._input(input, self.weight_ih.dtype)
         state = self._advance(self._project(x, ""), self._state(hx, (*x.shape[:-1], self.hidden_size), x.dtype), "")
         return state if len(state) == 2 else state[0]
 
 
 class RNNCell(_Elman, _Cell):
-    """h = tanh(x @ weight_ih + bias_ih + h @ weight_hh + bias_hh), or the same with relu."""
+    """One step of a plain recurrent network: h = tanh(x @ weight_ih + bias_ih + h @ weight_hh + bias_hh).
+
+    `nonlinearity` is "tanh" or "relu". `input_size`, `hidden_size`, `bias` and the rest are as in `LSTMCell`.
+    """
 
     def __init__(
         self, input_size: int, hidden_size: int, bias: bool = True, nonlinearity: str = "tanh", *args: Any, **more: Any
@@ -165,11 +168,27 @@ class RNNCell(_Elman, _Cell):
 
 
 class LSTMCell(_LongShortTerm, _Cell):
-    """With gates i, f, g, o: c = sigmoid(f) * c + sigmoid(i) * tanh(g) and h = sigmoid(o) * tanh(c)."""
+    """One step of an LSTM: `h, c = cell(x, (h, c))`.
+
+    With gates i, f, g and o, it computes c = sigmoid(f) * c + sigmoid(i) * tanh(g) and h = sigmoid(o) * tanh(c).
+
+    Parameters
+    ----------
+    input_size, hidden_size : int
+        The size of the last axis of the input and of the state.
+    bias : bool
+        Whether to learn biases.
+    device, dtype, generator
+        As in `Linear`.
+    """
 
 
 class GRUCell(_ResetUpdate, _Cell):
-    """With gates r, z, n: h = (1 - z) * n + z * h. The reset gate r acts after the product with h and its bias."""
+    """One step of a gated recurrent unit: `h = cell(x, h)`.
+
+    With gates r, z and n, it computes h = (1 - z) * n + z * h. The reset gate r acts after the product with h and its
+    bias. `input_size`, `hidden_size`, `bias`, `device`, `dtype` and `generator` are as in `LSTMCell`.
+    """
 
 
 class _Layout(NamedTuple):
@@ -218,11 +237,25 @@ class _Layer(_Recurrence):
     def forward(
         self, input: Operand, hx: Any = None, lengths: Operand | None = None, *, gaps: Operand | None = None
     ) -> tuple[Tensor, Any]:
-        """The last layer's output at every step, and the final state of every layer and direction.
+        """Run along a batch of sequences.
 
-        `input` is (steps, batch, features), with `batch_first` (batch, steps, features), or one (steps, features).
-        With `lengths`, each sequence ends at its own: what follows is ignored, and its outputs there are zero.
-        Where the boolean `gaps` is true, output and state become zero, so sentences can lie end to end in a sequence.
+        Parameters
+        ----------
+        input : array of shape (steps, batch, features)
+            With `batch_first` it is (batch, steps, features). A single sequence is (steps, features).
+        hx : array of shape (layers * directions, batch, hidden_size), optional
+            The first state, by default zeros. For an LSTM it is a pair (h, c) of these.
+        lengths : array of integers, optional
+            Where each sequence ends. What follows is ignored, and the outputs there are zero.
+        gaps : array of booleans, optional
+            Steps at which the output and the state become zero, so that sentences can lie end to end in a sequence.
+
+        Returns
+        -------
+        output : Tensor
+            The last layer's h at every step, with the two directions side by side.
+        state : Tensor, or a pair for an LSTM
+            The final state of every layer and direction.
         """
         x = self._input(input, self.weight_ih_l0.dtype)
         if x.ndim not in (2, 3):
@@ -271,7 +304,10 @@ class _Layer(_Recurrence):
 
 
 class RNN(_Elman, _Layer):
-    """`RNNCell` along a sequence: `output, h = rnn(x, h, lengths)`. The further arguments are those of `LSTM`."""
+    """`RNNCell` along a sequence: `output, h = rnn(x, h, lengths)`.
+
+    `nonlinearity` is "tanh" or "relu". `input_size`, `hidden_size`, `num_layers` and the rest are as in `LSTM`.
+    """
 
     def __init__(
         self,
@@ -287,17 +323,47 @@ class RNN(_Elman, _Layer):
 
 
 class LSTM(_LongShortTerm, _Layer):
-    """`LSTMCell` along a sequence: `output, (h, c) = lstm(x, (h, c), lengths)`. `dropout` acts between layers."""
+    """`LSTMCell` along a sequence: `output, (h, c) = lstm(x, (h, c), lengths)`.
+
+    Parameters
+    ----------
+    input_size, hidden_size, bias
+        As in `LSTMCell`.
+    num_layers : int
+        How many are stacked, each reading the outputs of the one below.
+    batch_first : bool
+        Whether inputs and outputs are (batch, steps, features), in place of (steps, batch, features).
+    dropout : float
+        The probability of dropping an output between two layers.
+    bidirectional : bool
+        Whether each layer also runs backwards, which doubles the size of the output.
+    device, dtype, generator
+        As in `Linear`.
+
+    Examples
+    --------
+    >>> lstm = nn.LSTM(4, 8, batch_first=True, bidirectional=True)
+    >>> output, (h, c) = lstm(np.ones((2, 5, 4)), lengths=[5, 3])
+    >>> output.shape, h.shape
+    ((2, 5, 16), (2, 2, 8))
+    """
 
 
 class GRU(_ResetUpdate, _Layer):
-    """`GRUCell` along a sequence: `output, h = gru(x, h, lengths)`. `dropout` acts between layers."""
+    """`GRUCell` along a sequence: `output, h = gru(x, h, lengths)`.
+
+    Parameters
+    ----------
+    input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, device, dtype, generator
+        As in `LSTM`.
+    """
 
 
 class TreeLSTMCell(_Gated):
     """A binary Tree-LSTM. `cell.leaf(x)` is the state (h, c) of a word, and `cell(left, right)` that of a phrase.
 
     The gates i, o and u see the word, or both children. Each child has a forget gate that sees that child alone.
+    `input_size`, `hidden_size`, `device`, `dtype` and `generator` are as in `LSTMCell`.
     """
 
     _state_names = ("h", "c")
@@ -323,11 +389,13 @@ class TreeLSTMCell(_Gated):
             self.to(device)
 
     def leaf(self, input: Operand) -> State:
+        """The state (h, c) of a word, from its vector."""
         i, o, u = split(self._input(input, self.bias.dtype) @ self.weight_leaf + self.bias, 3, -1)
         c = sigmoid(i) * tanh(u)
         return sigmoid(o) * tanh(c), c
 
     def forward(self, left: Any, right: Any) -> State:
+        """The state (h, c) of a phrase, from those of its two children."""
         if not all(isinstance(child, tuple | list) and len(child) == 2 for child in (left, right)):
             raise self._error("each child must be a state (h, c); cell.leaf(x) gives that of a word")
         shape = (*asarray(left[0]).shape[:-1], self.hidden_size)

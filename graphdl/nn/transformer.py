@@ -21,9 +21,27 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": relu, "gelu": gel
 
 
 class MultiheadAttention(Module):
-    """`output, weights = attention(query, key, value)`, for inputs (length, batch, features).
+    """Attention with learned projections: `output, weights = attention(query, key, value)`.
 
-    With `batch_first` they are (batch, length, features), and a single sequence is (length, features).
+    It has neither `add_bias_kv` nor `add_zero_attn` of PyTorch's.
+
+    Parameters
+    ----------
+    embed_dim : int
+        The number of features of a query and of the output.
+    num_heads : int
+        The number of heads, into which those features must divide.
+    dropout : float
+        The probability of dropping an attention weight in training.
+    bias : bool
+        Whether the projections have biases.
+    kdim, vdim : int, optional
+        The number of features of a key and of a value, by default `embed_dim`.
+    batch_first : bool
+        Whether inputs are (batch, length, features), in place of (length, batch, features). A single sequence is
+        always (length, features).
+    device, dtype, generator
+        As in `Linear`.
     """
 
     def __init__(
@@ -76,10 +94,22 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """Here a boolean mask is true where a key is hidden. A float one is added to the scores.
+        """The output for each query, and the attention weights.
 
-        `key_padding_mask` is (batch, keys), and `attn_mask` (queries, keys) or (batch * heads, queries, keys).
-        With `need_weights=False` the weights are None, which is faster and holds only a block of them at a time.
+        Parameters
+        ----------
+        query, key, value : arrays
+            For self-attention, pass the same one three times.
+        key_padding_mask : array of shape (batch, keys), optional
+            Booleans that are true where a key is *hidden*, or floats to add to the scores.
+        need_weights : bool
+            If false, the weights are None. That is faster, and long sequences then need far less memory.
+        attn_mask : array of shape (queries, keys) or (batch * heads, queries, keys), optional
+            A mask of the same kind, for each pair.
+        average_attn_weights : bool
+            Whether the weights that are returned are averaged over the heads.
+        is_causal : bool
+            Whether query i sees no key after key i. It needs no mask.
         """
         q, k, v = self._heads(query, key, value)
         mask = self._mask(q, k, key_padding_mask, attn_mask)
@@ -141,7 +171,27 @@ class MultiheadAttention(Module):
 
 
 class TransformerEncoderLayer(Module):
-    """Self-attention and then a two-layer net, each added to its input, and normalised after or `norm_first`."""
+    """A block of a transformer: self-attention and then a two-layer network, each added to its input.
+
+    Parameters
+    ----------
+    d_model, nhead : int
+        The number of features, and of attention heads.
+    dim_feedforward : int
+        The width of the network's hidden layer.
+    dropout : float
+        The probability of dropping, in the attention and after each part.
+    activation : "relu", "gelu" or a function
+        That of the hidden layer.
+    layer_norm_eps : float
+        The `eps` of the two `LayerNorm` layers.
+    batch_first : bool
+        As in `MultiheadAttention`.
+    norm_first : bool
+        Whether to normalise the input of each part, in place of the sum after it.
+    bias, device, dtype, generator
+        As in `Linear`.
+    """
 
     def __init__(
         self,
@@ -179,7 +229,10 @@ class TransformerEncoderLayer(Module):
         src_key_padding_mask: Operand | None = None,
         is_causal: bool = False,
     ) -> Tensor:
-        """The layout and the masks are those of `MultiheadAttention`."""
+        """Apply the block to `src`.
+
+        `src_mask`, `src_key_padding_mask` and `is_causal` are the masks of `MultiheadAttention.forward`.
+        """
 
         def attended(x: Tensor) -> Tensor:
             return self.dropout1(self.self_attn(x, x, x, src_key_padding_mask, False, src_mask, is_causal=is_causal)[0])

@@ -22,9 +22,10 @@ _CHECK_RANGE = declare_elementwise("check_range", _range_signature, may_fail=Tru
 
 
 def check(condition: Operand, message: str) -> None:
-    """Raise ValueError(message) unless every element of `condition` is true.
+    """Raise `ValueError(message)` unless every element of `condition` is true.
 
-    A traced condition is checked at every call, before any Variable changes.
+    Unlike `assert`, this works on traced values: a compiled function runs it at every call, before any Variable
+    changes.
     """
     condition = asarray(condition)
     if modes.trace and modes.trace.parent:  # a branch or a loop's body may not run, whatever is known now
@@ -57,5 +58,8 @@ def stored_as(values: Operand, dtype: Any, caller: str) -> Tensor:
 
 
 def check_range(indices: Operand, size: int, *, wrap: bool = False, what: str = "index") -> Tensor:
-    """`indices` as int64, or an IndexError unless they lie in [0, size). With `wrap`, -1 means size - 1."""
+    """`indices` as int64, or an IndexError unless they lie in [0, size). Like `check`, it works on traced values.
+
+    With `wrap`, negative indices count from the end. `what` is the word for an index in the error's message.
+    """
     return apply(_CHECK_RANGE, asarray(indices), size=size, wrap=wrap, what=what)

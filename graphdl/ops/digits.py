@@ -18,8 +18,8 @@ copysign = binary(
     None,
 )
 nextafter = binary("nextafter", "The float next to x1, towards x2.", np.nextafter, lambda g, out, a, b: g, None)
-bitwise_left_shift = binary("bitwise_left_shift", "x1 << x2.", np.left_shift)
-bitwise_right_shift = binary("bitwise_right_shift", "x1 >> x2.", np.right_shift)
+bitwise_left_shift = binary("bitwise_left_shift", "The bits moved left, `x1 << x2`.", np.left_shift)
+bitwise_right_shift = binary("bitwise_right_shift", "The bits moved right, `x1 >> x2`.", np.right_shift)
 
 
 def signbit(x: Operand, /) -> Tensor:
@@ -46,7 +46,7 @@ def round(x: Operand, /, decimals: int = 0) -> Tensor:
 
 
 def positive(x: Operand, /) -> Tensor:
-    """+x."""
+    """The numbers as they are, `+x`."""
     x = asarray(x)
     if x.dtype.kind == "b":
         raise located(TypeError, "positive: needs numbers, not booleans; convert with gd.astype")

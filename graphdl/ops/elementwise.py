@@ -95,23 +95,33 @@ def chain(g: Operand, derivative: Operand) -> Tensor:
     return apply(_CHAIN, g, derivative)
 
 
-add = binary("add", "x1 + x2.", np.add, lambda g, out, a, b: g, lambda g, out, a, b: g)
-subtract = binary("subtract", "x1 - x2.", np.subtract, lambda g, out, a, b: g, lambda g, out, a, b: -g)
+add = binary("add", "The sum, `x1 + x2`.", np.add, lambda g, out, a, b: g, lambda g, out, a, b: g)
+subtract = binary(
+    "subtract", "The difference, `x1 - x2`.", np.subtract, lambda g, out, a, b: g, lambda g, out, a, b: -g
+)
 multiply = binary(
-    "multiply", "x1 * x2.", np.multiply, lambda g, out, a, b: chain(g, b), lambda g, out, a, b: chain(g, a)
+    "multiply",
+    "The element-wise product, `x1 * x2`.",
+    np.multiply,
+    lambda g, out, a, b: chain(g, b),
+    lambda g, out, a, b: chain(g, a),
 )
 divide = binary(
     "divide",
-    "x1 / x2.",
+    "The quotient, `x1 / x2`, which is a float for integers too.",
     np.divide,
     lambda g, out, a, b: chain(g, 1 / asarray(b, out.dtype)),
     lambda g, out, a, b: chain(g, -out / b),
 )
-floor_divide = binary("floor_divide", "x1 // x2.", np.floor_divide)
+floor_divide = binary("floor_divide", "The quotient rounded down, `x1 // x2`.", np.floor_divide)
 remainder = binary(
-    "remainder", "x1 % x2.", np.remainder, lambda g, out, a, b: g, lambda g, out, a, b: -chain(g, floor_divide(a, b))
+    "remainder",
+    "What `floor_divide` leaves, `x1 % x2`.",
+    np.remainder,
+    lambda g, out, a, b: g,
+    lambda g, out, a, b: -chain(g, floor_divide(a, b)),
 )
-pow = binary("pow", "x1 ** x2.", np.power, _pow_base, _pow_exponent)
+pow = binary("pow", "The power, `x1 ** x2`.", np.power, _pow_base, _pow_exponent)
 maximum = binary(
     "maximum",
     "The larger of two values, or NaN if either is. A tie shares the gradient.",
@@ -133,14 +143,14 @@ logaddexp = binary(
     _softmax_share,
     lambda g, out, a, b: _softmax_share(g, out, b, a),
 )
-bitwise_and = binary("bitwise_and", "x1 & x2.", np.bitwise_and)
-bitwise_or = binary("bitwise_or", "x1 | x2.", np.bitwise_or)
-bitwise_xor = binary("bitwise_xor", "x1 ^ x2.", np.bitwise_xor)
-bitwise_invert = unary("bitwise_invert", "~x.", np.invert)
+bitwise_and = binary("bitwise_and", "The bits set in both, `x1 & x2`.", np.bitwise_and)
+bitwise_or = binary("bitwise_or", "The bits set in either, `x1 | x2`.", np.bitwise_or)
+bitwise_xor = binary("bitwise_xor", "The bits set in exactly one, `x1 ^ x2`.", np.bitwise_xor)
+bitwise_invert = unary("bitwise_invert", "Every bit flipped, `~x`.", np.invert)
 
-negative = unary("negative", "-x.", np.negative, lambda g, out, x: -g)
+negative = unary("negative", "The opposite, `-x`.", np.negative, lambda g, out, x: -g)
 abs = unary("abs", "The absolute value. Its slope at 0 is 0.", np.absolute, slope(lambda y, x: sign(x)))
-sign: Unary = unary("sign", "-1, 0 or 1.", np.sign)
+sign: Unary = unary("sign", "The sign, as -1, 0 or 1.", np.sign)
 floor = unary("floor", "The largest whole number not above x.", np.floor)
 sqrt = unary("sqrt", "The square root.", np.sqrt, slope(lambda y, x: 0.5 / y))
 exp = unary("exp", "e to the power x.", np.exp, slope(lambda y, x: y))
@@ -150,7 +160,9 @@ log1p = unary("log1p", "log(1 + x), accurate near 0.", np.log1p, slope(lambda y,
 sin = unary("sin", "The sine.", np.sin, slope(lambda y, x: cos(x)))
 cos: Unary = unary("cos", "The cosine.", np.cos, slope(lambda y, x: -sin(x)))
 tanh = unary("tanh", "The hyperbolic tangent.", np.tanh, slope(lambda y, x: 1 - y * y))
-sigmoid = unary("sigmoid", "1 / (1 + exp(-x)), without overflow.", np.exp, slope(lambda y, x: y * (1 - y)))
+sigmoid = unary(
+    "sigmoid", "The logistic function, 1 / (1 + exp(-x)), without overflow.", np.exp, slope(lambda y, x: y * (1 - y))
+)
 erf = unary("erf", "The error function.", np.exp, slope(lambda y, x: 2 / math.sqrt(math.pi) * exp(-x * x)))
 
 _EQUAL = declare_elementwise("equal", _like(np.equal))
@@ -212,32 +224,32 @@ def _compare(op: Op, a: Operand, b: Operand) -> Tensor:
 
 
 def equal(x1: Operand, x2: Operand, /) -> Tensor:
-    """x1 == x2."""
+    """Whether the elements are equal, `x1 == x2`."""
     return _compare(_EQUAL, x1, x2)
 
 
 def not_equal(x1: Operand, x2: Operand, /) -> Tensor:
-    """x1 != x2."""
+    """Whether the elements differ, `x1 != x2`."""
     return ~equal(x1, x2)
 
 
 def less(x1: Operand, x2: Operand, /) -> Tensor:
-    """x1 < x2."""
+    """Whether `x1 < x2`, for each element."""
     return _compare(_LESS, x1, x2)
 
 
 def less_equal(x1: Operand, x2: Operand, /) -> Tensor:
-    """x1 <= x2."""
+    """Whether `x1 <= x2`, for each element."""
     return _compare(_LESS_EQUAL, x1, x2)
 
 
 def greater(x1: Operand, x2: Operand, /) -> Tensor:
-    """x1 > x2."""
+    """Whether `x1 > x2`, for each element."""
     return _compare(_LESS, x2, x1)
 
 
 def greater_equal(x1: Operand, x2: Operand, /) -> Tensor:
-    """x1 >= x2."""
+    """Whether `x1 >= x2`, for each element."""
     return _compare(_LESS_EQUAL, x2, x1)
 
 
@@ -277,7 +289,7 @@ def isfinite(x: Operand, /) -> Tensor:
 
 
 def square(x: Operand, /) -> Tensor:
-    """x * x."""
+    """The square, `x * x`."""
     x = asarray(x)
     return x**2 if x.dtype.kind != "b" else astype(x, dtypes.int32)
 

@@ -82,7 +82,7 @@ def _count(x: Tensor, axis: Axes | None, caller: str) -> int:
 
 
 def sum(x: Operand, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    """The sum. Long float32 sums are accumulated in blocks or in float64."""
+    """The sum along `axis`, or of all elements. Long float32 sums are accumulated in blocks or in float64."""
     return _reduce(_SUM, _accumulated(x, dtype), axis, keepdims)
 
 
@@ -100,20 +100,20 @@ def _broadcast_axes(small: Shape, large: Shape) -> tuple[int, ...]:
 
 
 def mean(x: Operand, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
-    """The arithmetic mean."""
+    """The arithmetic mean along `axis`, or of all elements."""
     x = floating(x)
     return sum(x, axis, keepdims=keepdims) / _count(x, axis, "mean")
 
 
 def var(x: Operand, /, axis: Axes | None = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
-    """The variance, with divisor n - correction."""
+    """The variance along `axis`, or of all elements. Its divisor is their number less `correction`."""
     x = floating(x)
     deviation = x - mean(x, axis, keepdims=True)
     return sum(deviation**2, axis, keepdims=keepdims) / builtins.max(_count(x, axis, "var") - correction, 0)
 
 
 def std(x: Operand, /, axis: Axes | None = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
-    """The standard deviation. Its gradient is zero where there is no spread."""
+    """The standard deviation: the root of `var`. Its gradient is zero where there is no spread."""
     variance = var(x, axis, correction=correction, keepdims=keepdims)
     return where(variance == 0, 0, sqrt(variance))
 

@@ -55,7 +55,7 @@ def topk_indices(x: Operand, k: int, axis: int, largest: bool) -> Tensor:
 
 
 def topk(x: Operand, k: int, /, axis: int = -1, *, largest: bool = True) -> TopK:
-    """The `k` largest values along `axis`, or the smallest, and their indices, in the order that `sort` gives."""
+    """The `k` largest values along `axis` and their indices, best first. If `largest` is false, the smallest."""
     indices = topk_indices(x, k, axis, largest)
     return TopK(take_along_axis(x, indices, axis), indices)
 

@@ -15,9 +15,21 @@ from .indexing import getitem, update_at
 
 
 def dynamic_slice(operand: Operand, start_indices: Sequence[Operand], slice_sizes: Sequence[int]) -> Tensor:
-    """The block of shape `slice_sizes` that begins at `start_indices`, one for each axis, which may be traced.
+    """Read a block of a fixed size, whose position may be traced, as that of `x[i : i + n]` may not.
 
-    A negative start counts from the end. A block that does not fit is an IndexError.
+    Parameters
+    ----------
+    operand : array
+        What to read from.
+    start_indices : sequence of integers or integer tensors
+        Where the block starts along each axis. A negative start counts from the end.
+    slice_sizes : sequence of int
+        The shape of the block. One that does not fit is an IndexError.
+
+    Examples
+    --------
+    >>> gd.dynamic_slice(gd.arange(10), [gd.tensor(4)], [3]).tolist()
+    [4, 5, 6]
     """
     x, sizes = asarray(operand), tuple(map(operator.index, slice_sizes))
     spans = _spans(x.shape, start_indices, sizes, "dynamic_slice")

@@ -21,10 +21,16 @@ from .windows import gather
 
 @dataclass(frozen=True, eq=False)
 class SparseMatrix:
-    """A matrix as three 1-d tensors: its entries and their coordinates. Repeated coordinates add up.
+    """A sparse operand of `@`. A SciPy matrix that is passed to a compiled function arrives in this form.
 
-    Zero entries count for nothing, so they serve as padding. A SciPy matrix passed to a compiled function arrives
-    in this form.
+    Parameters
+    ----------
+    values : vector
+        The entries. Zeros count for nothing, so they serve as padding.
+    rows, columns : vectors of integers
+        The position of each entry. Entries at the same position add up.
+    shape : pair of int
+        The size of the matrix.
     """
 
     values: Operand
@@ -36,7 +42,7 @@ class SparseMatrix:
 
     @classmethod
     def from_scipy(cls, matrix: Any, capacity: int | None = None) -> SparseMatrix:
-        """Padded to `capacity` entries; by default to a power of two, so that few programs serve all batches."""
+        """A SciPy matrix, padded to `capacity` entries; by default to a power of two, so few programs serve all."""
         if matrix.ndim != 2:
             raise located(ValueError, f"a sparse operand must have two axes, not shape {matrix.shape}")
         entries = matrix.tocoo()
@@ -60,13 +66,16 @@ class SparseMatrix:
 
     @property
     def dtype(self) -> np.dtype:
+        """The dtype of the entries."""
         return self.values.dtype
 
     @property
     def T(self) -> SparseMatrix:
+        """The transpose."""
         return SparseMatrix(self.values, self.columns, self.rows, self.shape[::-1])
 
     def astype(self, dtype: Any) -> SparseMatrix:
+        """The matrix with its entries converted to `dtype`."""
         return SparseMatrix(asarray(self.values, dtype), self.rows, self.columns, self.shape)
 
     def __matmul__(self, other: Operand) -> Tensor:

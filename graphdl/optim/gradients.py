@@ -109,7 +109,22 @@ def _replace_all(found: list[tuple[Tensor, Gradient]], change: Callable[[Tensor]
 
 
 def clip_grad_norm_(parameters: Any, max_norm: Operand, norm_type: float = 2.0) -> Tensor:
-    """Scale all gradients by min(1, max_norm / (norm + 1e-6)), and return the norm that they had together."""
+    """Scale the gradients down if they are too large together. Call it between `backward` and `step`.
+
+    Parameters
+    ----------
+    parameters : tensor, iterable of them, or Module
+        Whose gradients to scale, all by min(1, max_norm / (norm + 1e-6)).
+    max_norm : float or tensor
+        The largest norm that they keep.
+    norm_type : float
+        The order of the norm, which may be infinite.
+
+    Returns
+    -------
+    Tensor
+        The norm before clipping.
+    """
     check_not_negative("max_norm", max_norm, finite=False)
     order = float(norm_type)
     if not order > 0:
@@ -150,7 +165,7 @@ def _norm(order: float, *shares: Tensor) -> Tensor:
 
 
 def clip_grad_value_(parameters: Any, clip_value: Operand) -> None:
-    """Limit every element of every gradient to [-clip_value, clip_value]."""
+    """Limit every element of the gradients of `parameters` to ±`clip_value`. Call it between `backward` and `step`."""
     check_not_negative("clip_value", clip_value, finite=False)
 
     def limited(g: Tensor) -> Tensor:

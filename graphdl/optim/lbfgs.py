@@ -27,10 +27,27 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 class LBFGS(Optimizer):
-    """Up to `max_iter` quasi-Newton iterations a step, for a loss that is the same function at every call.
+    """Limited-memory BFGS, a quasi-Newton method for a loss that is the same function at every call.
 
-    It keeps 2 * history_size copies of the weights. With line_search_fn="strong_wolfe" it picks its own step lengths,
-    which is more reliable, and `step` must then be called eagerly; the closure may still be compiled.
+    Use all the data and no dropout. `step` takes a function that computes the loss.
+
+    Parameters
+    ----------
+    params, lr
+        As in `Optimizer`, but with one group only.
+    max_iter : int
+        The most iterations in one step.
+    max_eval : int, optional
+        The most evaluations of the loss in one step, by default 1.25 times `max_iter`.
+    tolerance_grad : float
+        A step ends when no element of the gradient is larger.
+    tolerance_change : float
+        A step ends when the loss or the weights change by less.
+    history_size : int
+        The number of earlier moves that estimate the curvature. Each costs two copies of the weights.
+    line_search_fn : {None, "strong_wolfe"}
+        A line search is more reliable than moves of a fixed length, which can overshoot. With one, `step` must be
+        called eagerly, though its function may be compiled.
     """
 
     def __init__(

@@ -1,6 +1,7 @@
-"""Schedules for the rate, as `optim.lr_scheduler`.
+"""Schedules for the learning rate, as `optim.lr_scheduler`.
 
-Their state is in Variables, so `step()` works inside a compiled function or between its calls, and never recompiles.
+Each takes the optimiser first. Call its `step` after each epoch or each batch; t counts those calls. Their state is in
+Variables, so `step` works inside a compiled function or between its calls, and compiles nothing again.
 """
 
 from __future__ import annotations
@@ -17,6 +18,19 @@ from ..state import Watched
 from .optimizer import Optimizer, ParamGroup, schedules
 from .scalars import Scalar, advance, choose, cos, count, number, scalar
 
+__all__ = [
+    "CosineAnnealingLR",
+    "ExponentialLR",
+    "InverseTimeLR",
+    "LRScheduler",
+    "LambdaLR",
+    "LinearLR",
+    "MultiStepLR",
+    "ReduceLROnPlateau",
+    "SequentialLR",
+    "StepLR",
+]
+
 Line = tuple[Scalar, Scalar]
 """A rate, as (slope, intercept) in the base rate."""
 
@@ -28,7 +42,7 @@ def _state(value: float) -> Variable:
 
 
 class Schedule(Watched):
-    """What all schedules share: an optimiser and a count of steps."""
+    """What all schedules share: an `optimizer` and a count of steps."""
 
     _settings: tuple[str, ...] = ()  # the attributes that a checkpoint stores
 
@@ -54,10 +68,17 @@ class Schedule(Watched):
 
 
 class LRScheduler(Schedule):
-    """Sets each group's rate to its base rate times `factor(t)`, where t counts the calls of `step`.
+    """The base of the schedules that set each group's rate to its base rate times `factor(t)`.
 
-    If anything else changes a rate, the base rate follows. So schedules on one optimiser multiply. A group
-    that is added later goes on from the rate that it was given.
+    If anything else changes a rate, the base rate follows, so schedules on one optimiser multiply. A group that is
+    added later goes on from the rate that it was given.
+
+    Parameters
+    ----------
+    optimizer : Optimizer
+        Whose rates to set.
+    base_rates : sequence of float, optional
+        One for each group, by default its present rate.
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -106,9 +127,10 @@ class LRScheduler(Schedule):
 
 
 class LambdaLR(LRScheduler):
-    """The factor is `lr_lambda(t)`, which may also be a list with a function for each group.
+    """Sets the rates of `optimizer` to their base rates times a function of your own.
 
-    In a compiled function t is traced: use gd.where and gd.minimum, not if and min.
+    `lr_lambda` is that function of t, or a list with one for each group. In a compiled function t is traced, so write
+    `gd.where` and `gd.minimum` in place of `if` and `min`.
     """
 
     def __init__(self, optimizer: Optimizer, lr_lambda: Factor | Iterable[Factor]) -> None:
@@ -116,7 +138,7 @@ class LambdaLR(LRScheduler):
         super().__init__(optimizer)
 
     def factor(self, t: Scalar) -> Scalar:
-        """That of the first group."""
+        """The share of its base rate that the first group has after `t` steps."""
         return self._lines(t)[0][0]
 
     def _lines(self, t: Scalar) -> list[Line]:
@@ -132,7 +154,7 @@ class LambdaLR(LRScheduler):
 
 
 class StepLR(LRScheduler):
-    """The factor is gamma ** (t // step_size)."""
+    """Multiplies the rates of `optimizer` by `gamma` once in every `step_size` steps."""
 
     _settings = ("step_size", "gamma")
 
@@ -145,7 +167,7 @@ class StepLR(LRScheduler):
 
 
 class MultiStepLR(LRScheduler):
-    """The rate is multiplied by gamma at each of the milestones."""
+    """Multiplies the rates of `optimizer` by `gamma` whenever t reaches one of the `milestones`."""
 
     _settings = ("milestones", "gamma")
 
@@ -158,7 +180,7 @@ class MultiStepLR(LRScheduler):
 
 
 class ExponentialLR(LRScheduler):
-    """The factor is gamma ** t."""
+    """Multiplies the rates of `optimizer` by `gamma` at every step."""
 
     _settings = ("gamma",)
 
@@ -171,7 +193,7 @@ class ExponentialLR(LRScheduler):
 
 
 class InverseTimeLR(LRScheduler):
-    """The factor is 1 / (1 + t / decay_steps) ** power."""
+    """Divides the base rates of `optimizer` by 1 + t / `decay_steps`, raised to `power`."""
 
     _settings = ("decay_steps", "power")
 
@@ -184,7 +206,7 @@ class InverseTimeLR(LRScheduler):
 
 
 class CosineAnnealingLR(LRScheduler):
-    """Half a cosine wave from the base rate down to `eta_min` at t = T_max. After that it rises again."""
+    """Lowers the rates of `optimizer` along half a cosine wave, to `eta_min` at step `T_max`. Then they rise again."""
 
     _settings = ("T_max", "eta_min")
 
@@ -201,7 +223,10 @@ class CosineAnnealingLR(LRScheduler):
 
 
 class LinearLR(LRScheduler):
-    """A warm-up, or a linear decay: the factor goes from `start_factor` to `end_factor` in `total_iters` steps."""
+    """A warm-up or a linear decay of the rates of `optimizer`.
+
+    Their share of the base rates goes from `start_factor` to `end_factor` in `total_iters` steps, and then stays.
+    """
 
     _settings = ("start_factor", "end_factor", "total_iters")
 
@@ -218,7 +243,19 @@ class LinearLR(LRScheduler):
 
 
 class SequentialLR(LRScheduler):
-    """One schedule after another, each starting from its own t = 0 at a milestone. Step only this one."""
+    """Runs several `schedulers` of one `optimizer`, one after another. Call `step` on this one only.
+
+    Each of the `milestones` is the step at which the next schedule takes over, from its own t = 0.
+
+    Examples
+    --------
+    >>> from graphdl.optim.lr_scheduler import CosineAnnealingLR, LinearLR, SequentialLR
+    >>> opt = optim.SGD([gd.Variable(0.0)], lr=1.0)
+    >>> schedule = SequentialLR(opt, [LinearLR(opt, 0.25, total_iters=3), CosineAnnealingLR(opt, 10)], [3])
+    >>> schedule.step()
+    >>> opt.lr
+    0.5
+    """
 
     _settings = ("milestones",)
 
@@ -246,7 +283,29 @@ class SequentialLR(LRScheduler):
 
 
 class ReduceLROnPlateau(Schedule):
-    """Multiplies the rates by `factor` once a metric has failed to improve more than `patience` times in a row."""
+    """Lowers the rates when a metric stops improving. Pass the metric to `step`.
+
+    Parameters
+    ----------
+    optimizer : Optimizer
+        Whose rates to lower.
+    mode : {"min", "max"}
+        Whether a better metric is smaller or larger.
+    factor : float
+        What the rates are multiplied by.
+    patience : int
+        How many steps in a row may fail to improve. The next failure lowers the rates.
+    threshold : float
+        By how much a metric must beat the best one so far.
+    threshold_mode : {"rel", "abs"}
+        Whether the threshold is a share of the best metric, or a plain difference.
+    cooldown : int
+        How many steps after a lowering do not count as failures.
+    min_lr : float
+        The lowest rate.
+    eps : float
+        A change of a rate that is smaller than this is not made.
+    """
 
     _settings = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "min_lr", "eps")
 

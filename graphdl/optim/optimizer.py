@@ -36,7 +36,11 @@ class State(Watched):
 
 
 class ParamGroup(Watched):
-    """Parameters that share a rate and other options. Read and set these as items, or as attributes."""
+    """Parameters that share a rate and other options, as an optimiser's `param_groups` holds them.
+
+    Read and set the options as items or as attributes: `group["lr"] = 0.01`. An optimiser makes its groups, from
+    its class `rule`, the `params`, the rate `lr` and the other `options`.
+    """
 
     params: tuple[Variable, ...]
     state: tuple[State, ...]
@@ -51,6 +55,7 @@ class ParamGroup(Watched):
 
     @property
     def lr(self) -> Scalar:
+        """The learning rate. It is held in a Variable, so setting it compiles nothing again."""
         return scalar(self.rate)
 
     @property
@@ -91,6 +96,7 @@ class ParamGroup(Watched):
     __setitem__ = __setattr__
 
     def keys(self) -> tuple[str, ...]:
+        """The names of the items: "params", "lr" and the other options."""
         return "params", "lr", *self._names
 
     def __iter__(self) -> Iterator[str]:
@@ -110,9 +116,35 @@ class ParamGroup(Watched):
 
 
 class Optimizer(Watched):
-    """Updates Variables from their gradients. `params` may also be dicts of "params" and the options that differ.
+    """The base of the optimisers, which update Variables from their gradients.
 
-    A new rule defines `update`, and if it needs them `initial_state` and `check_options`.
+    For a rule of your own, subclass it and define `update`, and if it needs them `initial_state` and `check_options`.
+
+    Parameters
+    ----------
+    params : iterable of Variable, Module, or list of dict
+        What to update. Each dict is a group, with its Variables under "params" and any options that differ for them.
+    lr : float
+        The learning rate.
+    **options
+        The rule's other settings, which `update` finds as attributes of its group.
+
+    Attributes
+    ----------
+    param_groups : tuple of ParamGroup
+        The groups, through which options can be changed later.
+
+    Examples
+    --------
+    >>> class SignDescent(optim.Optimizer):
+    ...     def update(self, w, g, state, lr, group):
+    ...         return w - lr * gd.sign(g)
+    >>> w = gd.Variable([1.0, -1.0])
+    >>> opt = SignDescent([w], lr=0.25)
+    >>> gd.sum(w * w).backward()
+    >>> opt.step()
+    >>> w.tolist()
+    [0.75, -0.75]
     """
 
     param_groups: tuple[ParamGroup, ...] = ()

@@ -50,7 +50,23 @@ def _zeros(**wanted: Any) -> dict[str, float]:
 
 
 class SGD(_Rule):
-    """w -= lr * g; with momentum, m = momentum * m + g and w -= lr * m, or lr * (g + momentum * m) for Nesterov."""
+    """Stochastic gradient descent: w -= lr * g.
+
+    Parameters
+    ----------
+    params, lr
+        As in `Optimizer`.
+    momentum : float
+        Above 0, the weights move along m = momentum * m + g in place of g.
+    dampening : float
+        The share of g that is kept out of m, from the second step on.
+    weight_decay : float
+        An L2 penalty, which adds weight_decay * w to the gradient.
+    nesterov : bool
+        Whether to move along g + momentum * m.
+    maximize : bool
+        Whether to climb in place of descending.
+    """
 
     def __init__(
         self,
@@ -88,7 +104,19 @@ class SGD(_Rule):
 
 
 class Adagrad(_Rule):
-    """s += g**2 and w -= lr * g / (sqrt(s) + eps)."""
+    """Steps that shrink for weights with many large gradients: s += g**2 and w -= lr * g / (sqrt(s) + eps).
+
+    Parameters
+    ----------
+    params, lr, weight_decay, maximize
+        As in `SGD`.
+    lr_decay : float
+        After t steps, the rate is divided by 1 + t * lr_decay.
+    initial_accumulator_value : float
+        The first value of s.
+    eps : float
+        Keeps the divisor above zero.
+    """
 
     def __init__(
         self,
@@ -116,7 +144,17 @@ class Adagrad(_Rule):
 
 
 class Adadelta(_Rule):
-    """w -= lr * d, where d = g * sqrt((u + eps) / (s + eps)), and s and u are running means of g**2 and d**2."""
+    """Steps that set their own scale: w -= lr * d, where d = g * sqrt((u + eps) / (s + eps)).
+
+    Parameters
+    ----------
+    params, lr, weight_decay, maximize
+        As in `SGD`.
+    rho : float
+        The share that s and u, the running means of g**2 and d**2, keep at each step.
+    eps : float
+        Sets the size of the first steps.
+    """
 
     def __init__(
         self,
@@ -144,7 +182,21 @@ class Adadelta(_Rule):
 
 
 class RMSprop(_Rule):
-    """w -= lr * g / (sqrt(s) + eps), where s is a running mean of g**2, or if `centered` a running variance."""
+    """Steps scaled by the recent size of the gradient: w -= lr * g / (sqrt(s) + eps).
+
+    Parameters
+    ----------
+    params, lr, weight_decay, maximize
+        As in `SGD`.
+    alpha : float
+        The share that s, the running mean of g**2, keeps at each step.
+    eps : float
+        Keeps the divisor above zero.
+    momentum : float
+        As in `SGD`, applied to the scaled gradient.
+    centered : bool
+        Whether s is a running variance instead.
+    """
 
     def __init__(
         self,
@@ -179,7 +231,29 @@ class RMSprop(_Rule):
 
 
 class Adam(_Rule):
-    """w -= lr * m / (sqrt(s) + eps), where m and s are running means of g and g**2, corrected for their start at 0."""
+    """Steps along a running mean of the gradient, scaled by its recent size: w -= lr * m / (sqrt(s) + eps).
+
+    Parameters
+    ----------
+    params, lr, weight_decay, maximize
+        As in `SGD`.
+    betas : pair of float
+        The shares that m and s, the running means of g and g**2, keep at each step. Both means are corrected for
+        their start at 0.
+    eps : float
+        Keeps the divisor above zero.
+    amsgrad : bool
+        Whether to divide by the largest s so far.
+
+    Examples
+    --------
+    >>> w = gd.Variable(1.0)
+    >>> opt = optim.Adam([w], lr=0.1)
+    >>> (w * w).backward()
+    >>> opt.step()
+    >>> round(w.item(), 3), w.grad
+    (0.9, None)
+    """
 
     def __init__(
         self,
@@ -205,7 +279,15 @@ class Adam(_Rule):
 
 
 class AdamW(Adam):
-    """Adam whose weight decay bypasses the running means: first w *= 1 - lr * weight_decay."""
+    """`Adam` with a weight decay that bypasses the running means.
+
+    Parameters
+    ----------
+    params, lr, betas, eps, amsgrad, maximize
+        As in `Adam`.
+    weight_decay : float
+        Each step first multiplies the weights by 1 - lr * weight_decay.
+    """
 
     def __init__(
         self,
@@ -238,10 +320,10 @@ def _adam_move(g: Tensor, state: Any, lr: Scalar, group: Any) -> Tensor:
 
 
 def proximal_l1_(params: Any, threshold: Operand) -> None:
-    """Move every weight that is not frozen `threshold` towards 0, and no further.
+    """Move every weight in `params` that is not frozen `threshold` towards 0, and no further.
 
-    After each step of SGD, `proximal_l1_(weights, opt.lr * alpha)` minimises the loss plus alpha * sum |w|, and
-    leaves weights at exactly 0.
+    After each step of SGD, `proximal_l1_(weights, opt.lr * alpha)` minimises the loss plus an L1 penalty of `alpha`,
+    and leaves weights at exactly 0.
     """
     check_not_negative("threshold", threshold)
     variables = as_tuple(params)

@@ -35,10 +35,23 @@ from .loop_node import Extent, add_loop, changed_gradients
 
 
 def cond(pred: Operand, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
-    """`if_true(*operands)` if `pred` holds, and otherwise `if_false(*operands)`. Only that one runs, compiled too.
+    """Call one of two functions: an `if` that also works on traced values. Only the branch that is taken runs.
 
-    Both must return the same shapes and dtypes, nested alike. They may assign Variables, draw, call `backward` and step
-    an optimiser.
+    Parameters
+    ----------
+    pred : bool or tensor with one element
+        The condition.
+    if_true, if_false : functions
+        They must return the same shapes and dtypes, nested alike. They may assign Variables, draw random numbers,
+        call `backward` and step an optimiser.
+    *operands
+        The arguments of the branch.
+
+    Examples
+    --------
+    >>> root = gd.compile(lambda x: gd.cond(x >= 0, gd.sqrt, gd.zeros_like, x))
+    >>> root(4.0).item(), root(-4.0).item()
+    (2.0, 0.0)
     """
     if not callable(if_true) or not callable(if_false):
         raise located(TypeError, "cond: the branches must be functions; to choose between values use gd.where")

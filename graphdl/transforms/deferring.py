@@ -39,10 +39,18 @@ _classes_with_cells: weakref.WeakSet[type] = weakref.WeakSet()  # their instance
 
 
 def batched(cell: Callable[..., Any]) -> Callable[..., Any]:
-    """`cell`, whose calls wait until a result is read. Those that do not depend on each other then run as one batch.
+    """Wrap a function so that its calls wait, and later run together in batches.
 
-    Values, draws and gradients are those of plain calls. A call that cannot be batched, such as one that branches on
-    its data, is made at once.
+    A call returns at once. When any result is first needed, all waiting calls that do not depend on each other run as
+    one batch, and so do their gradients. This makes plain recursion over trees and graphs fast. Values, draws and
+    gradients are those of plain calls. A call that cannot be batched, such as one that branches on its data, is made
+    at once.
+
+    Examples
+    --------
+    >>> join = gd.batched(lambda left, right: left + 2 * right)
+    >>> gd.stack([join(join(1.0, 2.0), 3.0), join(4.0, 5.0)]).tolist()  # three calls, in two batches
+    [11.0, 14.0]
     """
     return _Batched(cell)
 

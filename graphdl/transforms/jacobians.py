@@ -19,9 +19,24 @@ from .mapping import map_examples
 def jvp(
     function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
 ) -> tuple[Any, ...]:
-    """`function(*primals)`, and its derivative in the direction `tangents`, which are nested as the primals are.
+    """Call a function, and get its derivative in one direction too (a Jacobian-vector product, or forward mode).
 
-    With `has_aux`, `function` returns (result, anything), and that comes third.
+    Parameters
+    ----------
+    function : function
+        What to differentiate.
+    primals : tuple
+        Its arguments.
+    tangents : tuple
+        The direction, nested and shaped as the primals are.
+    has_aux : bool
+        Whether `function` returns a pair, of the result and anything else. That is then returned third.
+
+    Examples
+    --------
+    >>> value, tangent = gd.jvp(gd.square, (np.array([1.0, 2.0]),), (np.array([1.0, 0.0]),))
+    >>> tangent.tolist()
+    [2.0, 0.0]
     """
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise located(TypeError, "jvp: primals and tangents are tuples with an entry an argument, as in (x,), (v,)")
@@ -55,9 +70,15 @@ def _is_float(x: Tensor) -> bool:
 def jacobian(
     function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
-    """A function that gives the derivative of every element of the result for every element of the arguments `argnums`.
+    """Make the function that computes the derivative of every element of the result for every element of an argument.
 
-    It is nested as the result is, and within that as the arguments are. A block has the result's axes first.
+    `argnums` and `has_aux` are as in `grad`. The Jacobian is nested as the result is, and within that as the arguments
+    are. Each block has the axes of the result first, and then those of the argument.
+
+    Examples
+    --------
+    >>> gd.jacobian(gd.square)(np.array([1.0, 2.0])).tolist()
+    [[2.0, 0.0], [0.0, 4.0]]
     """
 
     @functools.wraps(function, updated=())
@@ -83,5 +104,11 @@ def jacobian(
 def hessian(
     function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
-    """A function that gives the second derivatives: the `jacobian` of the `jacobian`."""
+    """Make the function that computes all second derivatives. `argnums` and `has_aux` are as in `jacobian`.
+
+    Examples
+    --------
+    >>> gd.hessian(lambda x: x[0] * x[1] ** 2)(np.array([1.0, 2.0])).tolist()
+    [[0.0, 4.0], [4.0, 2.0]]
+    """
     return jacobian(jacobian(function, argnums, has_aux), argnums, has_aux)

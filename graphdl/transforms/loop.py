@@ -27,10 +27,35 @@ def scan(
     *,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """Run `carry, y = cell(carry, x)` for each `x` along the leading axis of `xs`; give the last carry and the ys.
+    """Run `carry, y = cell(carry, x)` for each `x` along the leading axis of `xs`.
 
-    All three may be tuples, lists or dicts of tensors, or None. `length`, which may be traced, stops the loop early
-    and leaves the rest of the ys zero. With `reverse` the steps run from `length - 1` down to 0.
+    Eagerly this is a Python loop. Compiled, it is one node whatever its length, and differentiable to any order.
+
+    Parameters
+    ----------
+    cell : function
+        One step. It may use weights, assign Variables and draw random numbers. Its `y` may be None.
+    carry : array, a tuple, list or dict of them, or None
+        The state before the first step. Every step must keep its shapes and dtypes.
+    xs : array, a tuple, list or dict of them, or None
+        The inputs, which share their leading axis.
+    length : int or integer tensor, optional
+        The number of steps, by default the length of `xs`. It may be traced. The ys beyond it are zero.
+    reverse : bool
+        Whether the steps run from `length - 1` down to 0. Each y stays at the position of its x.
+
+    Returns
+    -------
+    carry
+        The state after the last step.
+    ys
+        The `y` of every step, stacked along a new leading axis.
+
+    Examples
+    --------
+    >>> total, sums = gd.scan(lambda total, x: (total + x, total + x), 0, np.array([1, 2, 3]))
+    >>> total.item(), sums.tolist()
+    (6, [1, 3, 6])
     """
     carries, carry_structure = tree.flatten(carry)
     items, item_structure = tree.flatten(xs)
@@ -48,10 +73,30 @@ def scan(
 def while_loop(
     keep_going: Callable[[Any], Operand], body: Callable[[Any], Any], carry: Any, max_steps: Operand | None = None
 ) -> Any:
-    """Run `carry = body(carry)` for as long as `keep_going(carry)` holds, and at most `max_steps` times.
+    """Run `carry = body(carry)` for as long as `keep_going(carry)` holds, and return the last carry.
 
-    The carry may be a tuple, list or dict of tensors. A traced loop keeps `max_steps` carries for its gradient, and has
-    none without that bound. To tell whether the bound stopped it, call `keep_going` on the result.
+    Parameters
+    ----------
+    keep_going : function
+        Gives one truth value for a carry.
+    body : function
+        One step. It must keep the shapes and dtypes of the carry.
+    carry : array, or a tuple, list or dict of them
+        The state before the first step.
+    max_steps : int, optional
+        The most steps that the loop can need. A traced loop has a gradient only if this is a Python integer, since
+        it keeps room for so many carries.
+
+    Raises
+    ------
+    ValueError
+        If `keep_going` still holds after `max_steps` steps. To stop there instead, count the steps in the carry and
+        test the count in `keep_going`.
+
+    Examples
+    --------
+    >>> gd.while_loop(lambda x: x < 100, lambda x: 2 * x, 1).item()
+    128
     """
     carries, structure = tree.flatten(carry)
     cell = Cell(lambda carry, _: (body(carry), None), structure, None, "while_loop")

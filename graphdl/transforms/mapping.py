@@ -22,11 +22,23 @@ _ARRAYS = (Tensor, np.ndarray)
 
 
 def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
-    """`function`, which is written for one example, as a function of a batch of them.
+    """Turn a function of one example into a function of a batch, which runs batched kernels and no loop.
 
-    `in_axes` says which axis of each argument runs over the examples, or None if all share the argument. It is one
-    value for all, or a tuple with an entry an argument, which may be nested as that argument is. `out_axes` says in the
-    same way where the results get that axis. Arrays that are passed by keyword are mapped along their first axis.
+    Parameters
+    ----------
+    function : function
+        It is traced, so its Python cannot branch on data. It may read Variables and draw, but not assign.
+    in_axes : int, None, or a tuple with an entry an argument
+        The axis of each argument that runs over the examples, or None for an argument that they all share. For an
+        argument that is a tuple, list or dict, the entry may be nested in the same way. Arrays that are passed by
+        keyword are mapped along their first axis, and scalars that are passed by keyword are shared.
+    out_axes : int, None, or those nested as the result is
+        Where each result gets the axis of the examples. None suits a result that is the same for all of them.
+
+    Examples
+    --------
+    >>> gd.vmap(gd.dot, in_axes=(0, None))(np.eye(2), np.array([3.0, 4.0])).tolist()
+    [3.0, 4.0]
     """
     return _Vmapped(function, in_axes, out_axes)
 

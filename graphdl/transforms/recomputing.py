@@ -17,9 +17,16 @@ from .subgraph import Subgraph, certainty, packed, unpacked
 
 
 def rematerialize(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, of which only the arguments are kept for the backward pass. That pass works the rest out again.
+    """Wrap a function so that its gradient needs less memory, and more time.
 
-    Its Python runs once a call, on traced tensors. Its draws come out the same again, and it assigns Variables once.
+    Only its arguments are kept for the backward pass, which computes the rest again. Results and gradients stay the
+    same: draws come out alike both times, and Variables are assigned once. The function is traced at every call, so its
+    Python cannot branch on data.
+
+    Examples
+    --------
+    >>> gd.grad(gd.rematerialize(lambda x: gd.tanh(2 * x)))(0.0).item()
+    2.0
     """
     return _Rematerialized(function)
 
