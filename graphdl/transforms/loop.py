@@ -17,6 +17,10 @@ from .loop_gradient import traced_loop
 from .loop_node import Extent
 
 _MOST_STEPS = 2**62 - 1
+_UNFINISHED = (
+    "while_loop: keep_going still holds after max_steps steps; raise max_steps, "
+    "or to stop there on purpose count the steps in the carry and test the count in keep_going"
+)
 
 
 def scan(
@@ -115,6 +119,8 @@ def while_loop(
         state, _ = run_once_for_all((keep_going, body), tracing, "the body of gd.while_loop")
     else:
         state = eager_while(step, state, extent)
+    if max_steps is not None:
+        check(~state[0], _UNFINISHED)
     return tree.unflatten(structure, state[2:])
 
 
