@@ -2,66 +2,29 @@
 
 Every argument and result is a row of the table for its type. A step gathers rows, runs a cell on all of them, and
 writes other rows. No row is written twice, so the backward pass finds in the tables all that the steps read.
+
+Zeros in a table's cotangent cannot say whether a row was used. So each table comes with marks, one a row, and reading a
+row gives its mark a cotangent of 1. The backward pass leaves out the rows whose marks got none.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ..base import dtypes
-from ..core import Tensor, as_number, asarray, using
+from ..core import ALIAS, Tensor, as_number, asarray, record, using
 from ..eager.views import getitem
-from ..node import Type
-from ..ops.creation import zeros
-from ..ops.joining import stack
-from ..ops.windows import gather, scatter
+from ..node import Op
+from ..ops.creation import ones_like
+from ..ops.windows import gather
 from .closure import Closure
 from .stages import Stages
-from .steps import Step, Team, run_steps
+from .steps import Schedule, Step, Team, run_steps
+from .table import NUMBERS, Kind, Table
 
-Kind = Type | type
-"""The type of an array, or `int` or `float` for a Python number, which takes on the dtype of what it meets."""
-
-NUMBERS: dict[Any, Type] = {int: Type((), dtypes.int64), float: Type((), dtypes.float64)}
-
-
-class Table:
-    """Rows of one kind: values from outside, and the results of calls."""
-
-    __slots__ = ("data", "kind", "known", "position", "results", "rows", "tensors", "type")
-
-    def __init__(self, kind: Any, position: int) -> None:
-        self.kind, self.type, self.position, self.rows = kind, NUMBERS.get(kind, kind), position, 0
-        self.results: Callable[[], Results | None] = lambda: None
-        self.data: dict[int, Any] = {}  # numbers and arrays, by row
-        self.tensors: dict[int, Tensor] = {}
-        self.known: dict[int, int] = {}  # by its id the row of each of those, which is often passed again
-
-    def add(self, x: Any) -> int:
-        """The row of a value from outside."""
-        row = self.rows
-        if type(x) is not Tensor:
-            self.data[row] = x
-        elif self.known.setdefault(id(x), row) == row:
-            self.tensors[row] = x
-        else:
-            return self.known[id(x)]
-        self.rows = row + 1
-        return row
-
-    def start(self) -> Tensor:
-        """The table before any call has run."""
-        table = zeros((self.rows, *self.type.shape), self.type.dtype)
-        if self.data:
-            values = asarray(np.array(list(self.data.values()), self.type.dtype))
-            table = scatter(table, asarray(list(self.data)), values, add=False)
-        if self.tensors:
-            table = scatter(table, asarray(list(self.tensors)), stack(list(self.tensors.values())), add=False)
-        return table
+_USED = Op(ALIAS, rules=[lambda g, out, mark, x: ones_like(mark), lambda g, out, mark, x: g])
 
 
 class Results:
@@ -73,11 +36,15 @@ class Results:
         self.agenda, self.table, self.kind, self.type = agenda, table, table.kind, table.type
 
     def take(self, rows: int | np.ndarray, with_gradient: bool) -> Tensor:
+        def picked(x: Tensor) -> Tensor:
+            return getitem(x, rows) if type(rows) is int else gather(x, asarray(rows))
+
         with using(recording=with_gradient, trace=None):
-            table = asarray(self.agenda.finish()[self.table.position])
-            if type(rows) is not int:
-                return gather(table, asarray(rows))
-            return as_number(table[rows].detach()) if self.kind in NUMBERS else getitem(table, rows)
+            table, marks = map(asarray, self.agenda.finish()[self.table.position])
+            found = picked(table)
+            if type(rows) is int and self.kind in NUMBERS:
+                return as_number(found.detach())
+            return record(_USED, [picked(marks), found], {}, [found._value])[0] if found.requires_grad else found
 
 
 class Group:
@@ -113,7 +80,7 @@ class Agenda:
         self.tables: dict[Kind, Table] = {}
         self.groups: list[Group] = []
         self.latest: dict[Any, Group] = {}  # by trace
-        self._finished: list[Tensor] | None = None
+        self._finished: list[tuple[Tensor, Tensor]] | None = None
 
     def table(self, kind: Kind) -> Table:
         if kind not in self.tables:
@@ -125,12 +92,12 @@ class Agenda:
         table.results = weakref.ref(results)
         return results
 
-    def finish(self) -> list[Tensor]:
-        """The full tables. If a call fails, every attempt to read a result raises its error."""
+    def finish(self) -> list[tuple[Tensor, Tensor]]:
+        """The full tables and their marks. If a call fails, every attempt to read a result raises its error."""
         if self._finished is None:
             self.is_open = False
             with using(recording=True, trace=None):
-                self._finished = run_steps(self._steps(), [table.start() for table in self.tables.values()])
+                self._finished = run_steps(Schedule(self._steps(), list(self.tables.values())))
             self.groups, self.latest = [], {}
         return self._finished
 

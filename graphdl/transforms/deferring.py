@@ -19,9 +19,10 @@ from ..guards.guard import Guard
 from ..guards.watch import Watch
 from ..node import CONSTANT, Type, Value
 from ..state import Watched, clock
-from .agenda import NUMBERS, Agenda, Group, Kind
+from .agenda import Agenda, Group
 from .cell import as_carry
 from .closure import trace_closure
+from .table import NUMBERS, Kind
 
 _MOST_TRACES = 256
 _COUNTER = Type((), dtypes.uint64)

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..autodiff.walk import Tape
+from ..core import slot
 from ..devices.discovery import DEVICES, get_backend, optimized
 from ..devices.interface import Program
 from ..ir.batching import Batch, computed_for
@@ -93,6 +95,13 @@ class Stages:
     @cached_property
     def forward(self) -> Stage:
         return Stage(self._own, self._fixed, self._outputs + self._kept, self._checks, self._backend)
+
+    @cached_property
+    def reaches(self) -> np.ndarray:
+        """(parameters, results): whether a cotangent of the result leads to the parameter."""
+        body = self._body
+        leaves = [Tape([x], body.floor).leaves for x in body.results[: len(self._outputs)]]
+        return np.array([[slot(x) in found for found in leaves] for x in body.parameters])
 
     def backward(self, given: tuple[bool, ...]) -> Backward:
         if given not in self._backward:

@@ -10,19 +10,23 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..autodiff.walk import Tape
 from ..core import Pieces, Tensor, asarray, fresh_source, is_symbolic, modes, record, slot, using
+from ..devices.arrays import device_of
 from ..devices.discovery import accelerators
 from ..node import Op, serials
 from ..ops.cotangents import add_cotangents, dense
+from ..ops.creation import zeros
 from ..ops.windows import gather, scatter
 from .closure import Closure
 from .mapping import Mapped, run_mapped
 from .stages import Arrays, Stages
+from .table import Table
 
 
 @dataclass(eq=False)
@@ -55,22 +59,36 @@ Place = tuple[Team, int]
 Seeds = dict[int, Tensor]
 
 
-def run_steps(steps: list[Step], tables: list[Tensor]) -> list[Tensor]:
-    """The tables after these steps."""
-    places = [(team, i) for team in dict.fromkeys(step.team for step in steps) for i in team.weights]
-    inputs = tables + [team.weights[i] for team, i in places]
-    if accelerators:
-        with using(recording=False):
-            arrays = [x._value for x in _in_ops(steps, places, inputs)]
-    else:
-        arrays, steps = _forward(steps, tables)
-    return record(_STEPS, inputs, {"steps": steps, "places": places}, arrays)
+class Schedule:
+    """Steps and their tables. Its record's inputs are the tensors at `rows` of those, then the weights at `places`."""
+
+    def __init__(self, steps: list[Step], tables: list[Table]) -> None:
+        self.steps, self.tables = steps, tables
+        self.rows = [(table.position, row) for table in tables for row in table.tensors]
+        self.places = [(team, i) for team in dict.fromkeys(step.team for step in steps) for i in team.weights]
+
+    def start(self, inputs: list[Tensor]) -> list[Tensor]:
+        """The tables before the first step."""
+        remaining = iter(inputs)
+        return [table.start(list(islice(remaining, len(table.tensors)))) for table in self.tables]
 
 
-def _in_ops(steps: list[Step], places: list[Place], inputs: list[Tensor]) -> list[Tensor]:
-    """The inputs are the tables, and then the weights at these places."""
-    count = len(inputs) - len(places)
-    tables, weights = inputs[:count], dict(zip(places, inputs[count:]))
+def run_steps(schedule: Schedule) -> list[tuple[Tensor, Tensor]]:
+    """The tables after the steps, each with its marks."""
+    inputs = [x for table in schedule.tables for x in table.tensors.values()]
+    inputs += [team.weights[i] for team, i in schedule.places]
+    with using(recording=False):
+        if accelerators:
+            arrays = [x._value for x in _in_ops(schedule, schedule.steps, inputs)]
+        else:
+            arrays, schedule.steps = _forward(schedule.steps, schedule.start(inputs))
+    marks = [zeros(len(x), "float32", device=device_of(x))._value for x in arrays]
+    outputs = record(_STEPS, inputs, {"schedule": schedule}, arrays + marks)
+    return list(zip(outputs, outputs[len(arrays) :]))
+
+
+def _in_ops(schedule: Schedule, steps: list[Step], inputs: list[Tensor]) -> list[Tensor]:
+    tables, weights = schedule.start(inputs), dict(zip(schedule.places, inputs[len(schedule.rows) :]))
     for step in steps:
         team, body = step.team, step.team.closure.body
         mapped = tuple(i in team.inputs for i in range(len(body.parameters)))
@@ -86,20 +104,26 @@ def _in_ops(steps: list[Step], places: list[Place], inputs: list[Tensor]) -> lis
     return tables
 
 
-def _rule(gs: list, outs: list, inputs: list, wanted: Sequence[Any], steps: list[Step], places: list[Place]) -> list:
-    is_captured = [False] * len(gs) + [i >= len(team.stages.parameters) for team, i in places]
+def _rule(cotangents: list, outs: list, inputs: list, wanted: Sequence[Any], schedule: Schedule) -> list:
+    rows, places, count = schedule.rows, schedule.places, len(schedule.tables)
+    gs, tables = cotangents[:count], outs[:count]
+    is_live = [_rows_used(*parts) for parts in zip(tables, gs, cotangents[count:])]
+    steps = _needed_steps(schedule.steps, is_live)
+    is_used = [bool(is_live[table][row]) for table, row in rows] + [True] * len(places)
+    wanted = [want and used for want, used in zip(wanted, is_used)]
+    is_captured = [False] * len(rows) + [i >= len(team.stages.parameters) for team, i in places]
     seeded = [i for i, g in enumerate(gs) if g is not None]
 
     def in_ops(operands: list[Tensor]) -> list[Any]:
         seeds = dict(zip(seeded, operands[len(inputs) :]))
-        forward = partial(_in_ops, _needed_steps(steps, seeds, outs), places)
-        return _pulled_back(forward, operands[: len(inputs)], is_captured, seeds, wanted)
+        return _pulled_back(partial(_in_ops, schedule, steps), operands[: len(inputs)], is_captured, seeds, wanted)
 
-    operands = inputs + [gs[i] for i in seeded]
+    operands = [x if used else x.detach() for x, used in zip(inputs, is_used)] + [gs[i] for i in seeded]
     if accelerators or modes.trace or any(map(is_symbolic, operands)):
         return in_ops(operands)
-    to_tables, to_weights = _backward(_needed_steps(steps, {i: gs[i] for i in seeded}, outs), gs, outs)
-    found = to_tables + [to_weights.get(place) for place in places]
+    to_tables, to_weights = _backward(steps, gs, tables)
+    found = [Tensor(to_tables[table][row, ...].copy()) if want else None for (table, row), want in zip(rows, wanted)]
+    found += [to_weights.get(place) for place in places]
     if not modes.recording:
         return found
     present = [i for i, g in enumerate(found) if g is not None and wanted[i]]
@@ -134,12 +158,18 @@ _STEPS = Op("batched", joint_rule=_rule)
 _SHORTCUT = Op("gradient of batched", joint_rule=_shortcut_rule)
 
 
-def _needed_steps(steps: list[Step], gs: Seeds, tables: list[Tensor]) -> list[Step]:
-    """Only the calls that a cotangent reaches, since zeros would turn an infinity in any other into NaN."""
-    is_live: list[Any] = [np.full(len(x), i in gs) for i, x in enumerate(tables)]
-    for i, g in gs.items():
-        if not (is_symbolic(g) or (g.requires_grad and modes.recording)):
-            is_live[i] = g.numpy().any(tuple(range(1, g.ndim)))
+def _rows_used(table: Tensor, g: Tensor | None, marks: Tensor | None) -> np.ndarray:
+    """Which rows of a table have a cotangent. Where that is known only at run time, all may."""
+    if g is None or marks is None or is_symbolic(marks):
+        return np.full(len(table), g is not None)
+    return marks.numpy() != 0
+
+
+def _needed_steps(steps: list[Step], is_live: list[np.ndarray]) -> list[Step]:
+    """Only the calls that a cotangent reaches, since zeros would turn an infinity in any other into NaN.
+
+    `is_live` says which results have a cotangent, and gains the arguments that get one from them.
+    """
     needed = []
     for step in reversed(steps):
         team, reads, writes, kept = step.team, step.reads, step.writes, step.kept
@@ -147,7 +177,7 @@ def _needed_steps(steps: list[Step], gs: Seeds, tables: list[Tensor]) -> list[St
         if not (chosen := live.any(0)).all():
             reads, writes, kept = reads[:, chosen], writes[:, chosen], {x: a[chosen] for x, a in kept.items()}
         for i, table in team.inputs.items():
-            is_live[table][reads[i]] = True
+            is_live[table][reads[i][(team.stages.reaches[i] @ live)[chosen]]] = True
         if chosen.any():
             given = tuple(bool(row.any()) and has for row, has in zip(live, team.closure.body.carries_gradient))
             needed.append(Step(step.depth, team, reads, writes, kept, given))
@@ -166,7 +196,7 @@ def _forward(steps: list[Step], tables: list[Tensor]) -> tuple[list[np.ndarray],
     return arrays, done
 
 
-def _backward(steps: list[Step], gs: list[Any], tables: list[Tensor]) -> tuple[list[Any], dict[Place, Any]]:
+def _backward(steps: list[Step], gs: list[Any], tables: list[Tensor]) -> tuple[list[np.ndarray], dict[Place, Any]]:
     """The cotangents of the tables as they started, and of the weights."""
     totals = [np.zeros(x.shape, x.dtype) if g is None else np.array(g._value) for g, x in zip(gs, tables)]
     passes, fixed = defaultdict(list), cache(Team.fixed)
@@ -183,7 +213,7 @@ def _backward(steps: list[Step], gs: list[Any], tables: list[Tensor]) -> tuple[l
     for (team, given), parts in passes.items():
         for i, g in _to_weights(team, given, parts, fixed(team)).items():
             to_weights[team, i] = add_cotangents(to_weights.get((team, i)), g)
-    return [Tensor(x) if x.dtype.kind == "f" else None for x in totals], to_weights
+    return totals, to_weights
 
 
 def _add_rows(table: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:

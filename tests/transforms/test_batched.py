@@ -66,7 +66,7 @@ def test_second_derivatives_and_compiling(run):
 @pytest.mark.cpu_only
 def test_independent_calls_share_a_step(monkeypatch):
     seen = []
-    monkeypatch.setattr("graphdl.transforms.agenda.run_steps", lambda *a: seen.extend(a[0]) or steps.run_steps(*a))
+    monkeypatch.setattr("graphdl.transforms.agenda.run_steps", lambda x: seen.extend(x.steps) or steps.run_steps(x))
     losses = TreeNet().losses(gd.batched)
     assert losses[0].shape == () and not seen
     losses[0].item()
@@ -147,6 +147,38 @@ def test_a_result_that_nobody_uses_cannot_spoil_a_gradient():
     used, _ = cell(np.ones(2)), cell(np.full(2, np.inf))
     used.sum().backward()
     assert w.grad.tolist() == gd.gradients(used.sum(), [w])[0].tolist() == [[1, 1], [1, 1]]
+
+
+USES = {
+    "one of two calls": lambda cell, a, b, c: [cell(a, a), cell(b, c)][0][0],
+    "a result that ignores an argument": lambda cell, a, b, c: cell(a, b)[1],
+    "other results of each call": lambda cell, a, b, c: gd.stack([cell(a, b)[1], cell(c, a)[0]]),
+    "through an ignored argument": lambda cell, a, b, c: cell(a, cell(b, c)[0])[1],
+    "a cotangent of zeros": lambda cell, a, b, c: 0 * cell(cell(a, b)[0], a)[0],
+    "a detached result": lambda cell, a, b, c: sum([cell(a, a)[0], cell(b, c)[0].detach()]),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("order", [1, 2])
+def test_exactly_the_tensors_that_plain_calls_reach_get_a_gradient(use, order):
+    def gradients(wrap):
+        w, a, b, c = leaves = [gd.Variable(np.full(2, 0.1 * i)) for i in range(1, 5)]
+        loss = gd.sum(USES[use](wrap(lambda x, y: (gd.tanh(x * y * w), gd.sin(x))), a, b, c))
+        (loss if order == 1 else gd.sum(gd.gradients(loss, [a])[0] ** 2)).backward()
+        return [x.grad for x in leaves]
+
+    found, expected = gradients(gd.batched), gradients(plain)
+    assert [g is None for g in found] == [g is None for g in expected]
+    assert_close(found, expected)
+
+
+def test_an_unused_argument_passes_no_nan_on_to_its_sources():
+    w = gd.Variable(np.eye(2))
+    cell = gd.batched(gd.tanh)
+    used, _ = cell(np.ones(2) @ w), cell(np.full(2, np.inf) @ w)
+    used.sum().backward()
+    assert_close(w.grad, np.full((2, 2), 1 - np.tanh(1) ** 2))
 
 
 def test_calls_that_cannot_wait_are_made_at_once():
