@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 import graphdl as gd
 from graphdl.base import dtypes, tree
 from graphdl.node import OPS
-from support import more_op_cases  # noqa: F401  # it adds to CASES
 from support.op_cases import CASES, DTYPES, ELEMENTWISE, FUNCTIONS, SPARSE_FORMATS, Draw
 
 pytestmark = pytest.mark.cuda_host
@@ -86,7 +85,7 @@ def examples(name, elementwise_share, share):
 
 
 def test_every_function_has_a_case():
-    assert not FUNCTIONS.keys() - ONLY_RAISE - SHAPED_BY_DATA - CASES.keys(), "add cases to op_cases.py"
+    assert not FUNCTIONS.keys() - ONLY_RAISE - SHAPED_BY_DATA - CASES.keys(), "add cases to support/op_cases"
 
 
 def test_the_cases_reach_every_primitive():
