@@ -24,17 +24,13 @@ from .devices.arrays import Presumed
 from .devices.discovery import accelerators
 from .node import Shape, Type, make, primitive
 from .ops.checks import check
-from .ops.creation import arange, zeros
-from .ops.elementwise import corrected, exp, floating, isfinite, log, log1p, minimum, sigmoid, sqrt, where
-from .ops.elementwise import cos as cosine
-from .ops.indexing import argsort, searchsorted, take
+from .ops.creation import zeros
+from .ops.elementwise import corrected, exp, floating, isfinite, log, minimum, sigmoid, where
+from .ops.indexing import searchsorted, take
 from .ops.reductions import argmax, cumulative_sum
-from .ops.selecting import topk
 from .ops.shapes import as_shape, broadcast_to, normalize_axes, reshape
-from .ops.windows import gather, scatter
-from .sampling import log_of_gamma, up_to
+from .sampling import counts_of_draws, first_arrivals, log_of_gamma, standard_normal, up_to
 from .state import clock
-from .transforms.loop import scan
 
 __all__ = [
     "Generator",
@@ -58,7 +54,6 @@ _UNIFORM = primitive(
     lambda counter, shape, dtype: Type(shape, dtype),
     batch=lambda node, x: make("uniform", x, shape=(x.shape[0], *node.attrs["shape"]), dtype=node.attrs["dtype"]),
 )
-_DRAWS_A_ROUND = 32
 _GAMMA_RANGE = "gamma: the shape must be positive and finite, and the scale not negative"
 _unseeded: weakref.WeakSet[Generator] = weakref.WeakSet()
 
@@ -147,8 +142,7 @@ class Generator:
         _refuse_numpys_order("normal", shape, loc=loc, scale=scale)
         u = self._unit(*_layout(shape, dtype, device, loc, scale))
         loc, scale = (x if type(x) in (int, float) else asarray(x, u.dtype) for x in (loc, scale))
-        angle = 2 * math.pi * self.uniform(u.shape, dtype=u.dtype, device=_beside(u))
-        return loc + scale * (sqrt(-2 * log1p(-u)) * cosine(angle))
+        return loc + scale * standard_normal(u, self._unit(u.shape, u.dtype, _beside(u)))
 
     def bernoulli(self, p: Operand, shape: int | Shape | None = None) -> Tensor:
         """Floats that are 1 with probability `p`, else 0, and NaN where `p` is. `shape` is by default that of `p`."""
@@ -185,19 +179,8 @@ class Generator:
         if not rows * classes:
             return zeros((*batch, classes), dtypes.int64)
         weights = reshape(broadcast_to(asarray(pvals > 0, pvals.dtype) * pvals.detach(), (*batch, classes)), (rows, -1))
-        edges, n = cumulative_sum(weights, 1, dtype=dtypes.float64), reshape(broadcast_to(n, batch), (rows, 1))
-        n = where((edges[:, -1:] > 0) & isfinite(edges[:, -1:]), n, 0)
-        first = arange(rows)[:, None] * classes
-
-        def draw_round(carry: tuple[Tensor, Tensor], _: None) -> tuple[Any, None]:
-            counts, done = carry
-            points = self.uniform((rows, _DRAWS_A_ROUND), dtype=dtypes.float64, device=_beside(edges)) * edges[:, -1:]
-            chosen = _first_above(reshape(edges, -1), points, first, classes)
-            wanted = asarray(done + arange(_DRAWS_A_ROUND) < n, dtypes.int64)
-            return (scatter(counts, reshape(chosen, -1), reshape(wanted, -1), add=True), done + _DRAWS_A_ROUND), None
-
-        rounds = (n.max() + _DRAWS_A_ROUND - 1) // _DRAWS_A_ROUND
-        (counts, _), _ = scan(draw_round, (zeros(rows * classes, dtypes.int64), 0), length=rounds)
+        n, device = reshape(broadcast_to(n, batch), (rows, 1)), _beside(weights)
+        counts = counts_of_draws(n, weights, lambda shape: self._unit(shape, dtypes.float64, device))
         return reshape(counts, (*batch, classes))
 
     def integers(
@@ -247,17 +230,11 @@ class Generator:
             edges = cumulative_sum(weights)
             chosen = searchsorted(edges / edges[-1], self._unit(shape, edges.dtype, _beside(edges)), "right")
         else:
-            chosen = reshape(self._first_arrivals(count, wanted, weights), shape)
+            if weights is not None:
+                check((weights > 0).sum() >= wanted, f"choice: fewer than {wanted} entries have a positive weight")
+            draws = self._unit((count,), dtypes.float64, None if weights is None else _beside(weights))
+            chosen = reshape(first_arrivals(wanted, weights, draws), shape)
         return chosen if entries is None else take(entries, chosen, axis)
-
-    def _first_arrivals(self, count: int, wanted: int, weights: Tensor | None) -> Tensor:
-        """Distinct indices: those whose exponential waiting times, at rates `weights`, end first."""
-        if weights is not None:
-            check((weights > 0).sum() >= wanted, f"choice: fewer than {wanted} entries have a positive weight")
-        times = self._unit((count,), dtypes.float64, None if weights is None else _beside(weights))
-        if weights is not None:
-            times = where(weights > 0, log(-log1p(-times)) - log(where(weights > 0, weights, 1)), math.inf)
-        return argsort(times) if wanted == count else topk(times, wanted, largest=False).indices
 
     def gamma(self, shape: Operand, scale: Operand = 1, size: Size = None, *, dtype: Any = None) -> Tensor:
         """Draws from the gamma distribution with the parameters `shape` and `scale`, both of which get gradients.
@@ -345,15 +322,6 @@ def _common_shape(*shapes: Shape) -> Shape:
         return np.broadcast_shapes(*shapes)
     except ValueError:
         raise located(ValueError, f"a draw's shape and those of its parameters, {shapes}, do not broadcast") from None
-
-
-def _first_above(edges: Tensor, points: Tensor, first: Tensor, length: int) -> Tensor:
-    """Binary search of each row of points in its own stretch of `edges`, which begins at `first`."""
-    position, last = broadcast_to(first, points.shape), first + (length - 1)
-    for bit in reversed(range((length - 1).bit_length())):
-        probe = minimum(position + ((1 << bit) - 1), last)
-        position = where(gather(edges, probe) <= points, minimum(probe + 1, last), position)
-    return position
 
 
 def _initial_state(seed: int | None) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Nested tuples, lists and dicts as a flat list of leaves and a hashable structure."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 Structure = Any
@@ -57,6 +57,11 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
     if keys is not None:
         return kind(zip(keys, items))
     return kind(items) if kind is tuple or kind is list else kind._make(items)
+
+
+def replaced(structure: Structure, leaves: Sequence[Any], places: Iterable[int], values: Iterable[Any]) -> Any:
+    """The tree of these leaves, with `values` at some of their `places`."""
+    return unflatten(structure, (dict(enumerate(leaves)) | dict(zip(places, values))).values())
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

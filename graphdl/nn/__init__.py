@@ -31,13 +31,10 @@ from .layers import Dropout, Flatten, Identity, Linear, Maxout, dropout, linear,
 from .losses import (
     binary_cross_entropy_with_logits,
     cross_entropy,
-    elastic_net_penalty,
     hinge_loss,
     huber_loss,
     kl_div,
     l1_loss,
-    l1_penalty,
-    l2_penalty,
     mse_loss,
     nll_loss,
     one_hot,
@@ -55,6 +52,7 @@ from .normalization import (
     layer_norm,
     rms_norm,
 )
+from .penalties import elastic_net_penalty, l1_penalty, l2_penalty
 from .pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,

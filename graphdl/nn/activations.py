@@ -8,7 +8,7 @@ from ..core import Operand, Tensor, Variable, asarray
 from ..eager.functions import sigmoid, tanh
 from ..eager.functions import softplus as plain_softplus
 from ..eager.fusing import elementwise
-from ..ops.checks import check
+from ..ops.checks import check_argument
 from ..ops.creation import full
 from ..ops.elementwise import erf, expm1, floating, where
 from .arguments import number
@@ -47,10 +47,7 @@ def elu(x: Operand, alpha: Operand = 1.0) -> Tensor:
 @elementwise
 def hardtanh(x: Operand, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
     """`x` limited to the range from `min_val` to `max_val`. Its slope at both ends is 0."""
-    if isinstance(crossed := min_val > max_val, Tensor):
-        check(~crossed, "hardtanh: min_val is above max_val")
-    elif crossed:
-        raise located(ValueError, f"hardtanh: min_val={min_val} is above max_val={max_val}")
+    check_argument(min_val <= max_val, "hardtanh: min_val must be at most max_val", min_val)
     x = floating(x)
     return where(x <= min_val, number(min_val), where(x >= max_val, number(max_val), x))
 

@@ -11,6 +11,7 @@ from ..eager.fusing import composite
 from ..ops.elementwise import floating
 from ..ops.joining import pad
 from ..ops.shapes import permute_dims
+from .arguments import of_shape
 from .correlation import correlate, spread
 from .module import Module
 from .patches import Sizes, Sweep, as_batch, check_channels, per_axis, sweep_over
@@ -182,11 +183,7 @@ def _padding(padding: Sizes | str, rank: int, caller: str) -> tuple[int, ...]:
 
 
 def _biased(y: Tensor, bias: Operand | None, caller: str) -> Tensor:
-    if bias is None:
-        return y
-    if (bias := asarray(bias, y.dtype)).shape != y.shape[-1:]:
-        raise located(ValueError, f"{caller}: the bias must have shape {y.shape[-1:]}, not {bias.shape}")
-    return y + bias
+    return y if bias is None else y + of_shape(bias, y.shape[-1:], y, "the bias", caller)
 
 
 class _Filters(Module):

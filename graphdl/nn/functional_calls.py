@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..base.errors import located
-from ..core import Operand, Variable, conform, modes, using
-from .module import Module, walk
+from ..core import Operand, conform, modes, using
+from .module import Module, variables_of
 
 
 def functional_call(module: Module, weights: Mapping[str, Operand], /, *args: Any, **kwargs: Any) -> Any:
@@ -33,7 +33,7 @@ def functional_call(module: Module, weights: Mapping[str, Operand], /, *args: An
     if not isinstance(weights, Mapping):
         cure = "pass dict(module.named_parameters()), or a dict with some of those names"
         raise located(TypeError, f"functional_call: the weights are a {type(weights).__name__}; {cure}")
-    variables = {name: x for name, x in walk(module) if isinstance(x, Variable)}
+    variables = variables_of(module)
     if unknown := [name for name in weights if name not in variables]:
         raise located(ValueError, f"functional_call: the module has no {unknown}; its names are {list(variables)}")
     values = {variables[name]: conform(x, variables[name], f"functional_call: {name}") for name, x in weights.items()}

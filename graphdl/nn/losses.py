@@ -4,7 +4,6 @@ Weights multiply through `chain`, so that a term of weight 0 counts for nothing 
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from ..base import dtypes
@@ -12,11 +11,10 @@ from ..base.errors import TraceError, located
 from ..core import Operand, Tensor, asarray, is_symbolic
 from ..eager.fusing import composite
 from ..node import broadcasts_to
-from ..ops.checks import check, check_range
+from ..ops.checks import check, check_argument, check_range
 from ..ops.creation import arange, zeros
 from ..ops.elementwise import chain, corrected, exp, floating, log, softplus, where
 from .arguments import fraction
-from .module import as_tuple
 
 
 @composite
@@ -202,10 +200,7 @@ def huber_loss(input: Operand, target: Operand, *, reduction: str = "mean", delt
     The arrays must have one shape. `reduction` is "mean", "sum" or "none".
     """
     x, y = _paired(input, target, "huber_loss")
-    if isinstance(positive := delta > 0, Tensor):
-        check(positive, "huber_loss: delta must be positive")
-    elif not positive:
-        raise located(ValueError, f"huber_loss: delta must be positive, not {delta}")
+    check_argument(delta > 0, "huber_loss: delta must be positive", delta)
     error = abs(x - y)
     return _reduced(where(error < delta, (x - y) ** 2 / 2, delta * (error - delta / 2)), reduction)
 
@@ -271,31 +266,6 @@ def one_hot(labels: Operand, num_classes: int = -1, dtype: Any = "int64") -> Ten
             raise located(TraceError, "one_hot: the shape would depend on traced labels; pass num_classes")
         num_classes = int(labels.max()) + 1
     return asarray(_one_hot(labels, num_classes), dtype)
-
-
-def l1_penalty(params: Any, alpha: Operand = 1.0) -> Tensor:
-    """`alpha` times the sum of the absolute weights, for one tensor, several, or a module.
-
-    Its gradient makes weights small but not zero. For exact zeros use `optim.proximal_l1_` instead.
-    """
-    return chain(alpha, _summed(params, abs))
-
-
-def l2_penalty(params: Any, alpha: Operand = 1.0) -> Tensor:
-    """Half of `alpha` times the sum of the squared weights, for one tensor, several, or a module."""
-    return chain(alpha / 2, _summed(params, lambda w: w**2))
-
-
-def elastic_net_penalty(params: Any, alpha: Operand = 1.0, l1_ratio: Operand = 0.5) -> Tensor:
-    """A mixture of two penalties, in which `l1_penalty` gets the share `l1_ratio` of `alpha`, `l2_penalty` the rest."""
-    l1_ratio = fraction(l1_ratio, "elastic_net_penalty: l1_ratio is a share of the penalty")
-    params = as_tuple(params)
-    return l1_penalty(params, alpha * l1_ratio) + l2_penalty(params, alpha * (1 - l1_ratio))
-
-
-def _summed(params: Any, cost: Callable[[Tensor], Tensor]) -> Tensor:
-    sums = [cost(floating(w)).sum() for w in as_tuple(params)]
-    return sum(sums[1:], sums[0]) if sums else zeros((), dtypes.float32)
 
 
 def _one_hot(labels: Tensor, classes: int) -> Tensor:

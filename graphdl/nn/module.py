@@ -50,6 +50,11 @@ def walk(root: Any, parts: Callable[[Any], Parts] = parts_of, path: str = "") ->
             stack += reversed([(f"{path}.{name}" if path else str(name), part) for name, part in parts(item)])
 
 
+def variables_of(module: Module) -> dict[str, Variable]:
+    """Every Variable inside, trainable or not, by its dotted name."""
+    return {path: x for path, x in walk(module) if isinstance(x, Variable)}
+
+
 def _places(item: Any, path: str, owner: Module, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any, Module]]:
     """Like `walk`, but with every name of what is shared, and with the module that holds each object."""
     item = _module_behind(item)
@@ -167,7 +172,7 @@ class Module(Watched):
 
     def state_dict(self) -> dict[str, Tensor]:
         """The value of every Variable, trainable or not, by name. Later updates leave these values alone."""
-        return {path: x.detach() for path, x in walk(self) if isinstance(x, Variable)}
+        return {path: x.detach() for path, x in variables_of(self).items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Operand], strict: bool = True) -> IncompatibleKeys:
         """Assign all of these values, or raise and assign none.
@@ -175,7 +180,7 @@ class Module(Watched):
         If `strict` is false, names on one side only are passed over. The result lists them as `missing_keys` and
         `unexpected_keys`.
         """
-        variables = {path: x for path, x in walk(self) if isinstance(x, Variable)}
+        variables = variables_of(self)
         missing = [name for name in variables if name not in state_dict]
         extra = [name for name in state_dict if name not in variables]
         if strict and (missing or extra):

@@ -13,7 +13,7 @@ from ..node import Shape
 from ..ops.elementwise import floating, sqrt
 from ..ops.joining import stack
 from ..ops.shapes import as_shape, reshape
-from .arguments import number
+from .arguments import number, of_shape
 from .module import Module
 from .patches import Sizes, check_channels
 
@@ -32,14 +32,8 @@ def _standardized(x: Tensor, axes: Shape, eps: float) -> Tensor:
 
 def _affine(y: Tensor, weight: Operand | None, bias: Operand | None, shape: Shape, caller: str) -> Tensor:
     if weight is not None:
-        y = y * _of_shape(weight, shape, y, "weight", caller)
-    return y if bias is None else y + _of_shape(bias, shape, y, "bias", caller)
-
-
-def _of_shape(values: Operand, shape: Shape, like: Tensor, name: str, caller: str) -> Tensor:
-    if (values := asarray(values, like.dtype)).shape != shape:
-        raise located(ValueError, f"{caller}: {name} must have shape {shape}, not {values.shape}")
-    return values
+        y = y * of_shape(weight, shape, y, "weight", caller)
+    return y if bias is None else y + of_shape(bias, shape, y, "bias", caller)
 
 
 def _trailing_axes(x: Tensor, shape: Shape, caller: str) -> Shape:

@@ -35,6 +35,14 @@ def check(condition: Operand, message: str) -> None:
         keep_check(value_of(passed))
 
 
+def check_argument(holds: bool | Tensor, message: str, value: Any) -> None:
+    """`check` for an argument that may be a number or a tensor. A number is refused at once, and named."""
+    if isinstance(holds, Tensor):
+        check(holds, message)
+    elif not holds:
+        raise located(ValueError, f"{message}, not {value}")
+
+
 def keep_check(value: Value) -> None:
     """No trace collects it, so it waits on its placeholders for a Graph that has them all as inputs."""
     for node in ancestors([value]):

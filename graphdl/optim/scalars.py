@@ -12,7 +12,7 @@ import numpy as np
 from ..base.errors import located
 from ..core import Operand, Tensor, Variable, asarray, modes, traced_float
 from ..ops import elementwise
-from ..ops.checks import check
+from ..ops.checks import check_argument
 
 Scalar = Any
 """A Python number, or a traced tensor that stands for a Python float."""
@@ -56,12 +56,9 @@ def number(name: str, value: Any, least: float = 0, below: float = math.inf) -> 
 
 def check_not_negative(name: str, value: Operand, finite: bool = True) -> None:
     """For a rate, limit or threshold, which may be traced: a compiled call refuses the values that eager code does."""
-    message = f"{name} must be {'finite and ' if finite else ''}at least 0"
-    if isinstance(value, Tensor | np.ndarray):
-        x = asarray(value)
-        check((x >= 0) & (x < math.inf) if finite else x >= 0, message)
-    elif not value >= 0 or (finite and value == math.inf):
-        raise located(ValueError, f"{message}, not {value}")
+    x = asarray(value) if isinstance(value, np.ndarray) else value
+    holds = (x >= 0) & (x < math.inf) if finite else x >= 0
+    check_argument(holds, f"{name} must be {'finite and ' if finite else ''}at least 0", value)
 
 
 def count(name: str, value: Any, least: int = 1) -> int:

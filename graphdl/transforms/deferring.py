@@ -148,10 +148,8 @@ class _Traced:
         watch = Watch(cell, self._settings)
 
         def on_stand_ins(stand_ins: list[Tensor]) -> Any:
-            chosen = list(leaves)
-            for i, x in zip(self._places, stand_ins):
-                chosen[i] = Number(as_number(x), kinds[i]) if kinds[i] in NUMBERS else x
-            args, kwargs = tree.unflatten(structure, chosen)
+            values = [Number(as_number(x), kind) if kind in NUMBERS else x for x, kind in zip(stand_ins, self._inputs)]
+            args, kwargs = tree.replaced(structure, leaves, self._places, values)
             result = watch.run(lambda: cell(*args, **kwargs))
             self._outputs = [_result_kind(as_carry(x)) for x in tree.flatten(result)[0]]
             return result

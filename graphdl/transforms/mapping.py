@@ -51,11 +51,10 @@ class _Vmapped(Wrapper):
         axes += [0 if isinstance(x, _ARRAYS) and x.ndim else None for x in leaves[len(axes) :]]
         batches = _batches(leaves, axes)
         others = [asarray(x) if type(x) is np.ndarray and axis is None else x for x, axis in zip(leaves, axes)]
+        places = [i for i, axis in enumerate(axes) if axis is not None]
 
         def one_example(items: list[Tensor]) -> Any:
-            remaining = iter(items)
-            chosen = [x if axis is None else next(remaining) for x, axis in zip(others, axes)]
-            positional, named = tree.unflatten(structure, chosen)
+            positional, named = tree.replaced(structure, others, places, items)
             return run_once_for_all(function, lambda: function(*positional, **named), "the function of gd.vmap")
 
         return map_examples(one_example, batches, out_axes)

@@ -42,8 +42,7 @@ class _Rematerialized(Wrapper):
         returned: list[Any] = []  # the leaves of the result, of which plain values stay as they are, and its structure
 
         def on_stand_ins(stand_ins: list[Tensor]) -> Any:
-            chosen = dict(enumerate(leaves)) | dict(zip(places, stand_ins))
-            positional, named = tree.unflatten(structure, chosen.values())
+            positional, named = tree.replaced(structure, leaves, places, stand_ins)
             returned[:] = tree.flatten(self.function(*positional, **named))
             return [x for x in returned[0] if isinstance(x, Tensor)]
 
