@@ -13,7 +13,7 @@ from .ir.graph import Graph, Storage
 from .ir.rewrites import scalar_of
 from .ir.rewriting import Rule, matches, rewrite
 from .ir.rounding import unrounded
-from .node import CONSTANT, INPUT, OPS, VARIABLE, Node, Shape, Type, Value, broadcast, cast, constant, leaf, make
+from .node import CONSTANT, INPUT, OPS, VARIABLE, Node, Op, Shape, Type, Value, broadcast, cast, constant, leaf, make
 from .state import clock
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "Graph",
     "KernelTime",
     "Node",
+    "Op",
     "Profile",
     "Program",
     "Rule",

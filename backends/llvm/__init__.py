@@ -8,6 +8,7 @@ from graphdl.backend import Backend, Graph, Node, Profile, Program
 
 from ..lowering import Launch, all_steps, lower
 from .adaptive import AdaptiveProgram
+from .bfloat16 import with_pairs
 from .flat import FlatFunction, on_rows
 from .jit import generate
 from .profiler import Profiler
@@ -20,7 +21,7 @@ class LLVMBackend(Backend):
         self.target = target or host_target()
 
     def compile(self, graph: Graph) -> Program:
-        native = NativeProgram(graph, self.target)
+        native = NativeProgram(with_pairs(graph, self.target), self.target)
         return AdaptiveProgram(native) if native.general_kernels else native
 
     def elementwise(self, graph: Graph) -> Callable[..., Sequence[np.ndarray]]:
@@ -30,12 +31,13 @@ class LLVMBackend(Backend):
         return on_rows(graph, self.target) if by_rows else FlatFunction(graph, self.target).call_for
 
     def kernels_of(self, graph: Graph) -> tuple[Graph, list[list[Node]]]:
-        plan = lower(graph)
+        plan = lower(with_pairs(graph, self.target))
         return plan.graph, [step.nodes for step in plan.steps if isinstance(step, Launch)]
 
     def code(self, graph: Graph) -> str:
-        launches = [step for step in all_steps(lower(graph).steps) if isinstance(step, Launch)]
+        plan = lower(with_pairs(graph, self.target))
+        launches = [step for step in all_steps(plan.steps) if isinstance(step, Launch)]
         return str(generate(dict.fromkeys(step.kernel for step in launches), self.target))
 
     def profile(self, graph: Graph, inputs: list[np.ndarray], seconds: float) -> Profile:
-        return Profiler(graph, self.target, exact=True).measure(inputs, seconds)
+        return Profiler(with_pairs(graph, self.target), self.target, exact=True).measure(inputs, seconds)

@@ -7,7 +7,7 @@ import numpy as np
 from graphdl.backend import dtypes
 
 from ..numpy.kernels import GOLDEN, SCRAMBLE
-from . import functions
+from . import bfloat16, functions
 from .registers import Register
 
 
@@ -89,12 +89,6 @@ def _right_shift(a: Register, count: Register) -> Register:
     return _is_a_shift(count).select(a >> count, a >> (8 * a.dtype.itemsize - 1) if a.dtype.kind == "i" else 0)
 
 
-def round_to_bfloat16(x: Register) -> Register:
-    bits = x.view(dtypes.uint32)
-    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000
-    return x.ne(x).select(np.nan, rounded.view(dtypes.float32))
-
-
 def _scramble(bits: Register) -> Register:
     for shift, factor in SCRAMBLE:
         bits = (bits ^ (bits >> shift)) * factor
@@ -150,6 +144,7 @@ ELEMENTWISE: dict[str, Callable[..., Register]] = {
     "tanh": functions.tanh,
     "sigmoid": functions.sigmoid,
     "erf": functions.erf,
-    "round_to_bfloat16": round_to_bfloat16,
+    "round_to_bfloat16": bfloat16.round_to_bfloat16,
+    "pair_as_bfloat16": bfloat16.pair,
     "scramble": _scramble,
 }

@@ -10,7 +10,9 @@ import math
 from contextlib import nullcontext
 from typing import NamedTuple
 
-from . import zeros
+from graphdl.backend import dtypes
+
+from . import bfloat16, zeros
 from .emitter import Emitter, Lanes, Work, cycles_of, lanes_for
 from .ir import Index
 from .registers import Register
@@ -60,7 +62,9 @@ class _Product:
     def __init__(self, emitter: Emitter) -> None:
         self.emitter, self.function, kernel = emitter, emitter.function, emitter.kernel
         *self.batch, self.rows, self.columns = kernel.shape
-        self.depth, self.dtype = math.prod(kernel.reduced), kernel.accesses[0].dtype
+        self.in_pairs = kernel.accesses[0].dtype == bfloat16.PAIRS
+        self.depth = math.prod(kernel.reduced)
+        self.dtype = dtypes.float32 if self.in_pairs else kernel.accesses[0].dtype
         self.in_runs, self.run = len(kernel.reduced) == 2, kernel.reduced[-1]  # see `lowering.overlaps.in_runs`
         self.a_row, *_, self.a_step = kernel.accesses[0].strides[len(self.batch) :]
         _, self.b_column, *_, self.b_step = kernel.accesses[1].strides[len(self.batch) :]
@@ -110,7 +114,7 @@ class _Product:
         )
         self.band = zeros.VECTORS * self.lanes
         large = (self.rows >= 32) & (self.columns >= self.band) & (self.depth >= zeros.STEPS) & (self.cycles > 4e4)
-        self.skips_zeros = not self.in_runs and bool(large & (self.a_step == 1))
+        self.skips_zeros = not (self.in_runs or self.in_pairs) and bool(large & (self.a_step == 1))
 
     def emit(self) -> Work:
         def unit(*position: Index) -> None:
@@ -199,6 +203,7 @@ class _Product:
                 self.prefetches,
                 stretch,
                 self.b_step if stretch else 0,
+                self.in_pairs,
             )
 
             run = f.index(k) / self.run if self.in_runs else 0

@@ -44,5 +44,6 @@ def host_target(most_bits: int | None = None) -> Target:
         (128, 16, ["sse4.1"]),
     ):
         if bits <= most_bits and all(present.get(name) for name in needed):
-            return Target(triple, ",".join("+" + name for name in needed), bits, registers)
+            extras = ["avx512bf16"] if bits == 512 and present.get("avx512bf16") else []
+            return Target(triple, ",".join("+" + name for name in needed + extras), bits, registers)
     return Target(triple, "", 128, 16)

@@ -7,6 +7,7 @@ import numpy as np
 
 from graphdl.backend import dtypes
 
+from . import bfloat16
 from .ir import Function, Index
 from .registers import Register
 from .sizes import is_fixed
@@ -17,6 +18,10 @@ PANEL_BYTES = 256
 
 _STEPS_AHEAD = 16
 _SHORT_RUN = 3  # so few steps are written out
+
+
+def _multiply_add(left: Register, right: Register, sums: Register) -> Register:
+    return left.intrinsic("fmuladd", right, sums)
 
 
 class Tile(NamedTuple):
@@ -39,6 +44,7 @@ class Tile(NamedTuple):
     prefetches: bool
     stretch: int  # unless 0, it asks for another row of the next panel after so many steps
     ahead_step: int
+    in_pairs: bool  # whether each word of the operands holds two bfloat16 numbers
 
     def parameters(self) -> str:
         tables, ahead = ", ptr %row_starts, ptr %run_starts" * self.in_runs, ", ptr %ahead" * bool(self.stretch)
@@ -47,6 +53,7 @@ class Tile(NamedTuple):
     def define(self, f: Function) -> None:
         dtype, lanes, ways = self.dtype, self.lanes, self.ways
         columns = range(0, self.width, lanes)
+        multiply_add = bfloat16.add_products_of_pairs if self.in_pairs else _multiply_add
 
         def entry(table: str, i: Index) -> Register:
             return f.load(f.offset(table, dtypes.int64, i), dtypes.int64)
@@ -85,7 +92,7 @@ class Tile(NamedTuple):
             totals, results = iter(sums), []
             for row in rows:
                 left = f.load(f.offset(row, dtype, along), dtype).splat(lanes)
-                results += [left.intrinsic("fmuladd", vector, next(totals)) for vector in right]
+                results += [multiply_add(left, vector, next(totals)) for vector in right]
             return results
 
         def steps(k: Index, *sums: Register) -> list[Register]:

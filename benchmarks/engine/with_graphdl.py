@@ -22,9 +22,10 @@ def mlp_step(task: MLP) -> Step:
         ]
     net = nn.Sequential(*layers[:-2])
     opt = optim.Adam(net.parameters(), lr=1e-3)
+    forward = gd.matmul_precision("bfloat16")(net) if task.bfloat16 else net
 
     def step(x: gd.Tensor, y: gd.Tensor) -> gd.Tensor:
-        loss = nn.cross_entropy(net(x), y)
+        loss = nn.cross_entropy(forward(x), y)
         loss.backward()
         opt.step()
         return loss

@@ -16,13 +16,16 @@ Step = Callable[[Any, Any], tuple[Any, Any]]
 def mlp_step(task: MLP) -> tuple[Step, Any]:
     adam, keep = optax.adam(1e-3), 1 - task.dropout
 
+    def product(a: Any, b: Any) -> Any:
+        return (a.astype(jnp.bfloat16) @ b.astype(jnp.bfloat16)).astype(a.dtype) if task.bfloat16 else a @ b
+
     def cost(layers: Any, key: Any, x: Any, y: Any) -> Any:
         *hidden, (last, last_bias) = layers
         for i, (weight, bias) in enumerate(hidden):
-            x = (jnp.tanh if task.tanh else jax.nn.relu)(x @ weight + bias)
+            x = (jnp.tanh if task.tanh else jax.nn.relu)(product(x, weight) + bias)
             if task.dropout:
                 x *= jax.random.bernoulli(jax.random.fold_in(key, i), keep, x.shape) / keep
-        return jnp.mean(cross_entropy(x @ last + last_bias, y))
+        return jnp.mean(cross_entropy(product(x, last) + last_bias, y))
 
     def step(state: Any, batch: Any) -> tuple[Any, Any]:
         layers, moments, key = state

@@ -22,6 +22,7 @@ class MLP(NamedTuple):
     dropout: float = 0.0
     dtype: str = "float32"
     tanh: bool = False
+    bfloat16: bool = False  # whether products take it, in each library's own way. The weights stay float32
 
     def data(self) -> tuple[np.ndarray, ...]:
         steps = max(4, min(STEPS, int(3e10 / (self.batch * max(self.sizes) ** 2)), int(1e9 / max(self.sizes) ** 2)))
@@ -72,6 +73,8 @@ WORKLOADS: dict[str, Workload] = {
     "mlp": MLP((784, 512, 512, 10), 128, 0.2),
     # Random labels leave most ReLU units at zero, which products skip. With tanh there is nothing to skip.
     "mlp-tanh": MLP((784, 512, 512, 10), 128, 0.2, tanh=True),
+    "mlp-wide": MLP((1296, 1296, 1296, 10), 384, tanh=True),
+    "mlp-bfloat16": MLP((1296, 1296, 1296, 10), 384, tanh=True, bfloat16=True),
     "hedge": Hedge(),
     "rbm": RBM(),
 }

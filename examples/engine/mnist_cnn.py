@@ -49,6 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32", help="of matrix products")
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--dask", action="store_true", help="train on a local cluster of two workers")
     options = parser.parse_args()
@@ -66,6 +67,7 @@ def main() -> None:
     schedule = optim.lr_scheduler.CosineAnnealingLR(opt, T_max=options.epochs * steps)
 
     @gd.compile
+    @gd.matmul_precision(options.precision)
     def step(x: gd.Tensor, y: gd.Tensor) -> gd.Tensor:
         loss = nn.cross_entropy(net(x), y, label_smoothing=0.05)
         loss.backward()
@@ -83,7 +85,7 @@ def main() -> None:
                 step(x_train[rows], y_train[rows])
     seconds = time.perf_counter() - start
 
-    predict = gd.compile(lambda x: gd.argmax(net(x), 1))
+    predict = gd.compile(gd.matmul_precision(options.precision)(lambda x: gd.argmax(net(x), 1)))
     net.eval()
     guesses = np.concatenate([predict(x_test[i : i + 500]) for i in range(0, len(x_test), 500)])
     print(f"test accuracy {np.mean(guesses == y_test):.2%} after {options.epochs} epochs in {seconds:.1f} s")

@@ -17,6 +17,7 @@ BATCH, STEPS_A_CALL = 128, 20
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--epochs", type=int, default=10)
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32", help="of matrix products")
 parser.add_argument("--quick", action="store_true")
 options = parser.parse_args()
 
@@ -38,6 +39,7 @@ schedule = optim.lr_scheduler.CosineAnnealingLR(opt, T_max=options.epochs * step
 
 
 @gd.compile(backend="llvm")
+@gd.matmul_precision(options.precision)
 def step(x: gd.Tensor, y: gd.Tensor) -> gd.Tensor:
     loss = nn.cross_entropy(net(x), y)
     loss.backward()
@@ -58,6 +60,6 @@ with tqdm(total=options.epochs * steps, unit="step") as bar:
 seconds = time.perf_counter() - start
 
 net.eval()
-with gd.no_grad():
+with gd.no_grad(), gd.matmul_precision(options.precision):
     error = (gd.argmax(net(x_test), axis=1) != y_test).mean().item()
 print(f"test error {error:.2%} after {options.epochs} epochs in {seconds:.1f} s; programs built: {step.compilations}")
