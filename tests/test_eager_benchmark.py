@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 
-@pytest.mark.parametrize("name", ["mlp", "tree", "crf", "pinn", "transformer", "cnn", "factorisation"])
+@pytest.mark.parametrize("name", ["mlp", "tree", "crf", "pinn", "transformer", "cnn", "lstm", "gru", "factorisation"])
 def test_steps_on_one_batch_lower_its_loss(name, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks" / "engine")
     workloads, library = map(importlib.import_module, ["eager_workloads", "eager_graphdl"])

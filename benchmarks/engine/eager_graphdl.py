@@ -4,7 +4,22 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from eager_workloads import CNN, CRF, MLP, PINN, RATE, Factorisation, Transformer, Tree, TreeNet, Weights, Workload
+from eager_workloads import (
+    CNN,
+    CRF,
+    MLP,
+    PINN,
+    RATE,
+    RECURRENT_NAMES,
+    WORKLOADS,
+    Factorisation,
+    Recurrent,
+    Transformer,
+    Tree,
+    TreeNet,
+    Weights,
+    Workload,
+)
 
 import graphdl as gd
 from graphdl import Tensor, nn, optim
@@ -75,6 +90,18 @@ def cnn(task: CNN, p: Parameters, images: np.ndarray, y: np.ndarray) -> Tensor:
     return nn.cross_entropy(linear(p, "head", x.reshape(len(x), -1)), y)
 
 
+LAYERS = {
+    task: getattr(nn, task.kind)(task.inputs, task.width)
+    for name in ("lstm", "gru")
+    for task in WORKLOADS[name].values()
+}
+
+
+def recurrent(task: Recurrent, p: Parameters, x: np.ndarray, y: np.ndarray) -> Tensor:
+    states, _ = nn.functional_call(LAYERS[task], {name: p[key] for name, key in RECURRENT_NAMES.items()}, x)
+    return nn.cross_entropy(linear(p, "head", states.reshape(-1, task.width)), y)
+
+
 def factorisation(task: Factorisation, p: Parameters, users: np.ndarray, items: np.ndarray, y: np.ndarray) -> Tensor:
     return nn.mse_loss((nn.embedding(users, p["users"]) * nn.embedding(items, p["items"])).sum(1), y)
 
@@ -86,6 +113,7 @@ LOSSES: dict[type, Callable[..., Tensor]] = {
     PINN: pinn,
     Transformer: transformer,
     CNN: cnn,
+    Recurrent: recurrent,
     Factorisation: factorisation,
 }
 

@@ -5,7 +5,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from eager_workloads import CNN, CRF, MLP, PINN, RATE, Factorisation, Transformer, Tree, TreeNet, Weights, Workload
+from eager_workloads import (
+    CNN,
+    CRF,
+    MLP,
+    PINN,
+    RATE,
+    RECURRENT_NAMES,
+    WORKLOADS,
+    Factorisation,
+    Recurrent,
+    Transformer,
+    Tree,
+    TreeNet,
+    Weights,
+    Workload,
+)
 from torch import Tensor
 from torch.nn import functional
 
@@ -52,6 +67,13 @@ def pinn(task: PINN, p: Parameters, x: Tensor, ends: Tensor) -> Tensor:
     return ((curvature + torch.sin(x)) ** 2).mean() + (stack_of_layers(p, ends, torch.tanh) ** 2).mean()
 
 
+def pinn_by_transforms(task: PINN, p: Parameters, x: Tensor, ends: Tensor) -> Tensor:
+    """The same in the only form that `torch.compile` accepts."""
+    slope = torch.func.grad(lambda x: stack_of_layers(p, x, torch.tanh).sum())
+    curvature = torch.func.grad(lambda x: slope(x).sum())(x)
+    return ((curvature + torch.sin(x)) ** 2).mean() + (stack_of_layers(p, ends, torch.tanh) ** 2).mean()
+
+
 def layer_norm(p: Parameters, name: str, x: Tensor) -> Tensor:
     return functional.layer_norm(x, x.shape[-1:], p[name], p[f"{name}_bias"])
 
@@ -75,6 +97,19 @@ def cnn(task: CNN, p: Parameters, images: Tensor, y: Tensor) -> Tensor:
     return functional.cross_entropy(linear(p, "head", x.permute(0, 2, 3, 1).reshape(len(x), -1)), y)
 
 
+LAYERS = {
+    task: getattr(torch.nn, task.kind)(task.inputs, task.width)
+    for name in ("lstm", "gru")
+    for task in WORKLOADS[name].values()
+}
+
+
+def recurrent(task: Recurrent, p: Parameters, x: Tensor, y: Tensor) -> Tensor:
+    weights = {name: p[key] for name, key in RECURRENT_NAMES.items()}
+    states, _ = torch.func.functional_call(LAYERS[task], weights, x)
+    return functional.cross_entropy(linear(p, "head", states.reshape(-1, task.width)), y)
+
+
 def factorisation(task: Factorisation, p: Parameters, users: Tensor, items: Tensor, y: Tensor) -> Tensor:
     tastes = functional.embedding(users, p["users"], sparse=True)
     return functional.mse_loss((tastes * functional.embedding(items, p["items"], sparse=True)).sum(1), y)
@@ -87,6 +122,7 @@ LOSSES: dict[type, Callable[..., Tensor]] = {
     PINN: pinn,
     Transformer: transformer,
     CNN: cnn,
+    Recurrent: recurrent,
     Factorisation: factorisation,
 }
 
@@ -110,7 +146,9 @@ def prepare(task: Workload, weights: Weights, compiled: bool = False) -> Callabl
         opt = torch.optim.SparseAdam(list(p.values()), lr=RATE)
     else:
         opt = torch.optim.Adam(p.values(), lr=RATE, fused=True)
-    loss_of = torch.compile(LOSSES[type(task)]) if compiled else LOSSES[type(task)]
+    loss_of = LOSSES[type(task)]
+    if compiled:
+        loss_of = torch.compile(pinn_by_transforms if loss_of is pinn else loss_of)
 
     def step(*batch: Any) -> float:
         loss = loss_of(task, p, *[torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in batch])

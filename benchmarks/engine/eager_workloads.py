@@ -131,6 +131,29 @@ class CNN(NamedTuple):
         return normal(rng, self.batch_size, 28, 28, 1), rng.integers(10, size=self.batch_size)
 
 
+class Recurrent(NamedTuple):
+    """An LSTM or a GRU along a batch of sequences, and a linear layer that classifies every step."""
+
+    kind: str
+    inputs: int
+    width: int
+    length: int
+    batch_size: int
+    classes: int = 10
+
+    def weights(self, rng: Random) -> Weights:
+        gates = self.width * (4 if self.kind == "LSTM" else 3)
+        found = dense(rng, "ih", self.inputs, gates) | dense(rng, "hh", self.width, gates)
+        return found | dense(rng, "head", self.width, self.classes)
+
+    def batch(self, rng: Random) -> tuple[Any, ...]:
+        steps = self.length, self.batch_size
+        return normal(rng, *steps, self.inputs), rng.integers(self.classes, size=steps).flatten()
+
+
+RECURRENT_NAMES = {"weight_ih_l0": "ih", "weight_hh_l0": "hh", "bias_ih_l0": "ih_bias", "bias_hh_l0": "hh_bias"}
+
+
 class Factorisation(NamedTuple):
     """Ratings as products of rows of two sparse tables."""
 
@@ -147,7 +170,7 @@ class Factorisation(NamedTuple):
         return rng.integers(self.users, size=size), rng.integers(self.items, size=size), normal(rng, size)
 
 
-Workload = MLP | TreeNet | CRF | PINN | Transformer | CNN | Factorisation
+Workload = MLP | TreeNet | CRF | PINN | Transformer | CNN | Recurrent | Factorisation
 
 WORKLOADS: dict[str, dict[str, Workload]] = {
     "mlp": {"small": MLP((32, 64, 10), 16), "large": MLP((784, 256, 128, 10), 32)},
@@ -156,6 +179,8 @@ WORKLOADS: dict[str, dict[str, Workload]] = {
     "pinn": {"small": PINN((1, 32, 32, 1), 200), "large": PINN((1, 64, 64, 64, 1), 800)},
     "transformer": {"small": Transformer(96, 4, 4, 64), "large": Transformer(128, 4, 8, 128)},
     "cnn": {"small": CNN((8, 16), 16), "large": CNN((16, 32), 64)},
+    "lstm": {"small": Recurrent("LSTM", 16, 32, 20, 8), "large": Recurrent("LSTM", 64, 160, 40, 24)},
+    "gru": {"small": Recurrent("GRU", 16, 32, 20, 8), "large": Recurrent("GRU", 64, 160, 40, 24)},
     "factorisation": {
         "small": Factorisation(100_000, 20_000, 32, 256),
         "large": Factorisation(1_000_000, 200_000, 64, 1024),

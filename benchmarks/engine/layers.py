@@ -3,8 +3,8 @@
 python benchmarks/engine/layers.py                            everything
 python benchmarks/engine/layers.py cnn-small minilm-1         some workloads
 
-`cnn` and `transformer` are the training steps of `eager.py`. The others are forward passes of the pretrained models in
-examples/, at a batch size, and are downloaded. Every contender must give the same numbers.
+The small and large workloads are training steps of `eager.py`. The others are forward passes of the pretrained models
+in examples/, at a batch size, and are downloaded. Every contender must give the same numbers.
 """
 
 import argparse
@@ -23,10 +23,13 @@ from eager_workloads import WORKLOADS, batches
 
 sys.path.append(str(Path(__file__).parents[2] / "examples" / "engine"))
 
-TRAINING = ["cnn-small", "cnn-large", "transformer-small", "transformer-large"]
+TRAINING = [f"{name}-{size}" for name in ("cnn", "transformer", "lstm", "gru", "pinn") for size in ("small", "large")]
 FORWARD = ["minilm-1", "minilm-16", "resnet-1", "resnet-16"]
-TRAINERS, PREDICTORS = ["graphdl", "jax", "torch", "torch.compile"], ["graphdl", "onnxruntime", "torch"]
-TOKENS = 64
+TRAINERS, PREDICTORS = (
+    ["graphdl", "jax", "torch", "torch.compile"],
+    ["graphdl", "onnxruntime", "torch", "torch.compile"],
+)
+TOKENS = 80
 
 
 def training_step(contender: str, name: str, size: str) -> Callable[[], Any]:
@@ -45,7 +48,7 @@ def forward_pass(contender: str, name: str, count: int) -> Callable[[], Any]:
     tokens = rng.integers(1000, 20_000, (count, TOKENS)) * (np.arange(TOKENS) < TOKENS - 3)
     inputs = (tokens, tokens == 0) if name == "minilm" else (rng.standard_normal((count, 224, 224, 3), np.float32),)
     if contender != "graphdl":
-        return importlib.import_module("layers_torch").prepare(name, example.download(), inputs, contender != "torch")
+        return importlib.import_module("layers_torch").prepare(name, example.download(), inputs, contender)
     net = importlib.import_module("graphdl").compile(example.pretrained().requires_grad_(False))
     return lambda: net(*inputs).numpy()
 

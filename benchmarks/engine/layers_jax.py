@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
-from eager_workloads import CNN, RATE, Transformer, Weights
+from eager_workloads import CNN, PINN, RATE, Recurrent, Transformer, Weights, Workload
 from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 
 
@@ -36,10 +37,42 @@ def cnn(task: CNN, p: Any, x: Any, y: Any) -> Any:
     return cross_entropy(linear(p, "head", x.reshape(len(x), -1)), y).mean()
 
 
-def prepare(task: CNN | Transformer, weights: Weights) -> Callable[..., float]:
+def recurrent(task: Recurrent, p: Any, x: Any, y: Any) -> Any:
+    def lstm(state: Any, projected: Any) -> Any:
+        i, f, g, o = jnp.split(projected + linear(p, "hh", state[0]), 4, -1)
+        c = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
+        h = jax.nn.sigmoid(o) * jnp.tanh(c)
+        return (h, c), h
+
+    def gru(h: Any, projected: Any) -> Any:
+        (xr, xz, xn), (hr, hz, hn) = jnp.split(projected, 3, -1), jnp.split(linear(p, "hh", h), 3, -1)
+        n = jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn)
+        h = n + jax.nn.sigmoid(xz + hz) * (h - n)
+        return h, h
+
+    zeros = jnp.zeros((task.batch_size, task.width))
+    step, start = (lstm, (zeros, zeros)) if task.kind == "LSTM" else (gru, zeros)
+    _, states = jax.lax.scan(step, start, linear(p, "ih", x))
+    return cross_entropy(linear(p, "head", states.reshape(-1, task.width)), y).mean()
+
+
+def pinn(task: PINN, p: Any, points: Any, ends: Any) -> Any:
+    def net(x: Any) -> Any:
+        for i in range(len(task.sizes) - 2):
+            x = jnp.tanh(linear(p, f"layer{i}", x))
+        return linear(p, f"layer{len(task.sizes) - 2}", x)
+
+    slope = jax.grad(lambda x: net(x).sum())
+    curvature = jax.grad(lambda x: slope(x).sum())(points)
+    return ((curvature + jnp.sin(points)) ** 2).mean() + (net(ends) ** 2).mean()
+
+
+LOSSES: dict[type, Callable[..., Any]] = {Transformer: transformer, CNN: cnn, Recurrent: recurrent, PINN: pinn}
+
+
+def prepare(task: Workload, weights: Weights) -> Callable[..., float]:
     """A function that takes one training step on a batch, and returns its loss."""
-    adam = optax.adam(RATE)
-    loss_of: Any = cnn if isinstance(task, CNN) else transformer
+    adam, loss_of = optax.adam(RATE), LOSSES[type(task)]
 
     def advance(state: Any, *batch: Any) -> tuple[Any, Any]:
         p, moments = state

@@ -57,12 +57,13 @@ class ResNet18(nn.Module):
 
 
 def prepare(
-    name: str, arrays: dict[str, np.ndarray], given: tuple[np.ndarray, ...], as_onnx: bool
+    name: str, arrays: dict[str, np.ndarray], given: tuple[np.ndarray, ...], contender: str
 ) -> Callable[[], Any]:
     net = (MiniLM if name == "minilm" else ResNet18)({key: torch.from_numpy(x) for key, x in arrays.items()}).eval()
     inputs = tuple(torch.from_numpy(x).permute(0, 3, 1, 2) if x.ndim == 4 else torch.from_numpy(x) for x in given)
-    if not as_onnx:
-        return torch.inference_mode()(lambda: net(*inputs).numpy())
+    if contender != "onnxruntime":
+        run = torch.compile(net, options={"freezing": True}) if contender == "torch.compile" else net
+        return torch.inference_mode()(lambda: run(*inputs).numpy())
     file, options = io.BytesIO(), onnxruntime.SessionOptions()
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(net, inputs, file, dynamo=False)  # type: ignore[arg-type]
