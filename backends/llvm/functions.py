@@ -9,6 +9,8 @@ from .registers import Register, matched
 
 # log(2) in two parts. The first has so few bits that its product with an exponent is exact.
 _LOG_2 = {4: (0.693359375, -2.12194440e-4), 8: (6.93147180369123816490e-01, 1.90821492927058770002e-10)}
+# log(erfc(x)) / x from 0 to 4, fitted for the least relative error of erf, which is 5e-8.
+_LOG_ERFC = (-1.1283792, -0.6366152, -0.10282844, 0.019376643, -3.032724e-4, -1.1666493e-3, 3.4565426e-4, -3.515126e-5)
 
 
 def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
@@ -23,27 +25,42 @@ def _integer(x: Register) -> str:
     return f"i{x.dtype.itemsize}"
 
 
-def _exp_parts(x: Register) -> tuple[Register, Register, Register]:
-    """With x = n log(2) + r: exp(r) - 1, and two factors of 2**n, which alone may not be a normal number."""
+def _at_most(x: Register, limit: float) -> Register:
+    """NaN stays."""
+    return (x > limit).select(limit, x)
+
+
+def _at_least(x: Register, limit: float) -> Register:
+    return (x < limit).select(limit, x)
+
+
+def _exp_parts(x: Register) -> tuple[Register, Register]:
+    """With x = n log(2) + r: exp(r) - 1, and an integer whose low bits are the exponent field of 2**n."""
     info, (high, low) = np.finfo(x.dtype), _LOG_2[x.dtype.itemsize]
-    limit = (info.maxexp + info.nmant + 4) * math.log(2)
-    x = (x > limit).select(limit, x)
-    x = (x < -limit).select(-limit, x)
-    rounder = x.like(1.5 * 2.0**info.nmant)  # adding it leaves a whole number in the low bits
+    rounder = x.like(1.5 * 2.0**info.nmant + info.maxexp - 1)  # adding it leaves a whole number in the low bits
     shifted = x.intrinsic("fmuladd", 1 / math.log(2), rounder)
     n = shifted - rounder
     r = n.intrinsic("fmuladd", -low, n.intrinsic("fmuladd", -high, x))
     terms = 7 if x.dtype.itemsize == 4 else 13
-    small = r * _polynomial(r, [1 / math.factorial(k) for k in range(1, terms + 1)])
-    whole = shifted.view(_integer(x)) - rounder.view(_integer(x))
-    half = whole >> 1
-    first, second = (((k + (info.maxexp - 1)) << info.nmant).view(x.dtype) for k in (half, whole - half))
-    return small, first, second
+    return r * _polynomial(r, [1 / math.factorial(k) for k in range(1, terms + 1)]), shifted.view(_integer(x))
+
+
+def _power_of_two(field: Register, dtype: np.dtype) -> Register:
+    return (field << np.finfo(dtype).nmant).view(dtype)
+
+
+def _exp_factors(x: Register) -> tuple[Register, Register, Register]:
+    """exp(r) - 1 for any x, and two factors of 2**n, which alone may not be a normal number."""
+    info = np.finfo(x.dtype)
+    limit = (info.maxexp + info.nmant + 4) * math.log(2)
+    small, field = _exp_parts(_at_least(_at_most(x, limit), -limit))
+    both = field + (info.maxexp - 1)  # the sum of the two factors' fields
+    return small, _power_of_two(both >> 1, x.dtype), _power_of_two(both - (both >> 1), x.dtype)
 
 
 def exp(x: Register) -> Register:
-    small, first, second = _exp_parts(x)
-    return (small + 1) * first * second
+    small, first, second = _exp_factors(x)
+    return small.intrinsic("fmuladd", first, first) * second
 
 
 def _less_one(small: Register, scale: Register) -> Register:
@@ -52,19 +69,24 @@ def _less_one(small: Register, scale: Register) -> Register:
 
 
 def expm1(x: Register) -> Register:
-    small, first, second = _exp_parts(x)
+    small, first, second = _exp_factors(x)
     result = (x > 50).select((small + 1) * first * second, _less_one(small, first * second))
     return result.intrinsic("copysign", x)
 
 
+def _moderate_expm1(x: Register) -> Register:
+    small, field = _exp_parts(x)
+    return _less_one(small, _power_of_two(field, x.dtype))
+
+
 def sigmoid(x: Register) -> Register:
-    return 1 / (exp(-x) + 1)
+    """The largest field is that of infinity, which gives zero where the result would be subnormal."""
+    small, field = _exp_parts(_at_least(_at_most(-x, np.finfo(x.dtype).maxexp * math.log(2)), -60))
+    return 1 / (small + 1).intrinsic("fmuladd", _power_of_two(field, x.dtype), 1)
 
 
 def tanh(x: Register) -> Register:
-    size = x.intrinsic("fabs")
-    small, first, second = _exp_parts((size > 20).select(20, size) * 2)
-    grown = _less_one(small, first * second)
+    grown = _moderate_expm1(_at_most(x.intrinsic("fabs"), 20) * 2)
     return (grown / (grown + 2)).intrinsic("copysign", x)
 
 
@@ -107,12 +129,8 @@ def logaddexp(a: Register, b: Register) -> Register:
 def erf(x: Register) -> Register:
     if x.dtype.itemsize == 8:
         return from_c("erf", x)
-    taylor = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(11)]
-    size, square = x.intrinsic("fabs"), x * x
-    # From 1 on, formula 7.1.26 of Abramowitz and Stegun.
-    t = 1 / size.intrinsic("fmuladd", 0.3275911, 1)
-    tail = t * _polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]) * exp(-square)
-    return (size < 1).select(size * _polynomial(square, taylor), 1 - tail).intrinsic("copysign", x)
+    size = _at_most(x.intrinsic("fabs"), 4)
+    return _moderate_expm1(size * _polynomial(size, _LOG_ERFC)).intrinsic("copysign", x)
 
 
 def sine(x: Register, quarter_turns: int) -> Register:
