@@ -13,7 +13,23 @@ from .ir.graph import Graph, Storage
 from .ir.rewrites import scalar_of
 from .ir.rewriting import Rule, matches, rewrite
 from .ir.rounding import unrounded
-from .node import CONSTANT, INPUT, OPS, VARIABLE, Node, Op, Shape, Type, Value, broadcast, cast, constant, leaf, make
+from .node import (
+    CONSTANT,
+    INPUT,
+    OPS,
+    VARIABLE,
+    Node,
+    Op,
+    Shape,
+    Type,
+    Value,
+    broadcast,
+    cast,
+    constant,
+    leaf,
+    make,
+    substitute,
+)
 from .state import clock
 
 __all__ = [
@@ -55,6 +71,7 @@ __all__ = [
     "report_progress",
     "rewrite",
     "scalar_of",
+    "substitute",
     "uninterrupted",
     "unrounded",
     "usable_cores",
