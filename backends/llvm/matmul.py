@@ -24,6 +24,7 @@ _BLOCK_BYTES = 512 * 1024  # a block of A's rows should stay in the second-level
 _ROWS_WORTH_PACKING = 48
 _MOST_POINTERS = 9  # to rows, in general registers
 _TILES_A_PANEL = 8  # so many rows of tiles ask for the next panel between them
+_FEW_RESULTS = 7000  # so few, and what the body reads with them, are near at hand
 _FAR_BYTES = 512  # processors do not foresee strides this long, so we prefetch
 
 
@@ -99,6 +100,9 @@ class _Product:
         if self.packs and streams and self.panel < wide and self.columns % wide == 0:
             self.panel, self.panels = wide, self.columns // wide
         self.looks_ahead = self.packs and self.ways == 1 and self.panel * itemsize == PANEL_BYTES and streams
+
+        results = self.rows * self.columns
+        self.asks_ahead = not is_fixed(results) or results >= _FEW_RESULTS
 
         batch = math.prod(self.batch)
         padded = batch * self.rows * derived(max, self.columns, 64 // itemsize)
@@ -229,6 +233,8 @@ class _Product:
                     if not heights:
                         multiply(Tile(dtype, self.lanes, self.tile_rows, count, *layout), arguments)
 
+                if is_last and self.asks_ahead:
+                    f.loop(0, count, 1, lambda i: self._ask_for_operands([*batch, row + i], column))
                 f.loop(0, self.panel, self.tile_width, across)
 
                 def finish(i: Index) -> None:
@@ -255,3 +261,12 @@ class _Product:
             self.emitter.run(body, [*position, column + j], lanes, product)
 
         self.emitter.in_vectors(len(position), 0, width, self.lanes, visit)
+
+    def _ask_for_operands(self, position: list[Index], column: Index) -> None:
+        """The body reads short pieces of many rows, which no processor foresees. They arrive while a tile is summed."""
+        f, kernel = self.function, self.emitter.kernel
+        for access in {instruction.attr for instruction in kernel.body if instruction.op == "load"}:
+            dtype, strides = kernel.accesses[access]
+            if strides[len(position) - 1] and strides[len(position)] == 1:
+                for j in range(0, self.panel, 64 // dtype.itemsize):
+                    f.prefetch(self.emitter.address(access, [*position, column + j]))
