@@ -6,7 +6,7 @@ import numpy as np
 
 from graphdl.backend import Backend, Graph, Node, Profile, Program
 
-from ..lowering import Launch, all_steps, lower
+from ..lowering import Launch, Parts, all_steps, lower
 from .adaptive import AdaptiveProgram
 from .bfloat16 import with_pairs
 from .flat import FlatFunction, on_rows
@@ -32,7 +32,8 @@ class LLVMBackend(Backend):
 
     def kernels_of(self, graph: Graph) -> tuple[Graph, list[list[Node]]]:
         plan = lower(with_pairs(graph, self.target))
-        return plan.graph, [step.nodes for step in plan.steps if isinstance(step, Launch)]
+        steps = [inner for step in plan.steps for inner in (step.body if isinstance(step, Parts) else [step])]
+        return plan.graph, [step.nodes for step in steps if isinstance(step, Launch)]
 
     def code(self, graph: Graph) -> str:
         plan = lower(with_pairs(graph, self.target))

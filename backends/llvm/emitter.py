@@ -18,11 +18,11 @@ from graphdl.backend import dtypes
 
 from ..lowering import Instruction, Kernel
 from . import avx512
+from .commands import BAD_VALUE, FAILED
 from .elementwise import ELEMENTWISE, add, astype, uniform
 from .functions import any_lane
 from .ir import Function, Index, Module
 from .registers import Register
-from .runtime import BAD_VALUE, FAILED
 from .sizes import constant_value, derived, is_fixed
 from .target import Target
 
@@ -246,7 +246,7 @@ class Emitter:
         if op == "load":
             return self.load(attr, position, lanes)
         if op == "index":
-            first = f.index(self.offset(attr, position))
+            first = f.value(f"ptrtoint ptr {self.address(attr, position)} to i64", dtypes.int64) >> 3
             stride = self.kernel.accesses[attr].strides[lanes.axis] if lanes.width > 1 else 0
             return (first + f.steps(lanes.width, stride) if stride else first).view(dtype)
         if op == "gather":

@@ -13,6 +13,7 @@ from graphdl.backend import Graph, dtypes
 
 from ..lowering import Instruction, Kernel, flat_kernel
 from . import runtime, threads
+from .commands import ARRAY_COUNT, COMMANDS, HEADER, MAX_CHUNKS, STRIDES
 from .emitter import Emitter, Lanes, cycles_of
 from .engine import Engine
 from .ir import Function, Index, Module
@@ -41,7 +42,7 @@ class FlatFunction:
         moved = sum(access.dtype.itemsize for access in kernel.accesses if access.strides[0])
         self._cycles = max(cycles_of(_repeated(kernel)), moved / _BYTES_A_CYCLE)
         self._longest_alone = int(_CYCLES_WORTH_SHARING / self._cycles)
-        self._operands = np.array([(runtime.HEADER + i, 0) for i in range(len(kernel.accesses))], np.int64)
+        self._operands = np.array([(HEADER + i, 0) for i in range(len(kernel.accesses))], np.int64)
 
     def __call__(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         leader = inputs[self._leader]
@@ -60,11 +61,11 @@ class FlatFunction:
             return self._run_alone, arrays, length
         native = runtime.runtime()
         native.ready_workers()
-        chunks = min(runtime.MAX_CHUNKS, int(length * self._cycles / _CYCLES_A_CHUNK))
+        chunks = min(MAX_CHUNKS, int(length * self._cycles / _CYCLES_A_CHUNK))
         commands = (ctypes.c_int64 * 5)(self._engine.address("kernel"), self._operands.ctypes.data, length, chunks, 0)
-        strides, table = (ctypes.c_int64 * len(arrays))(), (ctypes.c_int64 * (runtime.HEADER + len(arrays)))()
-        table[runtime.COMMANDS], table[runtime.STRIDES] = ctypes.addressof(commands), ctypes.addressof(strides)
-        table[runtime.ARRAY_COUNT] = len(arrays)
+        strides, table = (ctypes.c_int64 * len(arrays))(), (ctypes.c_int64 * (HEADER + len(arrays)))()
+        table[COMMANDS], table[STRIDES] = ctypes.addressof(commands), ctypes.addressof(strides)
+        table[ARRAY_COUNT] = len(arrays)
         return native.run_once, table, (*arrays, commands, strides)  # the last two are there only to stay alive
 
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from graphdl.backend import KernelTime, Profile, aligned_copy
 
-from ..lowering import HostCall, Launch, Repetition, Step, all_steps
+from ..lowering import HostCall, Launch, Parts, Repetition, Step, all_steps
+from .commands import CLOCK
 from .program import NativeProgram
 from .workspace import Workspace
 
@@ -22,12 +23,12 @@ class Profiler(NativeProgram):
     def _commands(self, steps: list[Step]) -> int:
         if steps is self.plan.steps:
             self._rows = {step: i for i, step in enumerate(all_steps(steps), start=1)}
-            self._counts = np.zeros((len(self._rows) + 2, 2), np.int64)  # ticks and runs; the last row is the clock
+            self._counts = np.zeros((len(self._rows) + 1, 16), np.int64)  # ticks and runs, in a cache line each
         return super()._commands(steps)
 
     def _listed(self, steps: list[Step]) -> list[tuple[Step | None, list[int]]]:
         def stamp(row: int) -> tuple[Step | None, list[int]]:
-            return None, [self._runtime.stamp, self._stored([self._counts[i].ctypes.data for i in (row, -1)]), 1, 1]
+            return None, [self._runtime.stamp, self._stored([self._counts[row].ctypes.data]), 1, 1]
 
         listed = [stamp(0)]
         for step, entry in zip(steps, super()._listed(steps)):
@@ -43,13 +44,18 @@ class Profiler(NativeProgram):
     def measure(self, inputs: list[np.ndarray], seconds: float) -> Profile:
         """The median of each kernel over the calls that fit in `seconds`."""
         self.run(inputs)
-        first_tick, began, samples = self._counts[-1, 0], time.perf_counter(), list[np.ndarray]()
+        clock = self._idle[-1].table[CLOCK : CLOCK + 1]
+        first_tick, began, samples = clock[0], time.perf_counter(), list[np.ndarray]()
         while len(samples) < 3 or (time.perf_counter() - began < seconds and len(samples) < 5000):
-            self._counts[:-1] = 0
+            self._counts[:] = 0
             self.run(inputs)
-            samples.append(self._counts.copy())
-        tick = (time.perf_counter() - began) / (self._counts[-1, 0] - first_tick)
+            samples.append(self._counts[:, :2].copy())
+        tick = (time.perf_counter() - began) / (clock[0] - first_tick)
         ticks, runs = np.median(samples, axis=0).T
+        for step, row in self._rows.items():
+            if isinstance(step, Parts):  # its kernels ran side by side, so they share the time that it took
+                inner = [self._rows[x] for x in all_steps(step.body)]
+                ticks[inner] *= ticks[row] / max(ticks[inner].sum(), 1)
         steps = [(step, row) for step, row in self._rows.items() if not isinstance(step, Repetition)]
         return Profile(_described(step, ticks[row] * tick, runs[row]) for step, row in steps)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
+import itertools
 import time
 import weakref
 from collections.abc import Sequence
@@ -13,24 +14,27 @@ import numpy as np
 
 from graphdl.backend import Graph, Program, clock, get_num_threads, report_progress
 
-from ..lowering import Buffer, HostCall, Launch, Repetition, Step, View, While, all_steps, lower
-from ..numpy.program import evaluate
-from .jit import could_be_faster, machine_code
-from .runtime import (
-    BAD_VALUE,
-    ERROR,
-    FAILED,
-    HEADER,
-    MAX_CHUNKS,
-    STEP,
-    STOP,
-    raise_fetched,
-    runtime,
+from ..lowering import (
+    CYCLES_WORTH_SHARING,
+    INDEX,
+    Buffer,
+    HostCall,
+    Launch,
+    Parts,
+    Repetition,
+    Step,
+    View,
+    While,
+    all_steps,
+    lower,
 )
+from ..numpy.program import evaluate
+from .commands import BAD_VALUE, ERROR, FAILED, HEADER, MAX_CHUNKS, SCRATCH, STEP, STOP
+from .jit import could_be_faster, machine_code
+from .runtime import raise_fetched, runtime
 from .target import Target
 from .workspace import Workspace
 
-_CYCLES_WORTH_SHARING = 45_000  # less work than this does not repay moving its data to another core
 _CYCLES_A_CHUNK = 12_000
 _CYCLES_A_COMMAND = 20  # on top of its kernel's work
 _NO_HOST_CALL = -1
@@ -47,7 +51,7 @@ class NativeProgram(Program):
         self._calls = machine_code(kernels, target, exact)
         self.general_kernels = sum(could_be_faster(kernel, call.code) for kernel, call in self._calls.items())
         # A thread runs one kernel at a time, so all the kernels can use the same scratch.
-        self.scratch_size = max((call.scratch_size for call in self._calls.values()), default=0)
+        self.scratch_size = self._kernels_scratch = max((x.scratch_size for x in self._calls.values()), default=0)
         self.slots: dict[Buffer, int] = {}
         for buffer in (*plan.inputs, *plan.outputs, *plan.variables.values()):
             self._slot(buffer)
@@ -56,7 +60,8 @@ class NativeProgram(Program):
         self._host_calls: list[HostCall] = []
         turn = weakref.WeakMethod(self._pythons_turn)  # no cycle, so that a dropped program frees its memory at once
         self._callback = lambda workspace, which: turn()(workspace, which)  # type: ignore[misc]
-        self._threaded = False
+        self._threaded = self._in_part = False
+        self._most_chunks = MAX_CHUNKS
         self.commands = self._commands(plan.steps)
         # Hundreds of programs may be cached, so each lets go of its steps, and keeps the code that they point to.
         self.code = {call.code for call in self._calls.values()}
@@ -98,33 +103,61 @@ class NativeProgram(Program):
     def _command(self, step: Step) -> tuple[int, list[int], int, int]:
         if isinstance(step, Launch):
             call = self._calls[step.kernel]
-            units, cycles = call.work
-            chunks = min(units, MAX_CHUNKS, int(cycles // _CYCLES_A_CHUNK)) if cycles > _CYCLES_WORTH_SHARING else 1
-            self._threaded |= chunks > 1
-            operands = [word for operand in step.operands for word in (self._place(*operand) if operand else (0, 0))]
-            return call.code.address, operands + call.sizes, units, chunks
+            operands = [word for operand in step.operands for word in self._place(*operand or (INDEX, 0))]
+            return call.code.address, operands + call.sizes, call.work.units, self._chunks(step)
+        if isinstance(step, Parts):
+            return self._parts(step)
         if isinstance(step, Repetition):
             operands = [*self._place(step.length.buffer, step.length.offset), step.reverse, self._commands(step.body)]
-            operands += [0 if step.is_branch else self._cycles(step.body), id(self._callback), _NO_HOST_CALL]
+            operands += [0 if step.is_branch or self._in_part else self._cycles(step.body)]
+            operands += [id(self._callback), _NO_HOST_CALL]
             operands.append(self._slot(step.going.buffer) if isinstance(step, While) else 0)
-            for buffer, view in step.moving:
-                operands += [
-                    self._slot(buffer),
-                    *self._place(view.buffer, view.offset),
-                    view.strides[0] * buffer.dtype.itemsize,
-                ]
-            return self._runtime.loop, [*operands, 0], 1, 1
+            slots = [self._slot(buffer) for buffer, _ in step.moving]
+            return self._runtime.loop, operands + self._moves(slots, step), 1, 1
         assert isinstance(step, HostCall)
         for buffer in step.reads + step.writes:
             self._slot(buffer)
         self._host_calls.append(step)
         return self._runtime.call_python, [id(self._callback), len(self._host_calls) - 1], 1, 1
 
+    def _chunks(self, step: Launch) -> int:
+        units, cycles = self._calls[step.kernel].work
+        chunks = min(units, self._most_chunks, int(cycles // _CYCLES_A_CHUNK)) if cycles > CYCLES_WORTH_SHARING else 1
+        self._threaded |= chunks > 1
+        return chunks
+
+    def _moves(self, slots: list[int], step: Repetition) -> list[int]:
+        moves = [
+            (slot, *self._place(view.buffer, view.offset), view.strides[0] * buffer.dtype.itemsize)
+            for slot, (buffer, view) in zip(slots, step.moving)
+        ]
+        return [*itertools.chain(*moves), 0]
+
+    def _parts(self, step: Parts) -> tuple[int, list[int], int, int]:
+        """Threads take whole parts, unless those are too few for them. Then they share out each part's kernels."""
+        widest = max(self._chunks(inner) for inner in all_steps(step.body) if isinstance(inner, Launch))
+        chunks = step.count if 2 * step.count >= min(widest, get_num_threads()) else 1
+        outer = self.slots
+        self.slots, self._in_part, self._most_chunks = {}, True, 1 if chunks > 1 else MAX_CHUNKS
+        body, slots = self._commands(step.body), [self._slot(buffer) for buffer, _ in step.moving]
+        private = [(self._slot(buffer), SCRATCH, at - step.arena_size, 0) for buffer, at in step.offsets.items()]
+        taken = -(-(HEADER + len(self.slots)) // 8) * 64 + step.arena_size
+        self.slots, self._in_part, self._most_chunks = outer, False, MAX_CHUNKS
+        self.scratch_size, self._threaded = max(self.scratch_size, taken + self._kernels_scratch), True
+        operands = [body, taken, self._stored([*itertools.chain(*private), 0]), *self._moves(slots, step)]
+        return self._runtime.parts, operands, step.count, chunks
+
     def _cycles(self, body: list[Step]) -> int:
-        """About how long one step of a loop takes. Inner loops count for themselves, but branches do not."""
-        work = sum(self._calls[step.kernel].work[1] for step in body if isinstance(step, Launch))
-        work += sum(self._cycles(step.body) for step in body if isinstance(step, Repetition) and step.is_branch)
-        return int(work) + _CYCLES_A_COMMAND * (1 + len(body))
+        """About how long one step of a loop takes. Inner loops count for themselves, but branches and parts do not."""
+        work = float(_CYCLES_A_COMMAND * (1 + len(body)))
+        for step in body:
+            if isinstance(step, Launch):
+                work += self._calls[step.kernel].work.cycles
+            elif isinstance(step, Parts):
+                work += step.cycles
+            elif isinstance(step, Repetition) and step.is_branch:
+                work += self._cycles(step.body)
+        return int(work)
 
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         outputs = [np.empty(shape, dtype) for shape, dtype in self._output_types]

@@ -1,8 +1,11 @@
 """The thread pool as LLVM IR, and what it needs of each processor.
 
-Threads claim chunks by clearing bits of one word, each starting from its own share so that data stays in its cache.
-The caller claims chunks too, so a worker that is asleep or descheduled holds nothing up. Threads and locks come from
-Python's portable C API, which needs no GIL for them.
+Each thread is dealt an even share of a kernel's chunks, so that the same rows stay in its cache from kernel to kernel.
+It claims them by clearing bits in a cache line of its own, since a line takes up to half a microsecond to go to another
+core and back. Then it takes what is left of the other shares, from their far ends. The caller does the same, so a
+worker that is asleep or descheduled holds nothing up.
+
+Threads and locks come from Python's portable C API, which needs no GIL for them.
 """
 
 X86 = """
@@ -68,44 +71,25 @@ define internal i64 @flush_subnormals() {
 """
 
 POOL = """
-declare i64 @llvm.fshr.i64(i64, i64, i64)
+declare i64 @llvm.ctlz.i64(i64, i1)
 declare i64 @llvm.cttz.i64(i64, i1)
-@unclaimed = global i64 0, align 128
-@job = global ptr null
-@job_table = global ptr null
-@job_chunks = global i64 0
+declare i64 @llvm.umin.i64(i64, i64)
+; A bit for each chunk that is still open, the command, its table, and the number of all its chunks.
+%share = type {{i64, ptr, ptr, i64, [12 x i64]}}
+@shares = global [64 x %share] zeroinitializer, align 128
 @unfinished = global i64 0, align 128
 @busy = global i64 0, align 128
 @threads = global i64 1, align 128
 @locks = global [64 x ptr] zeroinitializer
 @sleeping = global [64 x i64] zeroinitializer, align 128
 
-define internal void @claim_chunks(i64 %me) {{
-entry:
-  br label %look
-look:
-  %open = load atomic i64, ptr @unclaimed acquire, align 8
-  %none = icmp eq i64 %open, 0
-  br i1 %none, label %done, label %claim
-claim:
-  %about = load atomic i64, ptr @job_chunks monotonic, align 8
-  %threads = load atomic i64, ptr @threads monotonic, align 8
-  %scaled = mul i64 %me, %about
-  %home = udiv i64 %scaled, %threads
-  %turned = call i64 @llvm.fshr.i64(i64 %open, i64 %open, i64 %home)
-  %distance = call i64 @llvm.cttz.i64(i64 %turned, i1 true)
-  %sum = add i64 %home, %distance
-  %chunk = and i64 %sum, 63
-  %bit = shl i64 1, %chunk
-  %others = xor i64 %bit, -1
-  %before = atomicrmw and ptr @unclaimed, i64 %others acq_rel
-  %won = and i64 %before, %bit
-  %lost = icmp eq i64 %won, 0
-  br i1 %lost, label %look, label %work
-work:
-  %command = load ptr, ptr @job
-  %table = load ptr, ptr @job_table
-  %chunks = load i64, ptr @job_chunks
+define internal void @run_chunk(ptr %share, i64 %chunk, i64 %me) {{
+  %command.at = getelementptr %share, ptr %share, i64 0, i32 1
+  %table.at = getelementptr %share, ptr %share, i64 0, i32 2
+  %chunks.at = getelementptr %share, ptr %share, i64 0, i32 3
+  %command = load ptr, ptr %command.at
+  %table = load ptr, ptr %table.at
+  %chunks = load i64, ptr %chunks.at
   %units.at = getelementptr i64, ptr %command, i64 2
   %units = load i64, ptr %units.at
   %first = mul i64 %chunk, %units
@@ -113,8 +97,58 @@ work:
   %begin = udiv i64 %first, %chunks
   %end = udiv i64 %last, %chunks
   call void @invoke(ptr %table, ptr %command, i64 %begin, i64 %end, i64 %me)
-  atomicrmw sub ptr @unfinished, i64 1 release
+  ret void
+}}
+
+define internal void @empty_share(i64 %owner, i64 %me) {{
+entry:
+  %share = getelementptr %share, ptr @shares, i64 %owner
+  %mine = icmp eq i64 %owner, %me
   br label %look
+look:
+  %count = phi i64 [0, %entry], [%count, %claim], [%counted, %work]
+  %open = load atomic i64, ptr %share monotonic, align 8
+  %none = icmp eq i64 %open, 0
+  br i1 %none, label %empty, label %claim
+claim:
+  %lowest = call i64 @llvm.cttz.i64(i64 %open, i1 true)
+  %above = call i64 @llvm.ctlz.i64(i64 %open, i1 true)
+  %highest = sub i64 63, %above
+  %chunk = select i1 %mine, i64 %lowest, i64 %highest
+  %bit = shl i64 1, %chunk
+  %others = xor i64 %bit, -1
+  %before = atomicrmw and ptr %share, i64 %others acq_rel
+  %won = and i64 %before, %bit
+  %lost = icmp eq i64 %won, 0
+  br i1 %lost, label %look, label %work
+work:
+  call void @run_chunk(ptr %share, i64 %chunk, i64 %me)
+  %counted = add i64 %count, 1
+  br label %look
+empty:
+  %idle = icmp eq i64 %count, 0
+  br i1 %idle, label %done, label %report
+report:
+  atomicrmw sub ptr @unfinished, i64 %count release
+  br label %done
+done:
+  ret void
+}}
+
+define internal void @claim_chunks(i64 %me, i64 %threads) {{
+entry:
+  call void @empty_share(i64 %me, i64 %me)
+  br label %next
+next:
+  %i = phi i64 [1, %entry], [%j, %help]
+  %more = icmp ult i64 %i, %threads
+  br i1 %more, label %help, label %done
+help:
+  %turned = add i64 %me, %i
+  %owner = urem i64 %turned, %threads
+  call void @empty_share(i64 %owner, i64 %me)
+  %j = add i64 %i, 1
+  br label %next
 done:
   ret void
 }}
@@ -122,20 +156,19 @@ done:
 define void @worker(i64 %me) {{
 entry:
   call i64 @flush_subnormals()
+  %share = getelementptr %share, ptr @shares, i64 %me
   %flag = getelementptr i64, ptr @sleeping, i64 %me
   %lock.at = getelementptr ptr, ptr @locks, i64 %me
   %lock = load ptr, ptr %lock.at
   br label %spin
 spin:
   %spins = phi i64 [0, %entry], [0, %work], [0, %sleep], [%more, %idle]
-  %open = load atomic i64, ptr @unclaimed monotonic, align 8
+  %open = load atomic i64, ptr %share monotonic, align 8
   %none = icmp eq i64 %open, 0
-  %threads = load atomic i64, ptr @threads monotonic, align 8
-  %unwanted = icmp uge i64 %me, %threads
-  %rest = or i1 %none, %unwanted
-  br i1 %rest, label %idle, label %work
+  br i1 %none, label %idle, label %work
 work:
-  call void @claim_chunks(i64 %me)
+  %threads = load atomic i64, ptr @threads monotonic, align 8
+  call void @claim_chunks(i64 %me, i64 %threads)
   br label %spin
 idle:
   call void @pause()
@@ -150,23 +183,31 @@ sleep:
 
 define internal void @share_out(ptr %table, ptr %command, i64 %chunks) {{
 entry:
-  store ptr %command, ptr @job
-  store ptr %table, ptr @job_table
-  store atomic i64 %chunks, ptr @job_chunks monotonic, align 8
   store atomic i64 %chunks, ptr @unfinished monotonic, align 8
-  %spare = sub i64 64, %chunks
-  %all = lshr i64 -1, %spare
-  store atomic i64 %all, ptr @unclaimed release, align 8
-  %threads = load i64, ptr @threads
+  %wanted = load atomic i64, ptr @threads monotonic, align 8
+  %threads = call i64 @llvm.umin.i64(i64 %wanted, i64 %chunks)
   br label %next
 next:
-  %i = phi i64 [1, %entry], [%j, %look], [%j, %wake]
+  %i = phi i64 [0, %entry], [%j, %deal], [%j, %wake]
+  %first = phi i64 [0, %entry], [%stop, %deal], [%stop, %wake]
   %j = add i64 %i, 1
   %exists = icmp ult i64 %i, %threads
-  %needed = icmp ult i64 %i, %chunks
-  %both = and i1 %exists, %needed
-  br i1 %both, label %look, label %help
-look:
+  br i1 %exists, label %deal, label %help
+deal:
+  %share = getelementptr %share, ptr @shares, i64 %i
+  %command.at = getelementptr %share, ptr %share, i64 0, i32 1
+  %table.at = getelementptr %share, ptr %share, i64 0, i32 2
+  %chunks.at = getelementptr %share, ptr %share, i64 0, i32 3
+  store ptr %command, ptr %command.at
+  store ptr %table, ptr %table.at
+  store i64 %chunks, ptr %chunks.at
+  %scaled = mul i64 %j, %chunks
+  %stop = udiv i64 %scaled, %threads
+  %spare = sub i64 64, %stop
+  %below = lshr i64 -1, %spare
+  %from = shl i64 -1, %first
+  %bits = and i64 %below, %from
+  store atomic i64 %bits, ptr %share release, align 8
   %flag = getelementptr i64, ptr @sleeping, i64 %i
   %state = load atomic i64, ptr %flag acquire, align 8
   %awake = icmp eq i64 %state, 0
@@ -178,7 +219,7 @@ wake:
   call void {release}(ptr %lock)
   br label %next
 help:
-  call void @claim_chunks(i64 0)
+  call void @claim_chunks(i64 0, i64 %threads)
   br label %wait
 wait:
   %spins = phi i64 [0, %help], [%more, %idle], [%more, %nap]

@@ -9,7 +9,7 @@ import numpy as np
 from graphdl.backend import aligned_empty
 
 from ..lowering import Buffer, Plan
-from .runtime import ARRAY_COUNT, COMMANDS, HEADER, SCRATCH, SCRATCH_SIZE, STRIDES, WORKSPACE
+from .commands import ARRAY_COUNT, COMMANDS, HEADER, SCRATCH, SCRATCH_SIZE, STRIDES, WORKSPACE
 
 _CACHE_LINE = 64
 _MOST_SPARE_BYTES = 1 << 26

@@ -1,11 +1,15 @@
 """Graph -> statements over strided buffers -> fused kernels -> an order and a memory plan. It knows no target."""
 
 from .flat import flat_kernel
-from .kernel import Access, HostCall, Instruction, Kernel, Launch, Loop, Repetition, Step, While
+from .kernel import Access, HostCall, Instruction, Kernel, Launch, Loop, Parts, Repetition, Step, While
+from .parts import CYCLES_WORTH_SHARING
 from .plan import Plan, all_steps, lower
+from .statements import INDEX
 from .views import Buffer, View
 
 __all__ = [
+    "CYCLES_WORTH_SHARING",
+    "INDEX",
     "Access",
     "Buffer",
     "HostCall",
@@ -13,6 +17,7 @@ __all__ = [
     "Kernel",
     "Launch",
     "Loop",
+    "Parts",
     "Plan",
     "Repetition",
     "Step",

@@ -110,3 +110,19 @@ class While(Repetition):
     @property
     def going(self) -> View:
         return self.writes[0].view()
+
+
+@dataclass(eq=False)
+class Parts(Repetition):
+    """Steps that do not depend on each other, so that threads may take them at once. Only CPUs are given these.
+
+    The body reaches outer buffers through `moving` alone, cannot fail, and has an arena of its own for each thread.
+    """
+
+    cycles: float  # a rough measure of all the work
+    offsets: dict[Buffer, int] = field(default_factory=dict)
+    arena_size: int = 0
+
+    @property
+    def count(self) -> int:
+        return self.moving[0][1].shape[0]

@@ -10,7 +10,8 @@ from graphdl.backend import Graph, Storage
 
 from .expansions import expanded
 from .fusion import fuse
-from .kernel import Repetition, Step
+from .kernel import Parts, Repetition, Step
+from .parts import in_parts
 from .schedule import schedule
 from .statements import Translation
 from .unrolling import unroll_tiny_kernels
@@ -32,7 +33,7 @@ class Plan:
 
 
 def lower(graph: Graph, for_caches: bool = True) -> Plan:
-    """`for_caches` allows the padding, copies and merged passes that pay on a CPU."""
+    """`for_caches` allows the padding, copies, merged passes and parts that pay on a CPU."""
     graph = expanded(graph)
     inputs, outputs = ([Buffer(*x.type, temporary=False) for x in values] for values in (graph.inputs, graph.outputs))
     variables = {w: Buffer(w.shape, w.dtype, temporary=False) for w in graph.variables}
@@ -53,6 +54,7 @@ def lower(graph: Graph, for_caches: bool = True) -> Plan:
 
     results = Graph(graph.inputs, [*graph.outputs, *graph.updates.values()], checks=graph.checks)
     steps = steps_of(results, [x.view() for x in inputs], outputs, [variables[w] for w in graph.updates])
+    steps = in_parts(steps) if for_caches else steps
     arena = _Arena()
     arena.place(steps)
     return Plan(graph, steps, inputs, outputs, variables, arena.offsets, arena.size)
@@ -82,7 +84,11 @@ class _Arena:
             for buffer in buffers:
                 if buffer not in self.offsets:
                     self.offsets[buffer] = self._take(_size_class(buffer))
-            if isinstance(step, Repetition):
+            if isinstance(step, Parts):
+                own = _Arena()
+                own.place(step.body)
+                step.offsets, step.arena_size = own.offsets, own.size
+            elif isinstance(step, Repetition):
                 self.place(step.body)
             for buffer in buffers:
                 if last_use.get(buffer) == i:

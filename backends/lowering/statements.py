@@ -18,6 +18,7 @@ from .views import Buffer, View, margins_of, padded_row_length
 
 REDUCTIONS = ("sum", "max", "min", "cumulative_sum")
 _NEAR_BYTES = 64 * 1024
+_FEW_COLUMNS, _FAR_COLUMNS = 64, 256
 
 INDEX = Buffer((), dtypes.uint64, temporary=False)
 """A view of this stands for its own offsets."""
@@ -190,7 +191,8 @@ class Translation:
             original = self._overlapping.get(a.buffer) if self._for_caches else None
             if operands := original and in_runs(a, b, original):
                 return self._define("matmul", shape, dtype, *operands)
-            if self._for_caches and _is_strided(a) and min(rows, inner) >= 16 and _spans(a) > _NEAR_BYTES:
+            is_far = _spans(a) > _NEAR_BYTES and (columns > _FEW_COLUMNS or a.strides[-1] > _FAR_COLUMNS)
+            if self._for_caches and _is_strided(a) and min(rows, inner) >= 16 and is_far:
                 a = self._copy(a)  # each tile would take a cache miss for every column
             return self._define("matmul", shape, dtype, a, b)
         # Too thin to gain from tiles: a sum of products, which fuses into one pass over the operands.

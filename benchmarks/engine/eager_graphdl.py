@@ -90,11 +90,7 @@ def cnn(task: CNN, p: Parameters, images: np.ndarray, y: np.ndarray) -> Tensor:
     return nn.cross_entropy(linear(p, "head", x.reshape(len(x), -1)), y)
 
 
-LAYERS = {
-    task: getattr(nn, task.kind)(task.inputs, task.width)
-    for name in ("lstm", "gru")
-    for task in WORKLOADS[name].values()
-}
+LAYERS = {x: getattr(nn, x.kind)(x.inputs, x.width) for name in ("lstm", "gru") for x in WORKLOADS[name].values()}
 
 
 def recurrent(task: Recurrent, p: Parameters, x: np.ndarray, y: np.ndarray) -> Tensor:

@@ -97,11 +97,7 @@ def cnn(task: CNN, p: Parameters, images: Tensor, y: Tensor) -> Tensor:
     return functional.cross_entropy(linear(p, "head", x.permute(0, 2, 3, 1).reshape(len(x), -1)), y)
 
 
-LAYERS = {
-    task: getattr(torch.nn, task.kind)(task.inputs, task.width)
-    for name in ("lstm", "gru")
-    for task in WORKLOADS[name].values()
-}
+LAYERS = {x: getattr(torch.nn, x.kind)(x.inputs, x.width) for name in ("lstm", "gru") for x in WORKLOADS[name].values()}
 
 
 def recurrent(task: Recurrent, p: Parameters, x: Tensor, y: Tensor) -> Tensor:

@@ -25,10 +25,8 @@ sys.path.append(str(Path(__file__).parents[2] / "examples" / "engine"))
 
 TRAINING = [f"{name}-{size}" for name in ("cnn", "transformer", "lstm", "gru", "pinn") for size in ("small", "large")]
 FORWARD = ["minilm-1", "minilm-16", "resnet-1", "resnet-16"]
-TRAINERS, PREDICTORS = (
-    ["graphdl", "jax", "torch", "torch.compile"],
-    ["graphdl", "onnxruntime", "torch", "torch.compile"],
-)
+TRAINERS = ["graphdl", "jax", "torch", "torch.compile"]
+PREDICTORS = ["graphdl", "onnxruntime", "torch", "torch.compile"]
 TOKENS = 80
 
 

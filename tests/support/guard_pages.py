@@ -17,9 +17,10 @@ import numpy as np
 
 import graphdl as gd
 from graphdl.backend import get_backend
+from graphdl.backends.llvm.commands import SCRATCH
 from graphdl.backends.llvm.flat import FlatFunction
 from graphdl.backends.llvm.program import NativeProgram
-from graphdl.backends.llvm.runtime import SCRATCH, runtime
+from graphdl.backends.llvm.runtime import runtime
 from graphdl.backends.llvm.target import host_target
 from support.agreement import check, outcome
 from support.random_programs import Program, data
@@ -133,7 +134,28 @@ def training(w, v, x):
     return [value]
 
 
+def rows_apart(w, v, x):
+    """With many rows, all but the update runs in parts."""
+
+    def loss(w, v):
+        return gd.sum(gd.square(gd.maximum(x @ w, 0) * (gd.random.uniform(x.shape) < 0.5) @ v))
+
+    value, gradients = gd.value_and_grad(loss, (0, 1))(w, v)
+    for variable, g in zip((w, v), gradients):
+        variable.assign(variable - g / 2**30)
+    return [value]
+
+
+def recurrence(w, xs):
+    def loss(w, xs):
+        return gd.sum(gd.scan(lambda h, x: (gd.tanh(h @ w / 64 + x),) * 2, xs[0], xs)[1])
+
+    return gd.grad(loss, (0, 1))(w, xs)
+
+
 def samples():
+    yield Sample(rows_apart, (35, 35), (35, 35), (600, 35), variables=2)
+    yield Sample(recurrence, (131, 131), (9, 14, 131))
     for m, k, n, dtype in [(7, 17, 33, "float32"), (49, 1031, 67, "float32"), (9, 515, 3, "float64")]:
         yield Sample(products, (m, k), (k, n), (k, m), (n, k), dtype=dtype)
     for m, k, n, dtype in [(37, 131, 350, "float32"), (33, 583, 133, "float64")]:
@@ -228,6 +250,8 @@ def print_digest():
     large = [
         Sample(products, (130, 1100), (1100, 150), (1100, 130), (150, 1100), style="smooth"),
         Sample(products_with_zeros, (130, 1100), (1100, 350), (1100, 130), (350, 1100), style="smooth"),
+        Sample(rows_apart, (64, 64), (64, 64), (1024, 64), style="smooth", variables=2),
+        Sample(recurrence, (131, 131), (9, 24, 131), style="smooth"),
         Sample(scatters, (2000, 320), style="smooth"),
         Sample(walks, (701, 1031), style="smooth"),
         Sample(lambda x: [gd.sum(gd.exp(x)), gd.softmax(x, 0)], (1031, 701), style="smooth"),

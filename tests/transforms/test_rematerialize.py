@@ -62,7 +62,8 @@ def test_an_unused_check_still_raises(run):
 
 @pytest.mark.cpu_only
 def test_it_saves_memory(run):
-    weights, x = [gd.Variable(np.eye(16)) for _ in range(12)], np.ones((2048, 16))
+    # An even number of rows would be cut into parts, which saves memory by itself.
+    weights, x = [gd.Variable(np.eye(16)) for _ in range(12)], np.ones((2047, 16))
 
     def block(x, w):
         for _ in range(4):

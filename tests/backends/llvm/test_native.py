@@ -10,7 +10,7 @@ import pytest
 from hypothesis import settings
 
 import graphdl as gd
-from graphdl.backends.llvm import flat, jit, runtime
+from graphdl.backends.llvm import commands, flat, jit
 from graphdl.backends.llvm.ir import Module
 from graphdl.backends.llvm.sizes import with_numbers
 from graphdl.backends.llvm.target import Target, host_target
@@ -91,7 +91,7 @@ def test_kernels_and_runtime_compile_for_aarch64():
     calls = [program.instantiate()[:2] for program in programs] + [(every_function, [np.ones(9, t) for t in "fdi"])]
     plans = [lower(gd.compile(step).graph(*arguments)) for step, arguments in calls]
     kernels = {step.kernel: None for plan in plans for step in all_steps(plan.steps) if isinstance(step, Launch)}
-    for source in (str(jit.generate(kernels, target)), runtime.source(target)):
+    for source in (str(jit.generate(kernels, target)), commands.source(target)):
         module = llvm.parse_assembly(source)
         module.triple = target.triple
         module.verify()
