@@ -31,6 +31,7 @@ from .node import (
     substitute,
 )
 from .state import clock
+from .turns import in_turn
 
 __all__ = [
     "CONSTANT",
@@ -60,6 +61,7 @@ __all__ = [
     "dtypes",
     "get_backend",
     "get_num_threads",
+    "in_turn",
     "interrupt_listener",
     "leaf",
     "located",

@@ -30,7 +30,7 @@ from .ops.indexing import searchsorted, take
 from .ops.reductions import argmax, cumulative_sum
 from .ops.shapes import as_shape, broadcast_to, normalize_axes, reshape
 from .sampling import counts_of_draws, first_arrivals, log_of_gamma, standard_normal, up_to
-from .state import clock
+from .turns import in_turn, writing
 
 __all__ = [
     "Generator",
@@ -117,14 +117,19 @@ class Generator:
         """Draws from [0, 1). The stream moves on only if `counts`, which may be traced."""
         if modes.trace:
             modes.trace.streams.add(self.state)
-        # A draw remembers its generator only where a Graph may need to repeat it.
-        with clock.lock:  # or two threads could take the same counter
-            counter = asarray(self.state) if modes.trace or placeholders_exist() else self.state.detach()
-            following = counter + counts
-            if accelerators or device not in (None, "cpu"):
-                counter = counter.to(device or Presumed(modes.device))
-            self.state.assign(following)
+            counter = self._take_counter(device, counts)
+        else:  # two threads must not take the same one
+            counter = in_turn(writing(self.state), self._take_counter, device, counts)
         return apply(_UNIFORM, counter, shape=shape, dtype=dtype)
+
+    def _take_counter(self, device: str | None, counts: bool | Tensor) -> Tensor:
+        # A draw remembers its generator only where a Graph may need to repeat it.
+        counter = asarray(self.state) if modes.trace or placeholders_exist() else self.state.detach()
+        following = counter + counts
+        if accelerators or device not in (None, "cpu"):
+            counter = counter.to(device or Presumed(modes.device))
+        self.state.assign(following)
+        return counter
 
     def normal(
         self,

@@ -1,35 +1,31 @@
-"""The clock that tells compiled calls when state has changed, and the lock that guards Variables."""
+"""The clock that tells compiled calls when state has changed."""
 
-import os
 from typing import Any
 
-from .base.blocks import new_lock
+from .turns import EVERYTHING, Turn
 
 
 class _Clock:
     """`epoch` moves whenever a Variable's buffer or gradient, or an attribute of a `Watched` object, changes hands.
 
-    While it stands still a compiled call need not look at any of them. `lock` is held while Variables are in use.
+    While it stands still a compiled call need not look at any of them.
     """
 
-    __slots__ = ("epoch", "lock")
+    __slots__ = ("epoch",)
 
     def __init__(self) -> None:
         self.epoch = 0
-        self.lock = new_lock()
 
     def tick(self) -> None:
-        with self.lock:
-            self.epoch += 1
+        self.epoch += 1
+
+    @property
+    def lock(self) -> Turn:
+        """Inside `with clock.lock:` no other thread uses any Variable. `in_turn` holds up fewer of them."""
+        return Turn(EVERYTHING)
 
 
 clock = _Clock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: clock.lock.acquire(),
-        after_in_parent=lambda: clock.lock.release(),
-        after_in_child=lambda: setattr(clock, "lock", new_lock()),
-    )
 
 
 class _Attributes:

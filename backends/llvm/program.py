@@ -7,12 +7,11 @@ import dataclasses
 import itertools
 import time
 import weakref
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from graphdl.backend import Graph, Program, clock, get_num_threads, report_progress
+from graphdl.backend import Graph, Program, clock, get_num_threads, in_turn, report_progress
 
 from ..lowering import (
     CYCLES_WORTH_SHARING,
@@ -163,10 +162,7 @@ class NativeProgram(Program):
         outputs = [np.empty(shape, dtype) for shape, dtype in self._output_types]
         workspace = self._workspace()
         if self.plan.variables:
-            with clock.lock:
-                if workspace.epoch != clock.epoch:
-                    self._bind(workspace)
-                failed = self._runtime.run_once(workspace.address, (*inputs, *outputs))
+            failed = in_turn(self.claim, self._start, self._runtime.run_once, workspace, (*inputs, *outputs))
         else:
             failed = self._runtime.run_once(workspace.address, (*inputs, *outputs))
         if failed:
@@ -188,11 +184,8 @@ class NativeProgram(Program):
             while table[STEP] < steps:
                 table[STOP] = min(steps, table[STEP] + stretch)
                 began = time.perf_counter()
-                with clock.lock if self.plan.variables else nullcontext():
-                    if workspace.epoch != clock.epoch:
-                        self._bind(workspace)
-                    if self._runtime.run_steps(workspace.address, arrays):
-                        self._raise(workspace)
+                if in_turn(self.claim, self._start, self._runtime.run_steps, workspace, arrays):
+                    self._raise(workspace)
                 stretch = min(
                     16 * stretch, int(stretch * _SECONDS_A_STRETCH / (time.perf_counter() - began + 1e-9)) + 1
                 )
@@ -201,6 +194,11 @@ class NativeProgram(Program):
             raise
         self._idle.append(workspace)
         return outputs
+
+    def _start(self, entry: Callable[..., int], workspace: Workspace, arrays: tuple[np.ndarray, ...]) -> int:
+        if workspace.epoch != clock.epoch:
+            self._bind(workspace)
+        return entry(workspace.address, arrays)
 
     def _workspace(self) -> Workspace:
         """One that no other thread is using."""
@@ -219,12 +217,13 @@ class NativeProgram(Program):
         return Workspace(self.plan, self.slots, self.commands, self.scratch_size, threads)
 
     def _bind(self, workspace: Workspace) -> None:
+        epoch = clock.epoch  # read first, since another call that only reads a Variable may move it meanwhile
         for variable, buffer in self.plan.variables.items():
             array = variable.buffer(variable in self.graph.updates, buffer.row_length)
             if workspace.bound.get(buffer) is not array:
                 workspace.bound[buffer] = array
                 workspace.table[self.slots[buffer]] = array.ctypes.data
-        workspace.epoch = clock.epoch
+        workspace.epoch = epoch
 
     def _raise(self, workspace: Workspace) -> None:
         step = self._step_at[int(workspace.table[FAILED])]

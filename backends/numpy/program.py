@@ -15,7 +15,7 @@ from graphdl.backend import (
     Program,
     Value,
     accelerators,
-    clock,
+    in_turn,
     interrupt_listener,
     uninterrupted,
 )
@@ -52,7 +52,10 @@ class NumpyProgram(Program):
 
     def _run(self, inputs: list[np.ndarray], hear: Callable[[], None]) -> list[np.ndarray]:
         """Loops call `hear` at every step, for a Ctrl-C that is being held back."""
-        with clock.lock if self._stateful else nullcontext(), np.errstate(all="ignore"):
+        return in_turn(self.claim, self._apply, inputs, hear) if self._stateful else self._apply(inputs, hear)
+
+    def _apply(self, inputs: list[np.ndarray], hear: Callable[[], None]) -> list[np.ndarray]:
+        with np.errstate(all="ignore"):
             for variable in self.graph.variables if accelerators else ():
                 variable.buffer(writable=False)  # brings it to the CPU, or refuses
             # Views of the inputs may end up in results and Variables, so they must not be the caller's arrays.

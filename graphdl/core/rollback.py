@@ -16,14 +16,16 @@ from .variable import Variable, Write
 
 
 def at_once(writes: list[Write]) -> None:
-    """Make all these changes, with `clock.lock` held. No Python runs between them, so Ctrl-C cannot come between."""
-    if not modes.trace:
-        writes.append((setattr, clock, "epoch", clock.epoch + 1))
-    if accelerators:
-        with uninterrupted():  # their arrays may well run Python
+    """Make all these changes, during a turn. No Python runs between them, so Ctrl-C cannot come between."""
+    ticks = not modes.trace
+    try:
+        if accelerators:
+            with uninterrupted():  # their arrays may well run Python
+                deque(starmap(operator.call, writes), 0)
+        else:
             deque(starmap(operator.call, writes), 0)
-    else:
-        deque(starmap(operator.call, writes), 0)
+    finally:
+        clock.epoch += ticks
 
 
 class AllOrNothing:

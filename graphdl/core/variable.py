@@ -19,6 +19,7 @@ from ..devices.arrays import Presumed, device_of, moved
 from ..devices.discovery import accelerators, check_device
 from ..node import Op
 from ..state import clock
+from ..turns import in_turn, reading, running, writing
 from .context import modes, using
 from .dispatch import apply
 from .flags import GRAD, PLACED, STATEFUL, SYMBOLIC
@@ -162,34 +163,38 @@ class Variable(Tensor):
     def move_to(self, device: str) -> Self:
         """Keep the value, and any pending gradient, on `device` from now on."""
         check_device(device)
-        with clock.lock:
-            if device_of(self._value) != device or not self._flags & PLACED:
-                self._value, self._shared = moved(self._value, device), True
-                self._flags |= PLACED
-                self._grad = _moved_gradient(self._grad, device)
-                clock.epoch += 1
+        in_turn(writing(self), self._move, device)
         return self
+
+    def _move(self, device: str) -> None:
+        if device_of(self._value) != device or not self._flags & PLACED:
+            self._value, self._shared = moved(self._value, device), True
+            self._flags |= PLACED
+            self._grad = _moved_gradient(self._grad, device)
+            clock.epoch += 1
 
     def snapshot(self) -> np.ndarray:
         """For backends: the current data, which later updates leave alone."""
-        return self._current()._value
+        return in_turn(reading(self), self._share)._value
 
     def store(self, array: np.ndarray) -> None:
         """For backends: take on an array of the right type that nobody will write to."""
-        with clock.lock:
-            if accelerators:
-                array = moved(array, device_of(self._value))
-            if array.size != 1:
-                self._value, self._shared = _in_rows(array), True
-            elif self._shared:
-                self._value, self._shared = _private(array), False
-            else:
-                self._value[...] = array
-                return  # a new rate at every step must not make compiled calls bind again
-            clock.epoch += 1
+        in_turn(writing(self), self._store, array)
+
+    def _store(self, array: np.ndarray) -> None:
+        if accelerators:
+            array = moved(array, device_of(self._value))
+        if array.size != 1:
+            self._value, self._shared = _in_rows(array), True
+        elif self._shared:
+            self._value, self._shared = _private(array), False
+        else:
+            self._value[...] = array
+            return  # a new rate at every step must not make compiled calls bind again
+        clock.epoch += 1
 
     def buffer(self, writable: bool, row_length: int | None = None, device: str = "cpu") -> np.ndarray:
-        """For backends, which hold `clock.lock`: the storage on `device`, valid until the epoch moves.
+        """For backends, during their turn: the storage on `device`, valid until the epoch moves.
 
         It is in C order, with rows that lie `row_length` elements apart if that is given.
         """
@@ -209,11 +214,11 @@ class Variable(Tensor):
         return self._value
 
     def own_buffer(self) -> np.ndarray:
-        """With `clock.lock` held: the storage, in whatever layout it has, which nothing else holds."""
+        """During a turn: the storage, in whatever layout it has, which nothing else holds."""
         return self.buffer(True, device=device_of(self._value)) if self._shared else self._value
 
     def rewriting(self, writes: list[Write]) -> tuple[np.ndarray, np.ndarray]:
-        """With `clock.lock` held, on the CPU: the value, and where a later one of `writes` must put the next.
+        """During a turn, on the CPU: the value, and where a later one of `writes` must put the next.
 
         Both are in C order. They are one array unless something else may hold it.
         """
@@ -238,9 +243,11 @@ class Variable(Tensor):
             return apply(gather, self, rows)
         if not rows.ndim:  # NumPy would give a view
             return self.look_up(gather, rows.reshape(1)).reshape(self.shape[1:])
-        with clock.lock:
-            table = Tensor(self._value, self._flags, self)
-            found = apply(gather, table, rows)
+        return in_turn(reading(self), self._look_up, gather, rows)
+
+    def _look_up(self, gather: Op, rows: Tensor) -> Tensor:
+        table = Tensor(self._value, self._flags, self)
+        found = apply(gather, table, rows)
         if device_of(table._value) == "cpu":  # the gradient rule needs only the shape, and a Graph only the origin
             table._value = np.ndarray(self.shape, self.dtype, _NOTHING, 0, (0,) * self.ndim)
         return found
@@ -250,31 +257,32 @@ class Variable(Tensor):
             return modes.stand_ins[self]
         if modes.trace:
             current = modes.trace.read(self)
-        elif self._shared and not accelerators:  # nobody writes to it, and no other thread runs between these lines
+        elif accelerators or (running and not self._shared):
+            current = in_turn(reading(self), self._share)
+        else:  # nobody is writing to it, and no other thread runs between these lines
+            if not self._shared:
+                self._shared = True
+                clock.epoch += 1
             current = Tensor(self._value, self._flags, self)
-        else:
-            current = self._current()
         if self._assigned is None:
             return current
         return record(_AFTER_ASSIGNMENT, [self._assigned, current], {}, [current._value])[0]
 
-    def _current(self) -> Tensor:
-        with clock.lock:
-            if accelerators and not self._flags & PLACED and device_of(self._value) != "cpu":
-                # On its device it would draw eager work there.
-                return Tensor(moved(self._value, "cpu"), self._flags, self)
-            if not self._shared:
-                self._shared = True
-                clock.epoch += 1
-            return Tensor(self._value, self._flags, self)
+    def _share(self) -> Tensor:
+        if accelerators and not self._flags & PLACED and device_of(self._value) != "cpu":
+            # On its device it would draw eager work there.
+            return Tensor(moved(self._value, "cpu"), self._flags, self)
+        if not self._shared:
+            self._shared = True
+            clock.epoch += 1
+        return Tensor(self._value, self._flags, self)
 
     def _data(self, use: str, cure: str = COMPUTE_OR_RETURN) -> np.ndarray:
         if self in modes.stand_ins:
             return modes.stand_ins[self]._data(use, cure)
         if modes.trace:
             raise unreadable(self, use, cure)
-        with clock.lock:
-            return np.array(moved(self._value, "cpu") if accelerators else self._value)
+        return in_turn(reading(self), lambda: np.array(moved(self._value, "cpu") if accelerators else self._value))
 
     def __reduce__(self) -> tuple[Any, ...]:
         make = functools.partial(Variable, device=self.device if self._flags & PLACED else None)

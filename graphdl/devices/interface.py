@@ -12,6 +12,7 @@ from ..base.errors import located
 from ..base.interrupts import run_steps
 from ..ir.graph import Graph
 from ..node import Node
+from ..turns import claim_on
 from .profile import Profile
 
 _BYTES_A_NODE = 1200  # with what a backend derives from it
@@ -25,6 +26,8 @@ class Program(ABC):
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        self.claim = claim_on(graph.variables, graph.updates)
+        """What a call asks of `in_turn`."""
 
     @property
     def nbytes(self) -> int:

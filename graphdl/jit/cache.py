@@ -10,7 +10,7 @@ from typing import Any
 from ..base.errors import warn
 from ..guards.guard import Guard
 from ..guards.watch import Doubt
-from ..state import clock
+from ..turns import bookkeeping
 from .arguments import Key, differences
 from .variant import Variant
 
@@ -66,7 +66,7 @@ class Cache:
         return self._doubts.get(key)
 
     def keep(self, key: Key, variant: Variant) -> None:
-        with clock.lock:
+        with bookkeeping:
             variant.last_use = next(_uses)
             self._sizes[variant] = 0
             heapq.heappush(self._by_age, (variant.last_use, next(_uses), key, variant))
@@ -79,7 +79,7 @@ class Cache:
     def weigh(self, variant: Variant) -> None:
         """Take note of the memory that a variant holds now, and make room by dropping those unused for longest."""
         size = variant.program.nbytes if variant.is_built else 0
-        with clock.lock:
+        with bookkeeping:
             if variant in self._sizes:
                 self._total_size += size - self._sizes[variant]
                 self._sizes[variant] = size
@@ -92,7 +92,7 @@ class Cache:
 
     def _put_first(self, key: Key, variant: Variant) -> None:
         # A key's list is replaced, never changed, so that other threads can read it without a lock.
-        with clock.lock:
+        with bookkeeping:
             if variant in self._sizes:
                 self._variants[key] = [variant, *(x for x in self._variants.get(key, ()) if x is not variant)]
 

@@ -73,6 +73,11 @@ class PendingGradients:
                 guard.expected = _form_traced(before, counts_rows)  # another thread may have changed it since
                 self.guards.append(guard)
 
+    @property
+    def named(self) -> list[Tensor]:
+        """The tensors, arguments aside, whose gradients the call reads or leaves."""
+        return [holder for holder, _ in self._found if not isinstance(holder, int)]
+
     def __bool__(self) -> bool:
         return bool(self._read or self._left)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -32,8 +32,8 @@ from ..guards.guard import Guard, first_failure
 from ..guards.watch import Abandoned, Doubt, Watch
 from ..ir.graph import Graph
 from ..node import VARIABLE
-from ..state import clock
 from ..transforms.subgraph import Subgraph
+from ..turns import claim_on, in_turn, joined
 from .arguments import Arguments, Key, StandIns, unchanged_containers
 from .pending import PendingGradients
 
@@ -109,6 +109,7 @@ class Variant:
 
         self._carries = [x.requires_grad for x in results]
         self._variables = list(trace.initial)
+        self._claim = claim_on(used, [*trace.assigned, *pending.named])
         self._subgraph = None
         if any(self._carries) and not any(w.trainable for w in trace.assigned):
             self._subgraph = Subgraph([*parameters, *trace.initial.values()], results, trace.floor, True, self.backend)
@@ -155,24 +156,27 @@ class Variant:
         self.check_devices(call)
         if not self._uses_tape:
             return self.result(self.program.run(call.arrays))
-        return self._run_on_tape(self.program, call)
+        return self._run_on_tape(call)
 
     def scan(self, call: Arguments, stepped: Sequence[bool], steps: int) -> Any:
         if not steps:
             return self.result(self.program.stacked_outputs(0)[: len(self._carries)], _AFTER_SCAN)
         return self.result(self.program.scan(call.arrays, stepped, steps), _AFTER_SCAN)
 
-    def _run_on_tape(self, program: Program, call: Arguments) -> Any:
+    def _run_on_tape(self, call: Arguments) -> Any:
         tracked = {position: x for x, position in call.tracked.items()}
         holders = self._pending.holders(tracked)
-        with clock.lock if self._variables or self._pending.guards else nullcontext():
-            if self.is_reusable and first_failure(self._pending.guards):
-                raise Outdated
-            arrays = call.arrays + [for_program(x._value, self.device) for x in self._pending.collect(tracked)]
-            saved = [w._read() for w in self._variables] if self._subgraph else []
-            outputs = program.run(arrays)
-            results = outputs[: len(self._carries)]
-            self._pending.hand_out(holders, outputs[len(self._carries) :])
+        needed = joined(self._claim, claim_on((), holders)) if tracked and holders else self._claim
+        return in_turn(needed, self._run_in_turn, call, tracked, holders)
+
+    def _run_in_turn(self, call: Arguments, tracked: dict[int, Tensor], holders: list[Tensor]) -> Any:
+        if self.is_reusable and first_failure(self._pending.guards):
+            raise Outdated
+        arrays = call.arrays + [for_program(x._value, self.device) for x in self._pending.collect(tracked)]
+        saved = [w._read() for w in self._variables] if self._subgraph else []
+        outputs = self.program.run(arrays)
+        results = outputs[: len(self._carries)]
+        self._pending.hand_out(holders, outputs[len(self._carries) :])
         if not self._subgraph:
             return self.result(results)
         # The backward pass reads the arguments again, by when the caller may have edited an array.

@@ -53,7 +53,7 @@ def native_rule(update: Callable[..., Tensor], group: Any) -> NativeRule | None:
 
 
 class NativeRule:
-    """Its methods change nothing yet: they add to `writes`. The caller holds `clock.lock` until those are done."""
+    """Its methods change nothing yet: they add to `writes`. The caller's turn lasts until those are done."""
 
     def __init__(self, update: Callable[..., Tensor], options: dict[str, Any]) -> None:
         leaves, structure = tree.flatten(options)

@@ -22,7 +22,8 @@ from ..ops.checks import check
 from ..ops.cotangents import both, is_present
 from ..ops.elementwise import where
 from ..ops.windows import gather, scatter
-from ..state import Watched, clock, namespace_of
+from ..state import Watched, namespace_of
+from ..turns import EVERYTHING, in_turn
 from .gradients import Gradient, pending
 from .native import native_rule
 from .scalars import Scalar, advance, check_not_negative, number, scalar
@@ -234,27 +235,32 @@ class Optimizer(Watched):
         return loss
 
     def _update_all(self, writes: list[Write]) -> None:
+        if modes.trace:
+            self._work_out_and_write(writes)
+        else:
+            in_turn(EVERYTHING, self._work_out_and_write, writes)  # a subclass's rule may use any Variable
+
+    def _work_out_and_write(self, writes: list[Write]) -> None:
         """Work out all that changes, and then change it at once."""
         tracing = modes.trace
         may_be_native = modes.compiles and not tracing and modes.differentiating is None
-        with clock.lock:
-            for group in self.param_groups:
-                native = native_rule(self.update, group) if may_be_native else None
-                rate = group.rate.buffer(False) if native else None
-                for w, state in zip(group.params, group.state):
-                    if (get_grad(w) if tracing else w._grad) is None:
-                        continue
-                    kept = namespace_of(state)
-                    if accelerators:
-                        _bring_state_to(w.device, kept)
-                    if w.frozen:
-                        pass
-                    elif native and (not accelerators or w.device == "cpu") and (not w._sparse or w.ndim):
-                        native.step(w, kept, rate, writes)  # type: ignore[arg-type]
-                    else:
-                        writes += self._step_by_ops(w, kept, group)
-                    writes.append((set_grad, w, None) if tracing else (setattr, w, "_grad", None))
-            at_once(writes)
+        for group in self.param_groups:
+            native = native_rule(self.update, group) if may_be_native else None
+            rate = group.rate.buffer(False) if native else None
+            for w, state in zip(group.params, group.state):
+                if (get_grad(w) if tracing else w._grad) is None:
+                    continue
+                kept = namespace_of(state)
+                if accelerators:
+                    _bring_state_to(w.device, kept)
+                if w.frozen:
+                    pass
+                elif native and (not accelerators or w.device == "cpu") and (not w._sparse or w.ndim):
+                    native.step(w, kept, rate, writes)  # type: ignore[arg-type]
+                else:
+                    writes += self._step_by_ops(w, kept, group)
+                writes.append((set_grad, w, None) if tracing else (setattr, w, "_grad", None))
+        at_once(writes)
 
     @no_grad()
     def _step_by_ops(self, w: Variable, kept: dict[str, Variable], group: Any) -> list[Write]:

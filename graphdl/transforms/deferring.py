@@ -19,6 +19,7 @@ from ..guards.guard import Guard
 from ..guards.watch import Watch
 from ..node import CONSTANT, Type, Value
 from ..state import Watched, clock
+from ..turns import in_turn, writing
 from .agenda import Agenda, Group
 from .cell import as_carry
 from .closure import trace_closure
@@ -199,10 +200,7 @@ class _Traced:
                 x = x._read()
             rows.append(table.add(x.copy() if type(x) is np.ndarray else x))
         for w, steps in self._draws.items():
-            with clock.lock:
-                counter = w.numpy()
-                w.store(np.add(counter, steps))
-            rows.append(group.inputs[-1].add(counter))
+            rows.append(group.inputs[-1].add(in_turn(writing(w), _take_counter, w, steps)))
 
         rows[0], found = depth, []
         for table, with_gradient in zip(group.outputs, self._carries):
@@ -223,6 +221,12 @@ class _Traced:
             agenda.groups.append(group)
         group.epoch = clock.epoch
         return group
+
+
+def _take_counter(stream: Variable, steps: Any) -> np.ndarray:
+    counter = stream.numpy()
+    stream.store(np.add(counter, steps))
+    return counter
 
 
 def _steps_taken(counter: Value, start: Value) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import graphdl as gd
+from graphdl import turns
 from graphdl.base.source import backward_pass, phase
 from graphdl.core import modes
 from graphdl.state import clock
@@ -109,7 +110,7 @@ def test_an_interrupt_at_any_moment_undoes_a_block(block):
             except KeyboardInterrupt:  # while it lives, it keeps the frames that it passed from being cleaned up
                 assert vars(modes) == before
                 assert not phase.backward
-                assert not clock.lock._is_owned()
+                assert not turns.running and not turns._waiting
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
