@@ -9,7 +9,7 @@ endif
 BIN := $(VENV)/bin
 FUZZ_MINUTES ?= 20
 
-.PHONY: demo test test-slow lint fuzz bench test-cuda-host test-gpu bench-gpu gpu-setup
+.PHONY: demo test test-slow lint docs fuzz bench test-cuda-host test-gpu bench-gpu gpu-setup
 
 demo: $(VENV)/.has-base
 	$(BIN)/python examples/engine/demo.py
@@ -25,6 +25,10 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy graphdl backends models
 	$(BIN)/lint-imports --no-cache
+
+docs: $(VENV)/.has-docs
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
+	@echo "Open build/docs/index.html"
 
 fuzz: $(VENV)/.has-test
 	end=$$(( $$(date +%s) + 60 * $(FUZZ_MINUTES) )); while [ $$(date +%s) -lt $$end ]; do \

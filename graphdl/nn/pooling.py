@@ -248,7 +248,7 @@ class AvgPool1d(_AvgPool):
 class AvgPool2d(_AvgPool):
     """`avg_pool2d` as a layer.
 
-    `kernel_size`, `stride`, `padding`, `ceil_mode`, `count_include_pad` and `divisor_override` are as there.
+    It has the same `kernel_size`, `stride`, `padding`, `ceil_mode`, `count_include_pad` and `divisor_override`.
     """
 
     _rank = 2

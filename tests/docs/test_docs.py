@@ -11,7 +11,7 @@ import pytest
 
 from support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / name / "README.md" for name in ("", "examples", "benchmarks")] + sorted((ROOT / "docs").rglob("*.md"))
 EXAMPLES = [
     path
     for path in sorted((ROOT / "examples").glob("*/*.py"))
@@ -76,8 +76,16 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if page.relative_to(ROOT).as_posix() not in PAGES[0].read_text()] == []
+def test_the_manuals_index_lists_every_page():
+    docs = ROOT / "docs"
+    listed = set(re.findall(r"\]\(([^)#]+)", (docs / "README.md").read_text()))
+    assert {page.relative_to(docs).as_posix() for page in docs.glob("*/*.md")} - listed == set()
+
+
+@pytest.mark.parametrize("folder", ["examples", "benchmarks"])
+def test_an_index_lists_exactly_the_scripts_of_its_folder(folder):
+    listed = set(re.findall(r"`(\w+\.py)`", (ROOT / folder / "README.md").read_text()))
+    assert listed == {path.name for path in (ROOT / folder).glob("*/*.py")}
 
 
 def test_the_wheel_lists_every_package():
