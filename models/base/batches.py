@@ -14,7 +14,7 @@ from scipy import sparse
 import graphdl as gd
 
 from .training import host_generator
-from .validation import Rows
+from .validation import Rows, row_name
 
 _CHUNK_BYTES = 4 << 20
 _CHUNK_STEPS = 512
@@ -27,13 +27,14 @@ class Batches:
 
     Nothing is copied but the chunk of steps that is about to run. A step gets a batch of each array and then the
     share of each row: its weight divided by the number of rows in the batch. So `gd.sum(share * losses)` is the
-    batch's mean loss. The last batch is filled up with rows whose share is 0.
+    batch's mean loss. The last batch is filled up with rows whose share is 0. `pack` stands in for `gather` on the
+    first array.
     """
 
     def __init__(
-        self, *arrays: Rows, batch_size: int, rows: np.ndarray | None = None, weights: np.ndarray | None = None
+        self, *arrays: Rows, batch_size: int, rows: Any = None, weights: np.ndarray | None = None, pack: Any = None
     ) -> None:
-        self.arrays, self.weights = arrays, weights
+        self.arrays, self.weights, self.pack = arrays, weights, pack or gather
         self.rows = np.arange(arrays[0].shape[0]) if rows is None else rows
         # A huge batch_size asks for full-batch training, not for that much padding.
         self.batch_size = min(int(batch_size), max(_ALWAYS_PADDED, bucket(len(self.rows))))
@@ -49,7 +50,8 @@ class Batches:
             real = index >= 0
             counts = real.sum(1)
             shares = (real if self.weights is None else real * self.weights[index]) / counts[:, None]
-            yield counts, [*(gather(x, index) for x in self.arrays), shares.astype(np.float32)]
+            first, *others = self.arrays
+            yield counts, [self.pack(first, index), *(gather(x, index) for x in others), shares.astype(np.float32)]
 
     def run(
         self, step: gd.Compiled, *constants: Any, shuffle: gd.random.Generator | None = None
@@ -100,7 +102,7 @@ def map_finite(function: Callable[..., gd.Tensor], X: Rows, block: int | None = 
     """`map_rows` for a prediction: a row whose result is not finite is refused."""
     results = map_rows(function if isinstance(function, gd.Compiled) else gd.compile(function), X, block=block)
     if not (finite := np.isfinite(results).reshape(len(results), -1).all(1)).all():
-        raise ValueError(f"the values in row {finite.argmin()} of X are so large that the model overflows")
+        raise ValueError(f"the values in {row_name(finite.argmin())} of X are so large that the model overflows")
     return results
 
 

@@ -24,7 +24,7 @@ from . import rules
 from .batches import Batches, spaced_rows
 from .disk import loaded
 from .scaling import Statistics
-from .shards import MovableShards, Shards, add, concatenate
+from .shards import MovableShards, Shards, add, concatenate, length
 from .training import host_generator
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ class Blocks:
     def hold_out(self, fraction: float) -> tuple[Blocks, Blocks]:
         """The rows to train on, and the `fraction` of each block to validate by."""
         kept, held = (self.viewed(partial(_cut, fraction, side)) for side in (False, True))
-        if not (count := held.total(_length)):
+        if not (count := held.total(length)):
             raise ValueError(
                 f"{self.rows} samples are too few to hold some out for validation; turn early_stopping off"
             )
@@ -189,14 +189,14 @@ def _mix(shards: MovableShards, chunks: list[Any], seats: Sequence[int], random:
 
 def _deal(sizes: list[int], seed: Any, part: Part) -> list[Part]:
     """The rows at random, in proportion to `sizes`. Rounding favours none of the piles."""
-    random, rows = np.random.default_rng(seed), _length(*part)
+    random, rows = np.random.default_rng(seed), length(*part)
     edges = np.cumsum(sizes[:-1]) / sum(sizes) * rows + random.uniform()
     return [tuple(x[pile] for x in part) for pile in np.split(random.permutation(rows), edges.astype(int))]
 
 
 def _shuffled(seed: Any, *parts: Part) -> Part:
     part = _joined(*parts)
-    order = np.random.default_rng(seed).permutation(_length(*part))
+    order = np.random.default_rng(seed).permutation(length(*part))
     return tuple(x[order] for x in part)
 
 
@@ -208,12 +208,8 @@ def _alone(part: Part) -> list[Part]:
     return [part]
 
 
-def _length(*part: Any) -> int:
-    return part[0].shape[0]
-
-
 def _measure(part: Part) -> tuple[int, int]:
-    return _length(*part), sum(x.data.nbytes + x.indices.nbytes if sparse.issparse(x) else x.nbytes for x in part)
+    return length(*part), sum(x.data.nbytes + x.indices.nbytes if sparse.issparse(x) else x.nbytes for x in part)
 
 
 def _extremes(X: Any, *_: Any) -> np.ndarray:
@@ -221,7 +217,7 @@ def _extremes(X: Any, *_: Any) -> np.ndarray:
 
 
 def _cut(fraction: float, held: bool, part: Part) -> Part:
-    edge = min(math.ceil(fraction * _length(*part)), max(_length(*part) - 1, 0))
+    edge = min(math.ceil(fraction * length(*part)), max(length(*part) - 1, 0))
     return tuple(x[:edge] if held else x[edge:] for x in part)
 
 
@@ -235,7 +231,7 @@ def _reduce(combine: Callable[[Any, Any], Any], results: Iterator[Any]) -> Any:
 
 
 def _total(views: Any, function: Callable[..., Any], combine: Any, blocks: list[Any]) -> Any:
-    return _reduce(combine, (function(*part) for part in map(partial(_read, views), blocks) if _length(*part)))
+    return _reduce(combine, (function(*part) for part in map(partial(_read, views), blocks) if length(*part)))
 
 
 def _round(
@@ -249,7 +245,7 @@ def _round(
     def run(replica: Replica) -> tuple[Any, float]:
         rows, total, generator = 0, 0.0, Generator(int(random.integers(2**63)))
         for block, ends in zip(blocks, itertools.pairwise(edges)):
-            if _length(*(part := _read(views, block))):
+            if length(*(part := _read(views, block))):
                 for count, loss in work(Turn(replica, generator, *ends), *part):
                     rows, total = rows + count, total + count * loss
         return rows, total

@@ -15,7 +15,7 @@ import graphdl as gd
 from . import rules
 from .batches import as_batches, whole_batches
 from .blocks import Blocks, Epoch, Part, Turn
-from .shards import MovableShards, is_dask
+from .shards import MovableShards, is_dask, length
 from .training import Snapshot, host_generator, make_generator, train
 from .validation import check_rows, check_weights
 
@@ -94,7 +94,7 @@ def train_on_chunks(
     generator, variables = make_generator(random_state), Original(step).variables
     shards = open_rows(_as_arrays, arrays[0], **{f"array {i}": x for i, x in enumerate(arrays[1:], 2)})
     blocks = Blocks.mixed(shards, batch_size, epochs, generator)
-    size = min(int(batch_size), blocks.total(lambda *part: part[0].shape[0], min))
+    size = min(int(batch_size), blocks.total(length, min))
     history: list[dict[str, Any]] = []
     before, work = Snapshot(variables), partial(_run_step, size)
     try:

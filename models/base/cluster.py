@@ -1,149 +1,23 @@
-"""Shards on a dask.distributed cluster, and Dask collections as shards. Imported only once one has been passed in."""
+"""Dask collections as shards, and lazy predictions for them. Imported only once one has been passed in."""
 
 from __future__ import annotations
 
 import itertools
 import math
-import operator
-import re
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
-from dask.distributed import futures_of, get_client, wait
+from dask.distributed import futures_of
 from scipy import sparse
 
-import graphdl as gd
-
 from .disk import Disk, loaded
-from .shards import MovableShards, add_up, concatenate, is_dask, local_memory
-from .validation import as_labels
-
-_FAN_IN = 4
-_NO_WARNING_FOR_WEIGHTS = {"distributed.admin.large-graph-warning-threshold": "1 PB"}
-
-
-@dataclass
-class _Sealed:
-    """A value that Dask passes on without looking for tasks inside."""
-
-    value: Any
-
-
-class Cluster(MovableShards):
-    """Chunks as futures. Nothing is scattered, so the scheduler can make again whatever a lost worker held."""
-
-    def __init__(self, client: Any, chunks: Sequence[Any]) -> None:
-        super().__init__(chunks)
-        self.client = client
-
-    def update(self, function: Callable[..., Any], *each: Sequence[Any]) -> Self:
-        """Here the items of `each` may hold futures."""
-        return self.update_on(self._holders(), function, *each)
-
-    def update_on(self, places: list[Any], function: Callable[..., Any], *each: Sequence[Any]) -> Self:
-        """`update`, with each chunk on the worker named for it."""
-        sent, groups = self._send(function), self._groups(places)
-        # Dask lets idle workers steal from a queue, rows and all. So no worker gets more tasks than it has threads.
-        for wave in itertools.zip_longest(*([(worker, i) for i in group] for worker, group in groups)):
-            tasks = {
-                i: self._submit(worker, _apply, sent, self.chunks[i], *(items[i] for items in each))
-                for worker, i in filter(None, wave)
-            }
-            _finish(list(tasks.values()))
-            for i, task in tasks.items():
-                self.chunks[i] = task
-        return self
-
-    def collect(self, function: Callable[..., Any], *each: Sequence[Any]) -> list[Any]:
-        sent, groups, tasks = self._send(function), self._groups(self._holders()), []
-        for worker, group in groups:
-            arguments = _Sealed([[items[i] for i in group] for items in each])
-            tasks.append(self._submit(worker, _collect, sent, arguments, *(self.chunks[i] for i in group)))
-        results = dict(zip((i for _, group in groups for i in group), itertools.chain(*self._gather(tasks))))
-        return [results[i] for i in range(len(self.chunks))]
-
-    def total(self, function: Callable[..., Any]) -> Any:
-        sent, groups = self._send(function), self._groups(self._holders())
-        sums = [self._submit(worker, _total, sent, *(self.chunks[i] for i in group)) for worker, group in groups]
-        while len(sums) > _FAN_IN:
-            sums = [self._submit(None, _add, *sums[i : i + _FAN_IN]) for i in range(0, len(sums), _FAN_IN)]
-        return add_up(self._gather(sums))
-
-    def split(self, function: Callable[..., Any], chunk: Any, count: int) -> list[Any]:
-        pieces = self._submit(None, function, chunk)
-        return [self._submit(None, operator.getitem, pieces, i) for i in range(count)]
-
-    def join(self, function: Callable[..., Any], chunks: Sequence[Any], seat: int) -> Any:
-        return self._submit(self._seated(seat), function, *chunks)
-
-    def bundled(self, groups: Sequence[list[Any]], seats: Sequence[int]) -> Self:
-        return self.of(groups).update_on(list(map(self._seated, seats)), list)
-
-    def even_places(self, sizes: list[int]) -> list[Any]:
-        """A worker for each chunk, so that all threads have about as many rows: its holder, while that has room."""
-        threads, places, loads = self.client.nthreads(), self._holders(), Counter[Any]()
-        share, homeless = sum(sizes) / max(sum(threads.values()), 1), []
-        for i, size in sorted(enumerate(sizes), key=lambda item: -item[1]):
-            if loads[places[i]] + size / 2 <= share * threads.get(places[i], 0):
-                loads[places[i]] += size
-            else:
-                homeless.append(i)
-        for i in homeless:
-            places[i] = min(threads, key=lambda worker: loads[worker] / threads[worker], default=None)
-            loads[places[i]] += sizes[i]
-        return places
-
-    @cached_property
-    def _workers(self) -> list[str]:
-        return sorted(self.client.nthreads())
-
-    def _seated(self, seat: int) -> str | None:
-        return self._workers[seat % len(self._workers)] if self._workers else None
-
-    def _gather(self, tasks: list[Any]) -> list[Any]:
-        with _explaining_loss():
-            return self.client.gather(tasks)
-
-    def _holders(self) -> list[Any]:
-        """The worker that has each chunk, or None while a lost one is being made again."""
-        with _explaining_loss():
-            holders = self.client.who_has(self.chunks)
-        return [min(holders.get(chunk.key, ()), default=None) for chunk in self.chunks]
-
-    def _groups(self, places: list[Any]) -> list[tuple[str | None, list[int]]]:
-        """The chunks of each worker, dealt out to its threads."""
-        threads, held = self.client.nthreads(), defaultdict(list)
-        for i, worker in enumerate(places):
-            held[worker].append(i)
-        counts = {worker: min(threads.get(worker, 1), len(chunks)) for worker, chunks in held.items()}
-        return [(worker, held[worker][i::count]) for worker, count in counts.items() for i in range(count)]
-
-    def _send(self, function: Callable[..., Any]) -> Any:
-        """The function with its weights, sent once; workers fetch it from each other."""
-        with dask.config.set(_NO_WARNING_FOR_WEIGHTS):
-            return self._submit(None, _unseal, _sealed_with_device(function))
-
-    def _submit(self, worker: str | None, function: Callable[..., Any], *arguments: Any) -> Any:
-        place = {"workers": [worker], "allow_other_workers": True} if worker else {}
-        with _explaining_loss():
-            return self.client.submit(function, *arguments, pure=False, **place)
-
-
-def active_client() -> Any:
-    """The Client in use, or None."""
-    try:
-        return get_client()
-    except ValueError:
-        return None
+from .shards import MovableShards, concatenate, is_dask, length, local_memory
+from .validation import as_labels, first_row
+from .workers import Cluster, Sealed, active_client, sealed_with_device
 
 
 def worker_memory() -> float:
@@ -187,11 +61,11 @@ def open_rows(prepare: Callable[..., Any], X: Any, **columns: Any) -> MovableSha
     def parts(name: str, column: Any) -> list[Any]:
         """For each chunk of X, the (piece, start, stop) that make up its rows of this column."""
         if name not in held and not sparse.issparse(column) and np.ndim(column) == 0:
-            return [_Sealed(column)] * len(kept)
-        if (length := edges[name][-1] if name in held else _length(column)) != rows:
-            raise ValueError(f"inconsistent numbers of samples: X has {rows} rows, but {name} has {length}")
+            return [Sealed(column)] * len(kept)
+        if (size := edges[name][-1] if name in held else length(column)) != rows:
+            raise ValueError(f"inconsistent numbers of samples: X has {rows} rows, but {name} has {size}")
         if name not in held:
-            return [_Sealed(_slice(column, *span)) for span in kept.values()]
+            return [Sealed(_slice(column, *span)) for span in kept.values()]
         if any(a[:2] == b[:2] and a[2] != b[2] for a, b in zip(outlines["X"], outlines[name])):
             raise ValueError(f"X and {name} hold their rows in different orders; persist the DataFrame, then split it")
         spans = list(zip(held[name], itertools.pairwise(edges[name])))
@@ -221,12 +95,12 @@ def map_lazily(function: Callable[[Any], np.ndarray], X: Any) -> Any:
         raise TypeError("the result for a Dask collection is one Dask array; turn off set_output and further results")
     lengths = [math.nan] if hasattr(X, "columns") else X.chunks[0]
     if math.isnan(sum(lengths)):
-        lengths = dask.compute(*map(dask.delayed(_length), pieces))
-    sent, parts = dask.delayed(_sealed_with_device(function), traverse=False), []
-    for piece, start, length in zip(pieces, itertools.accumulate(lengths, initial=0), lengths):
-        if length:
+        lengths = dask.compute(*map(dask.delayed(length), pieces))
+    sent, parts = dask.delayed(sealed_with_device(function), traverse=False), []
+    for piece, start, size in zip(pieces, itertools.accumulate(lengths, initial=0), lengths):
+        if size:
             results = dask.delayed(_predict)(sent, start, piece)
-            parts.append(da.from_delayed(results, (length, *example.shape[1:]), meta=example[:0]))
+            parts.append(da.from_delayed(results, (size, *example.shape[1:]), meta=example[:0]))
     if not parts:
         raise ValueError("X has no rows")
     return da.concatenate(parts)
@@ -241,10 +115,7 @@ def fetch(*columns: Any) -> list[Any]:
 def _computed(pieces: list[Any]) -> MovableShards:
     """The pieces on the cluster, or without one in files. They come from one computation, so their rows match."""
     if (client := active_client()) is not None:
-        with _explaining_loss():
-            futures = client.compute(pieces)
-        _finish(futures)
-        return Cluster(client, futures)
+        return Cluster.computed(client, pieces)
     disk = Disk(dask.config.get("temporary_directory", None))
     store = dask.delayed(disk.store, pure=False)
     return disk.of(dask.compute(*map(store, pieces), scheduler="synchronous"))
@@ -270,34 +141,10 @@ def _require_one_order(pieces: list[Any], name: str) -> None:
         )
 
 
-def _finish(tasks: list[Any]) -> None:
-    """Wait for the tasks, and raise the error of the first that failed."""
-    with _explaining_loss():
-        wait(tasks)
-        for task in tasks:
-            if task.status != "finished":
-                task.result()
-
-
-@contextmanager
-def _explaining_loss() -> Iterator[None]:
-    try:
-        yield
-    except CancelledError as error:
-        raise RuntimeError(
-            "the cluster has lost rows that it cannot make again, as it does when a worker dies with data from "
-            "client.scatter; let the workers load them (dd.read_parquet, da.from_zarr), or scatter with broadcast=True"
-        ) from error
-
-
-def _length(piece: Any) -> int:
-    return piece.shape[0] if hasattr(piece, "shape") else len(piece)
-
-
 def _outline(piece: Any) -> tuple[int, int, int]:
     """The number of rows; for a pandas object also a hash of its index as a set, and one of it as a sequence."""
     if not hasattr(piece, "iloc"):
-        return _length(piece), -1, -1
+        return length(piece), -1, -1
     from pandas.util import hash_pandas_object
 
     hashes = hash_pandas_object(piece.index).to_numpy()
@@ -309,7 +156,7 @@ def _slice(column: Any, start: int, stop: int) -> Any:
 
 
 def _join(parts: Any) -> Any:
-    if isinstance(parts, _Sealed):
+    if isinstance(parts, Sealed):
         return parts.value
     slices = [_slice(loaded(piece), start, stop) for piece, start, stop in parts]
     return concatenate([x if sparse.issparse(x) else as_labels(x) for x in slices])
@@ -317,41 +164,12 @@ def _join(parts: Any) -> Any:
 
 def _in_chunk(function: Callable[..., Any], start: int, *arguments: Any) -> Any:
     """A row that an error names is counted from the first row of all."""
+    token = first_row.set(start)
     try:
         return function(*arguments)
-    except ValueError as error:
-        message = re.sub(r"(?<=\bin row )\d+", lambda row: str(start + int(row[0])), str(error))
-        raise ValueError(message) from None
+    finally:
+        first_row.reset(token)
 
 
-def _sealed_with_device(function: Callable[..., Any]) -> _Sealed:
-    return _Sealed(partial(_on_device, gd.default_device(), function))
-
-
-def _on_device(device: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    with gd.device(device):
-        return function(*arguments)
-
-
-def _predict(function: _Sealed, start: int, piece: Any) -> np.ndarray:
+def _predict(function: Sealed, start: int, piece: Any) -> np.ndarray:
     return _in_chunk(function.value, start, piece)
-
-
-def _unseal(sealed: _Sealed) -> Any:
-    return sealed.value
-
-
-def _apply(function: Callable[..., Any], *arguments: Any) -> Any:
-    return function(*arguments)
-
-
-def _collect(function: Callable[..., Any], each: _Sealed, *chunks: Any) -> list[Any]:
-    return list(map(function, chunks, *each.value))
-
-
-def _total(function: Callable[..., Any], *chunks: Any) -> Any:
-    return add_up(map(function, chunks))
-
-
-def _add(*sums: Any) -> Any:
-    return add_up(sums)

@@ -26,7 +26,6 @@ OPTIMIZERS: dict[str, tuple[Callable[..., optim.Optimizer], float]] = {
 """Each optimiser, and the rate that suits it on a narrow network."""
 
 _MARGIN_LOSSES = {"hinge": nn.hinge_loss, "perceptron": nn.perceptron_loss}
-_SLOPE_MEMORY = 100
 
 
 def suited_rate(optimizer: str, widest: float) -> float:
@@ -51,11 +50,14 @@ class Classes(nn.Module):
     def losses(self, scores: gd.Tensor, y: gd.Tensor) -> gd.Tensor:
         """The loss of each row."""
         if self.size == 1:
-            loss = _MARGIN_LOSSES.get(self.loss, nn.binary_cross_entropy_with_logits)
-            return loss(scores[:, 0], y.astype(scores.dtype), reduction="none")
+            return self.binary_losses(scores[:, 0], y)
         if self.loss == "logistic":
             return nn.cross_entropy(scores, y, reduction="none", label_smoothing=self.smoothing)
         return _MARGIN_LOSSES[self.loss](scores, y, reduction="none")
+
+    def binary_losses(self, scores: gd.Tensor, y: gd.Tensor) -> gd.Tensor:
+        loss = _MARGIN_LOSSES.get(self.loss, nn.binary_cross_entropy_with_logits)
+        return loss(scores, y.astype(scores.dtype), reduction="none")
 
     def by_class(self, scores: Any) -> gd.Tensor:
         return gd.pad(scores, ((0, 0), (1, 0))) if self.size == 1 else gd.asarray(scores)
@@ -70,24 +72,6 @@ class Classes(nn.Module):
 
     def loss_of_guessing(self) -> float:
         return {"logistic": np.log(max(self.size, 2)), "hinge": 1.0}.get(self.loss, np.inf)
-
-
-class Labels(Classes):
-    """Several labels a row, each with its own score. A target is the label's weight where it applies, and else -1."""
-
-    def losses(self, scores: gd.Tensor, y: gd.Tensor) -> gd.Tensor:
-        loss = _MARGIN_LOSSES.get(self.loss, nn.binary_cross_entropy_with_logits)
-        return gd.sum(gd.abs(y) * loss(scores, gd.astype(y >= 0, scores.dtype), reduction="none"), 1)
-
-    def answer(self, scores: Any) -> gd.Tensor:
-        """The probability of each label; for a loss that has none, whether it applies."""
-        return gd.sigmoid(scores) if self.loss == "logistic" else gd.astype(gd.asarray(scores) > 0, gd.int64)
-
-    def log_probabilities(self, scores: Any) -> gd.Tensor:
-        return -gd.softplus(-scores)
-
-    def loss_of_guessing(self) -> float:
-        return self.size * Classes(1, self.loss).loss_of_guessing()
 
 
 class Numbers(nn.Module):
@@ -151,48 +135,25 @@ class Descent(nn.Module):
         optimizer: optim.Optimizer,
         generator: Generator,
         penalised: Sequence[gd.Variable] = (),
-        lasso: bool = False,
         max_norm: float | None = None,
     ) -> None:
         self.network, self.target, self.optimizer, self.generator = network, target, optimizer, generator
         self.penalised, self.max_norm = tuple(penalised), max_norm
-        self.lasso = Lasso(penalised) if lasso else None
 
     def step(self, x: Any, y: gd.Tensor, share: gd.Tensor, knobs: Knobs) -> gd.Tensor:
         """One update on a batch. It returns the loss without the penalty, whose value nothing needs."""
-        scores = self.network(x, Noise(self.generator, knobs.dropout, knobs.word_dropout))
+        scores, penalised = self.forward(x, Noise(self.generator, knobs.dropout, knobs.word_dropout))
         loss = gd.sum(share * self.target.losses(scores, y))
-        (loss + nn.l2_penalty(self.penalised, knobs.l2) if self.penalised else loss).backward()
+        (loss + nn.l2_penalty(penalised, knobs.l2) if penalised else loss).backward()
+        self.update(knobs)
+        return loss
+
+    def forward(self, x: Any, noise: Noise) -> tuple[gd.Tensor, Sequence[gd.Tensor]]:
+        """The scores, and the weights that this step penalises."""
+        return self.network(x, noise), self.penalised
+
+    def update(self, knobs: Knobs) -> None:
         if self.max_norm:
             optim.clip_grad_norm_(self.network.parameters(), self.max_norm)
         self.optimizer.lr = knobs.rate
-        if self.lasso is None:
-            self.optimizer.step()
-        else:
-            with gd.no_grad():
-                self.lasso.step(self.optimizer, self.penalised, knobs.l1)
-        return loss
-
-
-class Lasso(nn.Module):
-    """An L1 penalty that gives exact zeros under any optimiser.
-
-    A proximal step needs each weight's step size, which adaptive optimisers hide, and batch noise undoes its zeros.
-    Here the penalty adds its subgradient, and a weight that reaches 0 stays there while 0 is optimal: while the
-    slope of the rest of the loss, averaged over recent batches, is no steeper than the penalty.
-    """
-
-    def __init__(self, weights: Sequence[gd.Variable]) -> None:
-        self.steps = gd.Variable(0, trainable=False)
-        self.slopes = tuple(gd.Variable(gd.zeros_like(w), trainable=False) for w in weights)
-
-    def step(self, optimizer: optim.Optimizer, weights: Sequence[gd.Variable], strength: float) -> None:
-        self.steps.assign(self.steps + 1)
-        rate = gd.astype(1 / gd.minimum(self.steps, _SLOPE_MEMORY), gd.float32)
-        signs = [gd.sign(w) for w in weights]
-        for w, slope, sign in zip(weights, self.slopes, signs):
-            slope.assign(slope + rate * (w.grad - slope))
-            w.grad = w.grad + strength * sign
-        optimizer.step()
-        for w, slope, sign in zip(weights, self.slopes, signs):
-            w.assign(gd.where((w * sign <= 0) & (gd.abs(slope) < strength), 0, w))
+        self.optimizer.step()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from . import rules
-from .validation import as_labels
+from .validation import as_labels, row_name
 
 NAME_THEM = "name every class in the first call of partial_fit, with classes="
 
@@ -85,16 +85,6 @@ def weigh_classes(model: Any, codes: np.ndarray, weights: np.ndarray, complete: 
     return weights
 
 
-def label_weights(class_weight: Any, totals: np.ndarray, everything: float) -> np.ndarray:
-    """With several labels a row, how much each counts where it applies: in rows of weight `totals` of `everything`."""
-    if isinstance(class_weight, str):
-        return np.divide(
-            everything - totals, totals, out=np.ones_like(totals), where=(totals > 0) & (totals < everything)
-        )
-    columns = np.arange(len(totals))
-    return class_weights(class_weight, columns, columns, totals)
-
-
 def refuse_missing(labels: np.ndarray) -> None:
     if labels.dtype.kind == "O":
         # pandas' NA answers a comparison with NA, which is neither true nor false.
@@ -106,7 +96,7 @@ def refuse_missing(labels: np.ndarray) -> None:
     if missing.any():
         row = missing.argmax()
         raise ValueError(
-            f"Input y contains NaN, infinity or no label in row {row} ({labels.flat[row]}); drop such rows"
+            f"Input y contains NaN, infinity or no label in {row_name(row)} ({labels.flat[row]}); drop such rows"
         )
 
 

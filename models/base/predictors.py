@@ -20,20 +20,12 @@ from .blocks import Blocks
 from .chunked import Encoder, open_table
 from .descent import OPTIMIZERS, Numbers, suited_rate
 from .estimator import Estimator
-from .labels import (
-    NAME_THEM,
-    distinct_labels,
-    encode_labels,
-    find_classes,
-    label_weights,
-    refuse_missing,
-    weigh_classes,
-)
+from .labels import class_weights, distinct_labels, encode_labels, find_classes, refuse_missing, weigh_classes
 from .scores import ClassifierMixin, RegressorMixin
-from .shards import Shards, is_dask
+from .shards import Local, Shards, is_dask
 from .supervised import Chosen, Table
 from .training import hold_out
-from .validation import check_indicators, check_labels, check_rows, check_targets, check_weights, has_several_labels
+from .validation import check_labels, check_rows, check_targets, check_weights
 
 _FEWEST_TRIAL_EPOCHS = 10
 
@@ -96,27 +88,21 @@ class Classifier(ClassifierMixin, Estimator):
     classes_
     """
 
-    def _read_targets(self, y: Any, weights: np.ndarray, fresh: bool, classes: Any = None) -> tuple[Any, np.ndarray]:
-        """The position of each label, and the weights times those of the classes."""
-        y = check_labels(self, y, len(weights))
-        if fresh:
-            self.classes_ = find_classes(y if classes is None else classes)
-        elif classes is not None and find_classes(classes).tolist() != self.classes_.tolist():
-            raise ValueError(f"classes must stay {self.classes_.tolist()}, as in the first call; start anew with fit")
-        codes = encode_labels(y, self.classes_)
-        return codes, weigh_classes(self, codes, weights, complete=fresh and classes is None)
-
     def _check_y(self, y: Any, rows: int) -> np.ndarray:
-        """The `y` of one chunk of a Dask collection."""
         refuse_missing(y := check_labels(self, y, rows))
         return y
 
-    def _encoder(self, shards: Shards, fresh: bool) -> Encoder:
-        """`_read_targets` for a chunk, from the labels of all of them."""
+    def _encoder(self, shards: Shards, fresh: bool, classes: Any = None, cure: str = "") -> Encoder:
+        """From labels to their positions, and from weights to those times the classes'. `cure` is for a new label."""
         labels, totals = map(np.concatenate, zip(*shards.collect(_label_totals)))
-        codes, weighted = Classifier._read_targets(self, labels, totals, fresh)
-        before, after = (np.bincount(codes, x, len(self.classes_)) for x in (totals, weighted))
-        return partial(_encode_classes, self.classes_, after / np.where(before > 0, before, 1))
+        if fresh:
+            self.classes_ = find_classes(labels if classes is None else classes)
+        elif classes is not None and find_classes(classes).tolist() != self.classes_.tolist():
+            raise ValueError(f"classes must stay {self.classes_.tolist()}, as in the first call; start anew with fit")
+        codes = encode_labels(labels, self.classes_, cure)
+        weigh_classes(self, codes, totals, complete=fresh and classes is None)
+        factors = class_weights(getattr(self, "class_weight", None), self.classes_, codes, totals)
+        return partial(_encode_classes, self.classes_, factors)
 
     def predict(self, X: Any) -> np.ndarray:
         """The label with the highest score."""
@@ -147,65 +133,6 @@ def _encode_classes(classes: np.ndarray, factors: np.ndarray, y: Any, weights: n
     return codes, weights * factors[codes]
 
 
-def _encode_indicators(factors: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[Any, np.ndarray]:
-    return np.where(y, factors, -1).astype(np.float32), weights
-
-
-class MultiLabelClassifier(Classifier):
-    """A classifier that also takes a table of 0 and 1 for `y`.
-
-    Parameters
-    ----------
-    class_weight : dict or "balanced"
-        A weight for each label, which multiplies `sample_weight`. "balanced" gives every class the same total, and
-        is not for `partial_fit`. With several labels a row the keys are column numbers, and a weight counts where
-        that label applies; "balanced" then gives the rows with and without each label the same total.
-
-    Attributes
-    ----------
-    classes_ : ndarray of shape (n_classes,)
-        The labels, in sorted order. With several labels a row, the column numbers.
-    label_values_ : ndarray of shape (2,)
-        0 and 1 in the dtype of `y`. It exists only with several labels a row.
-    """
-
-    def _read_targets(self, y: Any, weights: np.ndarray, fresh: bool, classes: Any = None) -> tuple[Any, np.ndarray]:
-        if not (has_several_labels(y) if fresh else hasattr(self, "label_values_")):
-            return super()._read_targets(y, weights, fresh, classes)
-        y = check_indicators(self, y, len(weights))
-        if fresh:
-            self.classes_, self.label_values_ = np.arange(y.shape[1]), np.array([0, 1], y.dtype)
-        factors = label_weights(self.class_weight, weights @ self._of_known_labels(y), weights.sum())
-        return _encode_indicators(factors, y, weights)
-
-    def _check_y(self, y: Any, rows: int) -> np.ndarray:
-        return check_indicators(self, y, rows) if has_several_labels(y) else super()._check_y(y, rows)
-
-    def _encoder(self, shards: Shards, fresh: bool) -> Encoder:
-        first = shards.collect(lambda part: part[1][:1].copy())[0]
-        if not (has_several_labels(first) or hasattr(self, "label_values_")):
-            return super()._encoder(shards, fresh)
-        self._read_targets(first, np.ones(1), fresh)
-        totals, weights = zip(*shards.collect(lambda part: (part[2] @ part[1], part[2].sum())))
-        return partial(_encode_indicators, label_weights(self.class_weight, np.sum(totals, 0), sum(weights)))
-
-    def _of_known_labels(self, y: np.ndarray) -> np.ndarray:
-        if y.shape[1] != len(self.classes_):
-            raise ValueError(f"y has {y.shape[1]} columns, but had {len(self.classes_)} when training began")
-        return y
-
-    def predict(self, X: Any) -> np.ndarray:
-        """The label with the highest score; with several labels a row, 1 or 0 for whether each applies."""
-        if not hasattr(self, "label_values_"):
-            return super().predict(X)
-        return self.label_values_[(self._scores(X) > 0).astype(np.intp)]
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_label = True
-        return tags
-
-
 class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
     """A predictor that gives each row of `X` one number or several, from `_scores(X)`.
 
@@ -214,19 +141,15 @@ class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
     n_outputs_
     """
 
-    def _read_targets(self, y: Any, weights: np.ndarray, fresh: bool, classes: Any = None) -> tuple[Any, np.ndarray]:
-        y = self._check_y(y, len(weights))
-        if fresh:
-            self.n_outputs_: int = y.shape[1]
-        elif y.shape[1] != self.n_outputs_:
-            raise ValueError(f"y has {y.shape[1]} columns, but had {self.n_outputs_} when training began")
-        return y, weights
-
     def _check_y(self, y: Any, rows: int) -> np.ndarray:
         return check_targets(self, y, rows).reshape(rows, -1)
 
-    def _encoder(self, shards: Shards, fresh: bool) -> Encoder:
-        self._read_targets(shards.collect(lambda part: part[1][:1].copy())[0], np.ones(1), fresh)
+    def _encoder(self, shards: Shards, fresh: bool, classes: Any = None, cure: str = "") -> Encoder:
+        columns = shards.collect(lambda part: part[1].shape[1])[0]
+        if fresh:
+            self.n_outputs_: int = columns
+        elif columns != self.n_outputs_:
+            raise ValueError(f"y has {columns} columns, but had {self.n_outputs_} when training began")
         return lambda y, weights: (y, weights)
 
     def _new_target(self) -> Numbers:
@@ -278,34 +201,26 @@ class TablePredictor(Predictor):
         "schedule": rules.one_of("cosine", "constant"),
     }
 
+    def _table(self, X: Any, y: Any, sample_weight: Any, fresh: bool, partial: bool = False, **labels: Any) -> Table:
+        """Checked rows in memory. Their `y` is read as one chunk of a Dask collection is."""
+        X = check_rows(self, X, reset=fresh)
+        weights, y = check_weights(sample_weight, X.shape[0], partial=partial), self._check_y(y, X.shape[0])
+        y, weights = self._encoder(Local([(X, y, weights)]), fresh, **labels)(y, weights)
+        return Table(X, y, weights, self.batch_size, getattr(self, "shuffle", True))
+
     def _examples(self, X: Any, y: Any, sample_weight: Any) -> tuple[Table, Chosen]:
         """The examples of `fit`, and the rows of them that count. Of a Dask collection the table is a sample."""
-        shuffle = getattr(self, "shuffle", True)
         if not is_dask(X):
-            X = check_rows(self, X, reset=True)
-            y, weights = self._read_targets(y, check_weights(sample_weight, X.shape[0]), fresh=True)
-            return Table(X, y, weights, self.batch_size, shuffle), np.flatnonzero(weights)
-        shards = open_table(self, X, y, sample_weight)
-        rows = (
-            Blocks.mixed(shards, self.batch_size, self.epochs, self._generator) if shuffle else Blocks.in_order(shards)
-        )
+            table = self._table(X, y, sample_weight, fresh=True)
+            return table, np.flatnonzero(table.weights)
+        shards, shuffle = open_table(self, X, y, sample_weight), getattr(self, "shuffle", True)
+        epochs = self._epochs(shards.total(lambda part: len(part[2])))
+        rows = Blocks.mixed(shards, self.batch_size, epochs, self._generator) if shuffle else Blocks.in_order(shards)
         X, y, weights = rows.sample()
         return Table(X, y, weights, self.batch_size, shuffle), rows
 
-    def _validation(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Chosen] | None:
-        """The user's own validation examples, if there are any, and the rows of them that count."""
-        if X is None and y is None and sample_weight is None:
-            return None
-        if X is None or y is None:
-            raise ValueError("validation needs both X_val and y_val")
-        try:
-            if is_dask(X):
-                return None, Blocks.in_order(open_table(self, X, y, sample_weight, reset=False))
-            X = check_rows(self, X, reset=False)
-            y, weights = self._read_targets(y, check_weights(sample_weight, X.shape[0]), fresh=False)
-            return Table(X, y, weights, self.batch_size), np.flatnonzero(check_weights(weights, len(weights)))
-        except ValueError as error:
-            raise ValueError(f"in the validation rows: {str(error).removesuffix('; ' + NAME_THEM)}") from None
+    def _epochs(self, rows: int) -> int:
+        return self.epochs
 
     def _rate(self, widest: float) -> float:
         return suited_rate(self.optimizer, widest) if self.learning_rate == "auto" else float(self.learning_rate)

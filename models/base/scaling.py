@@ -103,10 +103,13 @@ class Statistics(NamedTuple):
 
 
 class Scaler(nn.Module):
-    """(x - mean) * factor, with the `Statistics` of all rows so far. Before any it changes nothing."""
+    """(x - mean) * factor, with the `Statistics` of all rows so far. Before any it changes nothing.
 
-    def __init__(self, columns: int, damp_rare: bool = True) -> None:
-        self.damp_rare = damp_rare
+    With `keep_zeros` a column that is mostly 0 is not centred, so that sparse rows stay sparse.
+    """
+
+    def __init__(self, columns: int, damp_rare: bool = True, keep_zeros: bool = False) -> None:
+        self.damp_rare, self.keep_zeros = damp_rare, keep_zeros
         self.count = gd.Variable(0, trainable=False)
         self.mean = gd.Variable(np.zeros(columns), trainable=False)
         self.variance = gd.Variable(np.zeros(columns), trainable=False)
@@ -135,32 +138,36 @@ class Scaler(nn.Module):
         self.density.assign(now.density)
         self.factor.assign(now.factor(self.damp_rare))
 
+    def centre(self) -> gd.Tensor:
+        """What is taken off each column. It changes smoothly with the density, as a stream needs."""
+        return self.mean * gd.maximum(2 * self.density - 1, 0) if self.keep_zeros else self.mean
+
     def forward(self, x: Any) -> gd.Tensor:
         """Dense rows as float32. The mean comes off in float64, so that a column of timestamps keeps its digits."""
-        return gd.astype((x - self.mean) * self.factor, gd.float32)
+        return gd.astype((x - self.centre()) * self.factor, gd.float32)
 
     def inverse(self, z: Any) -> gd.Tensor:
         """Scaled rows in their original units, as float64."""
-        return gd.where(self.factor > 0, z / self.factor, 0) + self.mean
+        return gd.where(self.factor > 0, z / self.factor, 0) + self.centre()
 
     def product(self, x: Any, weight: gd.Tensor) -> gd.Tensor:
         """`self(x) @ weight`. Sparse `x` stays sparse: the mean comes off after the product, in float64."""
         if not isinstance(x, gd.SparseMatrix):
             return self(x) @ weight
         values = x.values * gd.take(self.factor, x.columns)
-        offset, wide = self.mean * self.factor, gd.astype(weight, gd.float64)
+        offset, wide = self.centre() * self.factor, gd.astype(weight, gd.float64)
         return gd.astype(gd.SparseMatrix(values, x.rows, x.columns, x.shape) @ wide - offset @ wide, weight.dtype)
 
     def fold(self, weights: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The float64 layer that does to raw rows what this one does to scaled rows."""
         weights = self.factor.numpy()[:, None] * weights
-        return weights, bias - self.mean.numpy() @ weights
+        return weights, bias - self.centre().numpy() @ weights
 
     def fold_inverse(self, weights: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The float64 layer that gives in the original units what this one gives scaled."""
         factor = self.factor.numpy()
         width = np.divide(1, factor, out=np.zeros_like(factor), where=factor > 0)
-        return weights * width, bias * width + self.mean.numpy()
+        return weights * width, bias * width + self.centre().numpy()
 
 
 def _dense_sums(block: np.ndarray, origin: np.ndarray, shares: np.ndarray) -> np.ndarray:

@@ -8,13 +8,10 @@ from sklearn.metrics import r2_score
 
 from .labels import distinct_labels, plain_labels, require_one_type
 from .shards import is_dask
-from .validation import check_indicators, check_labels, check_targets, check_weights
+from .validation import check_labels, check_targets, check_weights
 
 
 def accuracy(estimator: Any, predicted: np.ndarray, y: Any, sample_weight: Any) -> float:
-    if predicted.ndim == 2:  # a row is right if all its labels are
-        y = estimator._of_known_labels(check_indicators(estimator, y, len(predicted)))
-        return float(np.average((predicted == y).all(1), weights=check_weights(sample_weight, len(y))))
     y, weights = check_labels(estimator, y, len(predicted)), check_weights(sample_weight, len(predicted))
     require_one_type([*plain_labels(distinct_labels(y)), *plain_labels(predicted[:1])], "y with the classes of fit")
     return float(np.average(predicted == y, weights=weights))
@@ -25,7 +22,8 @@ def r_squared(estimator: Any, predicted: np.ndarray, y: Any, sample_weight: Any)
     return float(r2_score(y, predicted, sample_weight=weights))
 
 
-def _at_hand(*columns: Any) -> list[Any]:
+def at_hand(*columns: Any) -> list[Any]:
+    """The columns on this machine, if some are Dask collections."""
     if not any(map(is_dask, columns)):
         return list(columns)
     from .cluster import fetch
@@ -36,10 +34,10 @@ def _at_hand(*columns: Any) -> list[Any]:
 class ClassifierMixin(sklearn.base.ClassifierMixin):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of rows that get their label."""
-        return accuracy(self, *_at_hand(self.predict(X), y, sample_weight))
+        return accuracy(self, *at_hand(self.predict(X), y, sample_weight))
 
 
 class RegressorMixin(sklearn.base.RegressorMixin):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R^2, averaged over the targets."""
-        return r_squared(self, *_at_hand(self.predict(X), y, sample_weight))
+        return r_squared(self, *at_hand(self.predict(X), y, sample_weight))

@@ -93,6 +93,11 @@ def concatenate(parts: Sequence[Any]) -> Any:
     return np.concatenate(parts)
 
 
+def length(rows: Any, *_: Any) -> int:
+    """The number of rows of a table or list, or of the first of several."""
+    return rows.shape[0] if hasattr(rows, "shape") else len(rows)
+
+
 def is_dask(x: Any) -> bool:
     return "dask" in sys.modules and sys.modules["dask"].is_dask_collection(x)
 

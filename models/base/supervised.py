@@ -14,13 +14,12 @@ from graphdl import nn
 from graphdl.random import Generator
 
 from .batches import Batches, map_rows
-from .blocks import Blocks, Turn
+from .blocks import Blocks, Epoch, Turn
 from .descent import Descent, Knobs
 from .estimator import Estimator
-from .training import EarlyStopping, Snapshot, Watching, host_generator, pace
+from .training import EarlyStopping, Snapshot, host_generator, pace
 from .validation import Rows
 
-Epoch = Iterator[tuple[int, float]]
 Chosen = Any
 """Some rows: their numbers, or Blocks, of which a Table then holds only a sample."""
 
@@ -53,13 +52,13 @@ class Table(NamedTuple):
     batch_size: int
     shuffle: bool = True
     unit: float = 1.0
+    pack: Any = None
 
     def epoch(self, step: gd.Compiled, rows: Chosen, knobs_at: Callable[[float], Knobs], generator: Generator) -> Epoch:
+        batches = partial(_weighted_batches, self.unit, batch_size=self.batch_size, pack=self.pack)
         if isinstance(rows, Blocks):
-            of_block = partial(_weighted_batches, self.batch_size, self.unit)
-            return rows.run(of_block, step, knobs_at(0), generator=generator, shuffle=self.shuffle)
-        batches = Batches(self.X, self.y, batch_size=self.batch_size, rows=rows, weights=self.weights / self.unit)
-        return batches.run(step, knobs_at(0), shuffle=generator if self.shuffle else None)
+            return rows.run(batches, step, knobs_at(0), generator=generator, shuffle=self.shuffle)
+        return batches(*self[:3], rows=rows).run(step, knobs_at(0), shuffle=generator if self.shuffle else None)
 
     def weight_of(self, rows: Chosen) -> float:
         return rows.total(lambda X, y, weights: weights.sum()) if isinstance(rows, Blocks) else self.weights[rows].sum()
@@ -68,8 +67,8 @@ class Table(NamedTuple):
         return map_rows(forward, self.X, rows=rows), self.y[rows], self.weights[rows]
 
 
-def _weighted_batches(batch_size: int, unit: float, X: Rows, y: np.ndarray, weights: np.ndarray) -> Batches:
-    return Batches(X, y, batch_size=batch_size, weights=weights / unit)
+def _weighted_batches(unit: float, X: Rows, y: np.ndarray, weights: np.ndarray, **options: Any) -> Batches:
+    return Batches(X, y, weights=weights / unit, **options)
 
 
 def _loss_of_block(turn: Turn, X: Rows, y: np.ndarray, weights: np.ndarray) -> Epoch:
@@ -126,9 +125,8 @@ class Training:
             weights, losses = zip(*rows.epoch(_loss_of_block, (self.forward, self.descent.target), Generator(0)))
             return float(np.average(losses, weights=weights))
 
-        if self.validation and not self.model.early_stopping:
-            return Watching(validate)
-        return EarlyStopping(validate, self.model.patience, self.model.tol)
+        only_watch = bool(self.validation) and not self.model.early_stopping
+        return EarlyStopping(validate, self.model.patience, self.model.tol, only_watch)
 
     def run_with_trial(
         self,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,6 +11,8 @@ import numpy as np
 from tqdm.auto import tqdm
 
 import graphdl as gd
+from graphdl import optim
+from graphdl.optim import lr_scheduler
 
 
 class DivergenceError(FloatingPointError, ValueError):
@@ -27,13 +30,23 @@ class Snapshot:
             w.assign(value)
 
 
-def pace(schedule: str, done: Any, total: float) -> Any:
+_SCHEDULES: dict[str, Callable[[optim.Optimizer, int], lr_scheduler.LRScheduler]] = {
+    "cosine": lr_scheduler.CosineAnnealingLR,
+    "linear": lambda optimizer, total: lr_scheduler.LinearLR(optimizer, 1, 0, total),
+    "inverse": lr_scheduler.InverseTimeLR,
+    "constant": lambda optimizer, total: lr_scheduler.ExponentialLR(optimizer, 1),
+}
+
+
+def pace(schedule: str, done: float, total: int) -> float:
     """The share of the full rate after `done` of `total` epochs or steps. "inverse" is down to a half by then."""
-    if schedule == "cosine":
-        return (1 + math.cos(math.pi * done / total)) / 2
-    if schedule == "linear":
-        return 1 - done / total
-    return 1 / (1 + done / total) if schedule == "inverse" else 1.0
+    return _schedule(schedule, total).factor(done)
+
+
+@functools.lru_cache
+def _schedule(name: str, total: int) -> lr_scheduler.LRScheduler:
+    """Only its curve is read. Rates reach a step as arguments, since replicas and trials do not go through in order."""
+    return _SCHEDULES[name](optim.SGD([gd.Variable(0.0, device="cpu")]), total)
 
 
 class Patience:
@@ -64,22 +77,15 @@ class Patience:
 
 
 class EarlyStopping(Patience):
-    """Patience with the loss `validate()` after each epoch of `train`, which then goes back to the best weights."""
+    """Patience with the loss `validate()` after each epoch of `train`, which then goes back to the best weights.
 
-    def __init__(self, validate: Callable[[], float], patience: int, tol: float = 0.0) -> None:
+    With `only_watch` the loss is recorded, and nothing else.
+    """
+
+    def __init__(self, validate: Callable[[], float], patience: int, tol: float = 0, only_watch: bool = False) -> None:
         super().__init__(patience, tol)
-        self.validate = validate
+        self.validate, self.only_watch = validate, only_watch
         self.best: Snapshot | None = None
-
-
-class Watching(EarlyStopping):
-    """Has `train` record the loss `validate()`, and neither stops it nor goes back."""
-
-    def __init__(self, validate: Callable[[], float]) -> None:
-        super().__init__(validate, patience=1)
-
-    def is_best(self, loss: Any) -> bool:
-        return False
 
 
 def train(
@@ -100,9 +106,9 @@ def train(
     An epoch trains as it is iterated, and yields the number of rows and their mean loss after each stretch of work;
     `rows` is their total. `variables` are watched for NaN, and put back to their best values by early stopping.
     """
-    variables, name = list(variables), f"{name} ({stage})" if stage else name
+    variables, name, epoch = list(variables), f"{name} ({stage})" if stage else name, 0
 
-    def require(finite: bool, epoch: int) -> None:
+    def require(finite: bool) -> None:
         if not finite:
             raise DivergenceError(f"{name} diverged in epoch {epoch + 1}: the loss or weights are not finite; {cure}")
 
@@ -111,19 +117,20 @@ def train(
             for epoch in range(epochs):
                 total, seen = 0.0, 0
                 for count, loss in run_epoch(epoch):
-                    require(math.isfinite(loss), epoch)
+                    require(math.isfinite(loss))
                     total, seen = total + count * loss, seen + count
                     bar.update(count)
-                require(are_finite(variables), epoch)
                 losses = {"loss": total / seen} | ({"validation_loss": float(stopping.validate())} if stopping else {})
-                require(all(map(math.isfinite, losses.values())), epoch)
+                require(all(map(math.isfinite, losses.values())))
                 number = history[-1]["epoch"] + 1 if history and history[-1].get("stage") == stage else 1
                 history.append(({"stage": stage} if stage else {}) | {"epoch": number} | losses)
                 bar.set_postfix({"epoch": number} | losses, refresh=False)
-                if stopping and stopping.is_best(losses["validation_loss"]):
+                if stopping and not stopping.only_watch and stopping.is_best(losses["validation_loss"]):
                     stopping.best = Snapshot(variables)
                 if stopping and stopping.exhausted:
                     break
+            # Reading the weights costs a small model more than an epoch, and a NaN in them shows in the next loss.
+            require(are_finite(variables))
     finally:
         if stopping and stopping.best:
             stopping.best.restore()

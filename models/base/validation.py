@@ -2,6 +2,7 @@
 
 import datetime
 from collections import Counter
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,14 @@ Rows = Any
 
 _TIMES = datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64
 _UNIT_CURE = "convert dates and durations to numbers in a unit of your choice, as in t / np.timedelta64(1, 'h')"
+
+first_row = ContextVar("first_row", default=0)
+"""Where the rows at hand begin among all, while they are a chunk of a Dask collection."""
+
+
+def row_name(row: Any) -> str:
+    """A row of those at hand as a message names it."""
+    return f"row {first_row.get() + row}"
 
 
 def check_rows(estimator: Any, X: Any, *, reset: bool, allow_nan: bool = False) -> Rows:
@@ -58,28 +67,7 @@ def check_labels(estimator: Any, y: Any, rows: int) -> np.ndarray:
             f"{type(estimator).__name__} takes one label a row, so y should be a 1d array, not of shape {y.shape}; "
             "undo a one-hot encoding with y.argmax(1), or for several labels a row use MultiOutputClassifier"
         )
-    return _check_length(column_or_1d(y, warn=True), "y", rows)
-
-
-def has_several_labels(y: Any) -> bool:
-    shape = y.shape if hasattr(y, "shape") else as_labels(y).shape
-    return len(shape) == 2 and shape[1] > 1
-
-
-def check_indicators(estimator: Any, y: Any, rows: int) -> np.ndarray:
-    """Several labels a row: a dense table of 0 and 1, in the dtype that it came in if that is a numeric one."""
-    y = y.toarray() if sparse.issparse(y) else as_labels(y)
-    cure = "several labels a row must be a table of 0 and 1, as MultiLabelBinarizer gives"
-    try:
-        numbers = y if y.dtype.kind in "biuf" else _as_floats(y, "y")
-    except (ValueError, TypeError):
-        raise ValueError(f"{type(estimator).__name__}: {cure}") from None
-    if numbers.ndim != 2:
-        raise ValueError(f"{type(estimator).__name__} was fitted on several labels a row, but y has shape {y.shape}")
-    if (wrong := np.argwhere((numbers != 0) & (numbers != 1))).size:
-        row, column = wrong[0]
-        raise ValueError(f"y has {numbers[row, column]} in row {row}, column {column}; {cure}")
-    return _check_length(numbers if numbers is y else numbers.astype(np.int64), "y", rows)
+    return check_length(column_or_1d(y, warn=True), "y", rows)
 
 
 def as_labels(y: Any) -> np.ndarray:
@@ -95,12 +83,12 @@ def check_targets(estimator: Any, y: Any, rows: int) -> np.ndarray:
     """One finite number, or one row of them, for each row; as float64."""
     _require(estimator, y)
     try:
-        y = y if sparse.issparse(y) else _as_floats(y, "it")
+        y = y if sparse.issparse(y) else as_floats(y, "it")
         y = check_array(y, ensure_2d=False, ensure_all_finite=False, input_name="y")
     except ValueError as error:
         raise ValueError(f"y must hold numbers for {type(estimator).__name__}: {error}") from None
     _check_finite(y.reshape(len(y), -1), "y")
-    return _check_length(y, "y", rows)
+    return check_length(y, "y", rows)
 
 
 def check_weights(sample_weight: Any, rows: int, *, partial: bool = False) -> np.ndarray:
@@ -108,12 +96,13 @@ def check_weights(sample_weight: Any, rows: int, *, partial: bool = False) -> np
 
     Only the weights of a `partial` batch, beside which there are other rows, may all be 0.
     """
-    weights = np.array(_as_floats(1 if sample_weight is None else sample_weight, "sample_weight"))
+    weights = np.array(as_floats(1 if sample_weight is None else sample_weight, "sample_weight"))
     if weights.ndim > 1:
         raise ValueError(f"sample_weight must hold one number a row, not shape {weights.shape}")
-    weights = _check_length(weights, "sample_weight", rows) if weights.ndim else np.full(rows, weights)
+    weights = check_length(weights, "sample_weight", rows) if weights.ndim else np.full(rows, weights)
     if (wrong := np.flatnonzero(~np.isfinite(weights) | (weights < 0))).size:
-        raise ValueError(f"sample_weight must be finite and not negative, but is {weights[wrong[0]]} in row {wrong[0]}")
+        fault = f"{weights[wrong[0]]} in {row_name(wrong[0])}"
+        raise ValueError(f"sample_weight must be finite and not negative, but is {fault}")
     if not (partial or weights.any()):
         raise ValueError("sample_weight is zero in every row, so there is nothing to learn from")
     return weights
@@ -166,7 +155,7 @@ def _require(estimator: Any, y: Any) -> None:
         raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None")
 
 
-def _check_length(values: np.ndarray, name: str, rows: int) -> np.ndarray:
+def check_length(values: np.ndarray, name: str, rows: int) -> np.ndarray:
     if len(values) != rows:
         raise ValueError(f"inconsistent numbers of samples: X has {rows} rows, but {name} has {len(values)}")
     return values
@@ -219,7 +208,7 @@ def _as_numbers(values: np.ndarray, name: str) -> np.ndarray:
     return values.astype(np.float64, copy=False)
 
 
-def _as_floats(values: Any, name: str) -> np.ndarray:
+def as_floats(values: Any, name: str) -> np.ndarray:
     """Any column or table as float64, with NaN for all that is missing."""
     values = np.asarray(unmasked(values))
     if values.dtype == object:
@@ -264,10 +253,10 @@ def _check_finite(rows: Rows, name: str, columns: list[Any] | None = None, allow
         row, column = np.searchsorted(rows.indptr, first[0], "right") - 1, rows.indices[first[0]]
     else:
         row, column = first
-    place = f"row {row}" if name == "y" and rows.shape[1] == 1 else _place(row, column, columns)
+    place = row_name(row) if name == "y" and rows.shape[1] == 1 else _place(row, column, columns)
     cure = "drop such rows" + (", or fill the gaps first with SimpleImputer" if name == "X" else "")
     raise ValueError(f"Input {name} contains {'NaN' if np.isnan(values[first]) else 'infinity'} in {place}; {cure}")
 
 
 def _place(row: Any, column: Any, columns: list[Any] | None) -> str:
-    return f"row {row}, column {columns[column]!r}" if columns else f"row {row}, column {column}"
+    return f"{row_name(row)}, column {repr(columns[column]) if columns else column}"

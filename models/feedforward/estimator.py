@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
@@ -10,15 +11,23 @@ from sklearn.exceptions import ConvergenceWarning
 
 import graphdl as gd
 
-from ..base import check_rows, check_weights, rules, warn
-from ..base.descent import OPTIMIZERS, Classes, Descent, Knobs, Labels
-from ..base.predictors import HiddenLayers, MultiLabelClassifier, Regressor, TablePredictor
+from ..base import Scaler, check_weights, rules, warn
+from ..base.blocks import Blocks
+from ..base.chunked import open_table
+from ..base.descent import OPTIMIZERS, Descent, Knobs
+from ..base.labels import NAME_THEM
+from ..base.predictors import HiddenLayers, Regressor, TablePredictor
+from ..base.shards import is_dask
 from ..base.supervised import Chosen, Table, Training
+from .data import MultiLabelClassifier
+from .learning import LassoDescent, LazyDescent, Narrowing, is_wide_and_sparse
 from .model import ACTIVATIONS, Network
 
 _PRIORS = 3.0, 10.0, 30.0, 100.0, 300.0
 _LOGISTIC_PRIOR = 1.5
 _ROWS_TO_HALF_RATE, _LEAST_PACE = 1000, 0.05
+_AUTO_STEPS, _AUTO_LAZY_STEPS, _AUTO_EPOCHS = 10_000, 500, (5, 100)
+_LAZY_OPTIMIZERS = "adam", "adagrad", "rmsprop"  # their steps are bounded, however much penalty has built up
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -36,6 +45,8 @@ class FeedForward(TablePredictor):
     ----------
     n_samples_seen_ : int
         The number of rows with a weight above 0 that `fit` and `partial_fit` have been given.
+    lazy_ : bool
+        Whether a step touches only the columns in its batch, as it does on wide data that is mostly 0.
     """
 
     penalty: str | None = "l2"
@@ -47,23 +58,27 @@ class FeedForward(TablePredictor):
     _rules = {"penalty": rules.one_of("l2", "l1", "elasticnet", None)}
 
     def _build(self) -> None:
-        target = self._new_target()
-        sizes = [self.n_features_in_, *self._hidden_sizes(), target.size]
-        network = Network(sizes, getattr(self, "activation", "identity"), self.scale, self._generator)
+        target, lazy = self._new_target(), self._is_lazy()
+        # Lazy steps need the density of the columns, even if these are not scaled.
+        self._columns = Scaler(self.n_features_in_, keep_zeros=lazy) if self.scale or lazy else None
+        sizes, scaler = [self.n_features_in_, *self._hidden_sizes(), target.size], self._columns if self.scale else None
+        network = Network(sizes, getattr(self, "activation", "identity"), scaler, self._generator)
         optimizer = OPTIMIZERS[self.optimizer][0](network.weights + network.biases)
-        lasso = self.penalty in ("l1", "elasticnet")
+        kind = LazyDescent if lazy else LassoDescent if self.penalty in ("l1", "elasticnet") else Descent
         self._use(network, target)
-        self._descent = Descent(network, target, optimizer, self._generator, network.weights, lasso)
+        self._descent = kind(network, target, optimizer, self._generator, network.weights)
         self._step, self._mean_weight = gd.compile(self._descent.step), gd.Variable(1.0, trainable=False)
 
     def _state(self) -> dict[str, Any]:
+        step = self._descent
         return {
             "weights": self._network.weights,
             "biases": self._network.biases,
             "input_scaler": self._network.scaler,
+            "input_statistics": None if self._network.scaler else self._columns,
             "target_scaler": getattr(self._target, "scaler", None),
-            "lasso": self._descent.lasso,
-            "optimizer": self._descent.optimizer,
+            "lasso": {"steps": step.steps, "slopes": step.slopes} if isinstance(step, LassoDescent) else None,
+            "optimizer": step.optimizer,
             "mean_weight": self._mean_weight,
         }
 
@@ -83,25 +98,38 @@ class FeedForward(TablePredictor):
         """
         with self._fitting():
             table, rows = self._examples(X, y, sample_weight)
-            self._start()
+            self._start(table)
             validation = self._validation(X_val, y_val, sample_weight_val)
             rows, held = (rows, None) if validation else self._hold_out(rows, table.y)
             training = replace(self._observe(table, rows), validation=validation)
-            if self._wants_trial() and self.penalty and self._hidden_sizes():
+            if self._hidden_sizes() and self.penalty and self._wants_trial():
                 self.prior_ = training.run_with_trial(rows, self._network.layers[-1], _PRIORS, self._knobs)
             else:
                 training.run(rows, held)
         self._warn_if_unstable(training.cure)
         return self
 
+    def _validation(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Chosen] | None:
+        """The user's own validation examples, if there are any, and the rows of them that count."""
+        if X is None and y is None and sample_weight is None:
+            return None
+        if X is None or y is None:
+            raise ValueError("validation needs both X_val and y_val")
+        try:
+            if is_dask(X):
+                return None, Blocks.in_order(open_table(self, X, y, sample_weight, reset=False))
+            table = self._table(X, y, sample_weight, fresh=False)
+            return table, np.flatnonzero(check_weights(table.weights, len(table.weights)))
+        except ValueError as error:
+            raise ValueError(f"in the validation rows: {error}") from None
+
     def _partial_fit(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
         with self._fitting(resume=True) as fresh:
-            X = check_rows(self, X, reset=fresh)
-            y, weights = self._read_targets(y, check_weights(sample_weight, X.shape[0], partial=True), fresh, classes)
+            table = self._table(X, y, sample_weight, fresh, partial=True, classes=classes, cure=NAME_THEM)
             if fresh:
-                self._start()
-            if len(rows := np.flatnonzero(weights)):
-                training = self._observe(Table(X, y, weights, self.batch_size, self.shuffle), rows)
+                self._start(table)
+            if len(rows := np.flatnonzero(table.weights)):
+                training = self._observe(table, rows)
                 rate = training.knobs.rate
                 if self.learning_rate == "auto" and self.schedule != "constant" and self.history_:
                     # At the full rate a few rows would undo what many have taught. The last rate says how far it is.
@@ -110,28 +138,34 @@ class FeedForward(TablePredictor):
                 replace(training, knobs=training.knobs._replace(rate=rate), epochs=1).run(rows)
         return self
 
-    def _start(self) -> None:
+    def _start(self, table: Table) -> None:
         is_logistic_regression = getattr(self, "loss", None) == "logistic"
         self.n_samples_seen_, self.prior_ = 0, _LOGISTIC_PRIOR if is_logistic_regression else _PRIORS[0]
+        may_be_lazy = self.optimizer in _LAZY_OPTIMIZERS and self.penalty in ("l2", None)
+        self.lazy_ = may_be_lazy and is_wide_and_sparse(table.X, self.batch_size)
         self._build()
 
     def _observe(self, table: Table, rows: Chosen) -> Training:
         """Bring the running statistics up to date. Weights count relative to their mean over all calls."""
-        for array, scaler in enumerate((self._network.scaler, getattr(self._target, "scaler", None))):
+        for array, scaler in enumerate((self._columns, getattr(self._target, "scaler", None))):
             if scaler is not None:
                 scaler.update(table[array], rows, table.weights, array)
         seen, self.n_samples_seen_ = self.n_samples_seen_, self.n_samples_seen_ + len(rows)
         self._mean_weight.assign((seen * self._mean_weight.item() + table.weight_of(rows)) / self.n_samples_seen_)
-        table = table._replace(unit=self._mean_weight.item())
+        pack = Narrowing(self._columns, self.scale) if self._columns and self._is_lazy() else None
+        table, epochs = table._replace(unit=self._mean_weight.item(), pack=pack), self._epochs(len(rows))
         knobs = self._knobs(getattr(self, "prior_", _PRIORS[0]), self.n_samples_seen_)
         cure = f"{'' if self.scale else 'set scale=True, or '}lower learning_rate from {knobs.rate:.3g}"
-        return Training(self, self._descent, self._step, self._forward, table, knobs, self.schedule, self.epochs, cure)
+        return Training(self, self._descent, self._step, self._forward, table, knobs, self.schedule, epochs, cure)
+
+    def _is_lazy(self) -> bool:
+        return getattr(self, "lazy_", False)  # a file may be from before there was a choice
 
     def _knobs(self, prior: float, rows: int) -> Knobs:
         weights, alpha, ratio = self._network.weights, self._alpha(prior, rows), float(self.l1_ratio)
         rate = self._rate(max(map(len, weights)))
         if self.learning_rate == "auto" and len(weights) == 1:  # a linear model has further to go
-            rate *= 10
+            rate *= 30 if self._is_lazy() else 10
         l1, l2 = {None: (0, 0), "l1": (1, 0), "l2": (0, 1), "elasticnet": (ratio, 1 - ratio)}[self.penalty]
         return Knobs(rate, alpha * l1, alpha * l2, float(getattr(self, "dropout", 0)) or None)
 
@@ -149,10 +183,6 @@ class FeedForward(TablePredictor):
 @dataclass(kw_only=True, repr=False, eq=False)
 class FeedForwardClassifier(MultiLabelClassifier, FeedForward):
     class_weight: dict[Any, float] | str | None = None
-
-    def _new_target(self) -> Classes:
-        size, loss = len(self.classes_), getattr(self, "loss", "logistic")
-        return Labels(size, loss) if hasattr(self, "label_values_") else Classes(1 if size == 2 else size, loss)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """One more pass, over these rows. If the first call may lack a class, name them all in `classes`."""
@@ -176,6 +206,9 @@ class LinearClassifier(FeedForwardClassifier):
     ----------
     loss : {"logistic", "hinge", "perceptron"}
         Logistic regression, a linear SVM, or the perceptron. Only the first gives probabilities.
+    epochs : int or "auto"
+        The number of passes over the rows. "auto" takes 5 to 100, so as to make about 10,000 steps; or 500 on wide
+        data that is mostly 0. On other data without `scale` it takes 100.
 
     Attributes
     ----------
@@ -193,12 +226,22 @@ class LinearClassifier(FeedForwardClassifier):
     """
 
     loss: str = "logistic"
+    _: KW_ONLY
+    epochs: Any = "auto"
 
-    _rules = {"loss": rules.one_of("logistic", "hinge", "perceptron")}
+    _rules = {"loss": rules.one_of("logistic", "hinge", "perceptron"), "epochs": rules.AUTO | rules.integer(1)}
     _structure = ("loss", "optimizer", "penalty", "scale")
 
     def _hidden_sizes(self) -> list[int]:
         return []
+
+    def _epochs(self, rows: int) -> int:
+        if self.epochs != "auto":
+            return self.epochs
+        if not (self.scale or self._is_lazy()):  # columns in any units may need all the steps that they can get
+            return _AUTO_EPOCHS[1]
+        steps = _AUTO_LAZY_STEPS if self._is_lazy() else _AUTO_STEPS
+        return int(np.clip(round(steps / math.ceil(rows / self.batch_size)), *_AUTO_EPOCHS))
 
     @property
     def coef_(self) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any
 
 import graphdl as gd
 from graphdl import nn
+from graphdl.random import Generator
 
 from ..base import Scaler
 from ..base.descent import QUIET, Noise, blank_layer
@@ -29,9 +30,8 @@ ACTIVATIONS: dict[str, Callable[..., gd.Tensor]] = {
 class Network(nn.Module):
     """Dense layers of the given `sizes`, from the columns of the input to the scores."""
 
-    def __init__(self, sizes: Sequence[int], activation: str, scale: bool, generator: gd.random.Generator) -> None:
-        self.activation = ACTIVATIONS[activation]
-        self.scaler = Scaler(sizes[0]) if scale else None
+    def __init__(self, sizes: Sequence[int], activation: str, scaler: Scaler | None, generator: Generator) -> None:
+        self.activation, self.scaler = ACTIVATIONS[activation], scaler
         self.layers = tuple(blank_layer(*shape) for shape in itertools.pairwise(sizes))
         self.weights = tuple(layer.weight for layer in self.layers)
         self.biases = tuple(layer.bias for layer in self.layers)
@@ -40,8 +40,13 @@ class Network(nn.Module):
                 nn.init.xavier_uniform_(weight, generator=generator)
 
     def forward(self, x: Any, noise: Noise = QUIET) -> gd.Tensor:
-        first, *upper = self.layers
-        z = first(x) if self.scaler is None else self.scaler.product(x, first.weight) + first.bias
-        for layer in upper:
+        return self.above(
+            x @ self.weights[0] if self.scaler is None else self.scaler.product(x, self.weights[0]), noise
+        )
+
+    def above(self, product: gd.Tensor, noise: Noise) -> gd.Tensor:
+        """The scores, from the product of the rows with the first layer's weights."""
+        z = product + self.biases[0]
+        for layer in self.layers[1:]:
             z = layer(noise.units(self.activation(z)))
         return z

@@ -16,6 +16,7 @@ from scipy import sparse
 import graphdl as gd
 
 from ..base import check_rows, gather, spread
+from ..base.validation import row_name
 
 MAX_COUNT, MAX_BATCH_WORDS = 2**31, 1 << 24
 _CHUNK_SLOTS = 1 << 18
@@ -32,7 +33,9 @@ def check_counts(estimator: Any, X: Any, *, reset: bool, logarithm: bool) -> tup
         if wrong.any():
             entry = wrong.argmax()
             row, column = np.searchsorted(rows.indptr, entry, "right") - 1, rows.indices[entry]
-            raise ValueError(f"{fault} in data passed to {name}: {values[entry]} in row {row}, column {column}. {cure}")
+            raise ValueError(
+                f"{fault} in data passed to {name}: {values[entry]} in {row_name(row)}, column {column}. {cure}"
+            )
 
     raw = "It models word counts as CountVectorizer gives them"
     refuse(values < 0, "Negative values", f"{raw}: do not centre them, and give HashingVectorizer alternate_sign=False")

@@ -40,11 +40,11 @@ def descend(model: Any, rows: LengthBatches | Blocks, stage: str | None, epochs:
         for batch in batches.chunks(host_generator(generator), coarse=partial and batches.steps < _STEADY_STEPS):
             steps = done + np.arange(len(batch.draws))
             if partial:
-                paces = pace("inverse", taken + steps, _UPDATES_TO_HALF_RATE)
+                paces = [pace("inverse", taken + i, _UPDATES_TO_HALF_RATE) for i in steps]
             else:
-                paces = pace("linear", epoch + start + (stop - start) * steps / batches.steps, epochs)
+                paces = [pace("linear", epoch + start + (stop - start) * i / batches.steps, epochs) for i in steps]
             repeats = (np.full(len(steps), count, np.int64) for count in (sweeps, updates))
-            gaps = step.scan(batch, rate * paces, *repeats, recipe).numpy()
+            gaps = step.scan(batch, rate * np.array(paces), *repeats, recipe).numpy()
             done += len(steps)
             yield int(np.count_nonzero(batch.lengths)), float(gaps.mean())
 

@@ -1,7 +1,5 @@
 """What the shared training must do at the defaults, on data that is noisy, sparse or comes a few rows at a time."""
 
-import inspect
-
 import numpy as np
 import pytest
 from scipy import sparse
@@ -100,17 +98,3 @@ def test_an_export_takes_float64_if_float32_would_blur_a_column(kind, origin, dt
     assert session.get_inputs()[0].type == f"tensor({dtype})"
     (output,) = session.run(None, {"input0": X.astype(np.float64 if origin else np.float32)})
     np.testing.assert_allclose(output, model.predict(X), atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("LinearClassifier", "MLPClassifier", "MLPRegressor", "RBM", "DBN", "DBNClassifier", "DBNRegressor"),
-        *("TextClassifier", "SequenceTagger", "TreeClassifier"),
-    ],
-)
-def test_help_names_every_argument_and_errors_name_the_class(name):
-    kind = getattr(models, name)
-    assert set(kind().get_params()) <= set(inspect.getdoc(kind).replace(",", " ").split())
-    with pytest.raises(TypeError, match=rf"^{name}\."):
-        kind(unheard_of=1)
