@@ -60,7 +60,7 @@ test-gpu: gpu-setup
 		-m "cuda_host or gpu"
 
 bench-gpu: gpu-setup
-	$(ON_GPU) $(PYTHON) benchmarks/engine/gpu.py
+	$(ON_GPU) $(PYTHON) benchmarks/engine/gpu.py $(WORKLOADS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-"""The CUDA backend: eager ops through CuPy, fused kernels as CUDA C, and products through cuBLAS."""
+"""The CUDA backend: eager ops through CuPy, fused kernels as CUDA C, and large products through cuBLAS."""
 
 import sys
 from typing import Any
@@ -8,7 +8,6 @@ import numpy as np
 from graphdl.backend import Backend, DeviceError, Graph, Node, Program, located
 
 from ..lowering import Launch, lower
-from .expressions import PRELUDE
 
 _INSTALL = 'pip install "graphdl[cuda12]" (or "graphdl[cuda13]", if nvidia-smi shows CUDA 13)'
 
@@ -28,8 +27,10 @@ class CupyBackend(Backend):
             needs = f"an NVIDIA GPU, its driver, and CuPy, which comes with {_INSTALL}"
             raise located(DeviceError, f"device 'cuda' needs {needs}; {problem}")
         from .kernels import KERNELS
+        from .program import on_device
 
         self.kernels, self.array_type, self._cupy = KERNELS, cupy.ndarray, cupy
+        self._on_device = on_device
 
     def compile(self, graph: Graph) -> Program:
         from .program import CudaProgram
@@ -41,14 +42,13 @@ class CupyBackend(Backend):
         return plan.graph, [step.nodes for step in plan.steps if isinstance(step, Launch)]
 
     def code(self, graph: Graph) -> str:
-        from .commands import Commands, Layout
+        from .commands import Script
+        from .modules import PRELUDE
 
-        plan = lower(graph, for_caches=False)
-        Commands(plan.steps, layout := Layout(plan.variables.values()))
-        return PRELUDE + "".join(layout.sources.values())
+        return PRELUDE + "".join(Script(lower(graph, for_caches=False)).sources.values())
 
     def upload(self, array: np.ndarray) -> Any:
-        return self._cupy.asarray(np.asarray(array, order="C"))
+        return self._on_device(array)
 
     def download(self, array: Any) -> np.ndarray:
         return array.get()

@@ -1,41 +1,34 @@
-"""The steps of a plan as commands for the GPU, with everything but their addresses worked out in advance."""
+"""The steps of a plan as commands for the GPU."""
 
 from __future__ import annotations
 
 import math
-from collections import OrderedDict
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import cupy
-import numpy as np
+from graphdl.backend import dtypes
 
-from graphdl.backend import clock, dtypes
-
-from ..lowering import Access, Buffer, HostCall, Instruction, Kernel, Launch, Repetition, Step, View
+from ..lowering import Access, Buffer, HostCall, Instruction, Kernel, Launch, Plan, Repetition, Step, View
 from ..lowering.views import contiguous_strides, merge_axes
-from .expressions import PRELUDE
-from .source import SCRATCH, STAGE, STATUS, TICKET, Code, generate
+from .source import Code, generate
+from .table import FIRST_CHECK, GUARDED, UNGUARDED
+from .writer import SCRATCH
 
-# Eager ops round after every product, so compiled ones do.
-OPTIONS = ("--std=c++17", "--fmad=false")
-
-_KEPT_FUNCTIONS = 4096
-_functions: OrderedDict[str, Any] = OrderedDict()
+_LARGE_PRODUCT = 2**29  # multiplications, from which on cuBLAS is quicker
 
 
 class Run(NamedTuple):
-    """One launch. `arguments` is a view of its words, which CuPy passes by value."""
+    """All passes of one kernel."""
 
-    name: str
-    grid: tuple[int, ...]
-    block: tuple[int]
-    arguments: tuple[np.ndarray]
-    check: Launch | None  # if it can fail
-    ticket: int  # the position of that word among the words of its list
+    code: Code
+    operands: dict[int, tuple[Buffer, int]]  # for each word that takes a place, a buffer and an offset in elements
+    check: int
+    reads: list[Buffer]
+    writes: list[Buffer]
 
 
 class Product(NamedTuple):
+    """A call of cuBLAS."""
+
     a: View
     b: View
     out: View
@@ -43,69 +36,37 @@ class Product(NamedTuple):
 
 class Repeat(NamedTuple):
     loop: Repetition
-    body: Commands
+    body: list[Command]
 
 
 Command = Run | Product | Repeat | HostCall
 
 
-class Layout:
-    """What all commands of a program share: a slot for the address of each buffer, and the code of the kernels."""
+class Script:
+    """A plan's commands, with the code, the checks and the spare memory that they need."""
 
-    def __init__(self, variables: Iterable[Buffer]) -> None:
-        self.status = Buffer((3,), dtypes.uint64, temporary=False)
-        self.scratch = Buffer((), dtypes.uint8, temporary=False)
-        self.scratch_size = 0
-        self.checks = False
-        self.variables = set(variables)
-        self.slots: dict[Buffer, int] = {}
+    def __init__(self, plan: Plan) -> None:
         self.sources: dict[str, str] = {}
+        self.checks: list[Launch] = []
+        self.scratch: list[Buffer] = []
+        self._variables = set(plan.variables.values())
+        self.commands = self._commands(plan.steps)
 
-    def slot(self, buffer: Buffer) -> int:
-        return self.slots.setdefault(buffer.storage, len(self.slots))
+    def _commands(self, steps: list[Step]) -> list[Command]:
+        commands: list[Command] = []
+        for step in steps:
+            if isinstance(step, Repetition):
+                commands.append(Repeat(step, self._commands(step.body)))
+            elif isinstance(step, HostCall):
+                commands.append(step)
+            else:
+                assert isinstance(step, Launch)
+                is_large = step.kernel.root == "matmul" and _multiplications(step.kernel) >= _LARGE_PRODUCT
+                commands += self._large_product(step) if is_large else [self._run(step, step.kernel, step.operands)]
+        return commands
 
-    def scratch_for(self, shape: tuple[int, ...], dtype: np.dtype) -> View:
-        self.scratch_size = max(self.scratch_size, math.prod(shape) * dtype.itemsize)
-        return Buffer(shape, dtype, alias=self.scratch).view()
-
-
-class Commands:
-    """A list of steps. The words of all its launches lie in one array, so one operation fills in every address."""
-
-    def __init__(self, steps: list[Step], layout: Layout) -> None:
-        self._layout = layout
-        self._words: list[int] = []
-        self._addresses: list[tuple[int, int, int]] = []  # word, slot, offset in bytes
-        drafts = [command for step in steps for command in self._commands(step)]
-        self.words = np.array(self._words, np.int64)
-        self._places, self._slots, self._offsets = np.array(self._addresses, np.int64).reshape(-1, 3).T.copy()
-        self.items = [self._finished(x) if type(x) is Run else x for x in drafts]
-
-    def point_at(self, addresses: np.ndarray) -> None:
-        self.words[self._places] = addresses[self._slots] + self._offsets
-
-    def _finished(self, run: Run) -> Run:
-        start = run.ticket - TICKET
-        words = self.words[start : start + len(run.arguments[0])]
-        return run._replace(arguments=(words.view(f"V{words.nbytes}"),))
-
-    def _commands(self, step: Step) -> list[Command]:
-        for buffer in step.reads + step.writes:
-            self._layout.slot(buffer)
-        if isinstance(step, Repetition):
-            for buffer, _ in step.moving:
-                self._layout.slot(buffer)
-            return [Repeat(step, Commands(step.body, self._layout))]
-        if isinstance(step, HostCall):
-            return [step]
-        assert isinstance(step, Launch)
-        if step.kernel.root == "matmul":
-            return self._product(step)
-        in_place = any(read.storage is written.storage for read, written in step.in_place)
-        return self._runs(generate(step.kernel, in_place), step, step.operands)
-
-    def _product(self, step: Launch) -> list[Command]:
-        """cuBLAS writes to the scratch, and the body reads that as it would any operand."""
+    def _large_product(self, step: Launch) -> list[Command]:
+        """cuBLAS writes to spare memory, and the body reads that as it would any operand."""
         kernel, rank = step.kernel, len(step.kernel.shape) - 2
         views = [
             View(place[0], kernel.shape + kernel.reduced, access.strides, place[1]) if place else None
@@ -118,52 +79,51 @@ class Commands:
             access, adds, _ = kernel.body[1].attr
             target = views[access].permuted(range(rank + 2))  # type: ignore[union-attr, arg-type]
             # A failed check does not stop cuBLAS, so it may not write to a Variable.
-            if is_dense(target) and not adds and target.buffer.storage not in self._layout.variables:
+            if is_dense(target) and not adds and target.buffer.storage not in self._variables:
                 return [Product(a, b, target)]
 
-        out = self._layout.scratch_for(kernel.shape, a.buffer.dtype)
-        accesses = [*kernel.accesses, Access(out.buffer.dtype, out.strides)]
+        out = Buffer(kernel.shape, a.buffer.dtype)
+        self.scratch.append(out)
+        accesses = [*kernel.accesses, Access(out.dtype, out.view().strides)]
         walks = [(0,) * (rank + 2)] * 2 + [access.strides[: rank + 2] for access in accesses[2:]]
         shape, walks = merge_axes(kernel.shape, walks)
-        load = Instruction("load", out.buffer.dtype, (), len(kernel.accesses))
+        load = Instruction("load", out.dtype, (), len(kernel.accesses))
         body = tuple(load if instruction.op == "root" else instruction for instruction in kernel.body)
         epilogue = Kernel(shape, tuple(Access(x.dtype, walk) for x, walk in zip(accesses, walks)), body)
-        return [Product(a, b, out), *self._runs(generate(epilogue), step, [*step.operands, (out.buffer, 0)])]
+        return [Product(a, b, out.view()), self._run(step, epilogue, [*step.operands, (out, 0)])]
 
-    def _runs(self, code: Code, step: Launch, operands: list[Any]) -> list[Command]:
-        layout = self._layout
-        layout.sources[code.name] = code.text
-        layout.scratch_size = max(layout.scratch_size, code.scratch_size)
-        layout.checks |= step.may_fail
-        places = {STATUS: (layout.status, 0), SCRATCH: (layout.scratch, 0)}
-        places |= {word: operands[access] for access, word in code.pointers.items()}
-        runs: list[Command] = []
-        for grid, block, stage in code.passes:
-            start = len(self._words)
-            self._words += code.words
-            self._words[start + STAGE] = stage
-            for word, (buffer, offset) in places.items():
-                self._addresses.append((start + word, layout.slot(buffer), offset * buffer.dtype.itemsize))
-            check = step if step.may_fail else None
-            runs.append(Run(code.name, grid, block, (np.array(code.words),), check, start + TICKET))
-        return runs
+    def _run(self, step: Launch, kernel: Kernel, places: list) -> Run:
+        code = generate(kernel)
+        self.sources[code.name] = code.text
+        operands, writes = {word: places[access] for access, word in code.pointers.items()}, step.writes
+        if code.scratch_size:
+            self.scratch.append(spare := Buffer((code.scratch_size,), dtypes.uint8))
+            operands[SCRATCH], writes = (spare, 0), [*writes, spare]
+        if step.may_fail:
+            check = FIRST_CHECK + len(self.checks)
+            self.checks.append(step)
+        else:
+            check = GUARDED if self._could_do_harm(step) else UNGUARDED
+        return Run(code, operands, check, [buffer for buffer, _ in operands.values()], writes)
+
+    def _could_do_harm(self, step: Launch) -> bool:
+        """Whether it must not run after a failed check, when its operands may be whatever the arena held."""
+        kernel = step.kernel
+        takes_indices = kernel.ordered or any(x.op == "gather" for x in kernel.prologue + kernel.body)
+        return takes_indices or any(buffer.storage in self._variables for buffer in step.writes)
+
+
+def _multiplications(kernel: Kernel) -> int:
+    return math.prod(kernel.shape + kernel.reduced)
+
+
+def has_checks(command: Command) -> bool:
+    if type(command) is Repeat:
+        return any(map(has_checks, command.body))
+    return type(command) is Run and command.check >= FIRST_CHECK
 
 
 def is_dense(view: View) -> bool:
     """Whether it is in C order, with no gaps."""
     view = view.squeezed()
     return view.strides == contiguous_strides(view.shape)
-
-
-def functions_for(sources: dict[str, str]) -> dict[str, Any]:
-    """The compiled kernels by name. Those that no earlier program has left are compiled together."""
-    with clock.lock:
-        if missing := {name: text for name, text in sources.items() if name not in _functions}:
-            module = cupy.RawModule(code=PRELUDE + "".join(missing.values()), options=OPTIONS)
-            _functions.update({name: module.get_function(name) for name in missing})
-        for name in sources:
-            _functions.move_to_end(name)
-        found = {name: _functions[name] for name in sources}
-        while len(_functions) > _KEPT_FUNCTIONS:
-            _functions.popitem(last=False)
-        return found

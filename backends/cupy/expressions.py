@@ -19,7 +19,7 @@ C_TYPES = {
 
 _SCRAMBLE_ROUNDS = " ".join(f"bits = (bits ^ bits >> {shift}) * {factor}ull;" for shift, factor in SCRAMBLE)
 
-PRELUDE = f"""
+ARITHMETIC = f"""
 typedef unsigned char u8;
 typedef unsigned int u32;
 typedef unsigned long long u64;
@@ -58,16 +58,6 @@ template <class T> __device__ inline T float_rest(T a, T b) {{
 }}
 template <class T> __device__ inline T log_add_exp(T a, T b) {{
     return a == b ? a + (T)0.6931471805599453 : (a > b ? a : b) + log1p(exp(-fabs(a - b)));
-}}
-
-// Words 1 and 2 get the halves of the index, each behind its position, so that the first bad index wins in both.
-__device__ inline i64 check_range(i64 index, i64 size, bool wrap, u64 position, u64* status, u64 ticket) {{
-    const i64 wrapped = wrap && index < 0 ? index + size : index;
-    if ((u64)wrapped < (u64)size) return wrapped;
-    atomicMax(status + 1, ~position << 32 | (u64)index >> 32);
-    atomicMax(status + 2, ~position << 32 | (u32)index);
-    status[0] = ticket;
-    return 0;
 }}
 """
 

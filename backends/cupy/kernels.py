@@ -15,7 +15,7 @@ import numpy as np
 from graphdl.backend import INPUT, OPS, Graph, Type, broadcast, cast, constant, dtypes, leaf, make, optimized
 
 from ..numpy.kernels import KERNELS as NUMPY
-from .program import CudaProgram
+from .program import CudaProgram, on_device
 
 Array = Any
 Function = Callable[..., Any]
@@ -57,7 +57,7 @@ def _program(name: str, operands: tuple[Any, ...], wanted: tuple[np.dtype, ...],
         shape = np.broadcast_shapes(*(value.shape for value in values))
         values = [broadcast(cast(value, dtype), shape) for value, dtype in zip(values, wanted)]
     graph = Graph(inputs, [make(name, *values, **dict(attrs))])
-    return CudaProgram(optimized(graph), KERNELS, keeps_arena=False)
+    return CudaProgram(optimized(graph), KERNELS)
 
 
 def _compiled(name: str, /, *operands: Any, **attrs: Any) -> Array:
@@ -110,12 +110,14 @@ def _library(name: str, function: Function) -> Function:
         if all(x.size for x in operands):
             return function(*operands, **attrs)
         result = NUMPY[name](*[x.get() for x in operands], **attrs)
-        return [cupy.asarray(x) for x in result] if type(result) is list else cupy.asarray(np.asarray(result))
+        return [on_device(x) for x in result] if type(result) is list else on_device(result)
 
     return kernel
 
 
 def _argsort(x: Array, axis: int) -> Array:
+    if x.dtype.kind == "f":  # a 1-d sort goes by the bits, which puts a NaN with a sign first
+        x = _ufunc("where", _ufunc("equal", x, x), x, float("nan"))
     return cupy.argsort(x.astype(np.uint8) if x.dtype.kind == "b" else x, axis)  # it is always stable
 
 

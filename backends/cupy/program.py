@@ -1,7 +1,9 @@
-"""CudaProgram: launches a plan's kernels in order, and waits for the GPU only to hear the answer of a range check."""
+"""CudaProgram: queues a plan's work, and waits for the GPU only to learn whether a range check has failed."""
 
 from __future__ import annotations
 
+import bisect
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -11,46 +13,45 @@ import numpy as np
 
 from graphdl.backend import Graph, Program, clock, report_progress, uninterrupted
 
-from ..lowering import Buffer, HostCall, Launch, Repetition, View, While, lower
+from ..lowering import HostCall, Repetition, View, While, lower
 from ..numpy.program import evaluate
-from .commands import Commands, Layout, Product, Repeat, Run, functions_for, is_dense
+from .commands import Product, Repeat, Script, is_dense
+from .modules import functions_for
+from .places import Places
+from .stretches import Binder, Stretch
+from .table import SOURCES, Table
 
 Array = Any
 
-_STEPS_A_STRETCH = 32  # a scan hears of failed checks and Ctrl-C, and lets other threads in, this often
+_STEPS_A_ROUND = 32  # a scan looks for failed checks and Ctrl-C, and lets other threads in, this often
 
 
 class CudaProgram(Program):
-    """Calls take turns under `clock.lock`. Their kernels queue on one stream, so one arena serves them all."""
+    """Calls take turns under `clock.lock`, and queue on one stream. Each takes its arena from CuPy's pool."""
 
-    def __init__(self, graph: Graph, kernels: Mapping[str, Callable[..., Any]], keeps_arena: bool = True) -> None:
+    def __init__(self, graph: Graph, kernels: Mapping[str, Callable[..., Any]]) -> None:
         super().__init__(graph)
         self.plan = plan = lower(graph, for_caches=False)
-        self._kernels, self._keeps_arena = kernels, keeps_arena
-        self._layout = layout = Layout(plan.variables.values())
-        for buffer in (*plan.inputs, *plan.outputs, *plan.variables.values(), layout.status, layout.scratch):
-            layout.slot(buffer)
-        self._commands = Commands(plan.steps, layout)
-        self._functions = functions_for(layout.sources)
-        # For each slot, an address and the array that it lies in.
-        self._addresses = np.zeros(len(layout.slots), np.int64)
-        self._owners: list[Array] = [None] * len(layout.slots)
-        for buffer in layout.slots:
-            if buffer.data is not None:
-                self._place(buffer, _on_device(buffer.data))
-        if layout.checks:
-            self._place(layout.status, cupy.zeros(layout.status.shape, layout.status.dtype))
-        self._lasting = list(self._owners)
+        script = Script(plan)
+        self._kernels, self._checks, self._places = kernels, script.checks, Places(plan, script.scratch)
+        self._functions = functions_for(SOURCES | script.sources)  # a graph does not keep its kernels loaded
+        self._table = Table(self._places.slots, self._functions)
+        self._commands = Binder(self._table, self._places, self._functions).bound(script.commands, reports=True)
+        self._output_types = [value.type for value in graph.outputs]
+        self._constants = [on_device(buffer.data) for buffer in self._places.constants]
+        self._lasting: list[Array] = [None] * self._places.slots
+        self._owners: list[Array] = []  # for each slot, the array that its address lies in
         self._epoch = -1
         self._hear_interrupt: Callable[[], None] = lambda: None  # for loops, which come before any update
-        self._step = 0  # of a scan
-        self._unanswered: list[tuple[Launch, int]] = []  # the checks under way, and their steps; tickets count from 1
+        self._first_step = self._step = 0  # of a scan
+        self._serials: list[int] = []  # the table's, at the start of each step under way
+        self._is_checking = False
 
     def run(self, inputs: list[Array]) -> list[Array]:
-        outputs = [cupy.empty(value.shape, value.dtype) for value in self.graph.outputs]
-        arrays = [*map(_on_device, inputs), *outputs]
-        # Ctrl-C must leave neither half of the updates nor a failed check unheard.
-        must_finish = self.graph.updates or self._layout.checks
+        outputs = [cupy.empty(*kind) for kind in self._output_types]
+        arrays = [*map(on_device, inputs), *outputs]
+        # Ctrl-C must leave neither half of the updates nor a failed check unnoticed.
+        must_finish = self.graph.updates or self._checks
         with clock.lock, uninterrupted() if must_finish else nullcontext(lambda: None) as self._hear_interrupt:
             self._steps(arrays, None, range(1))
         return outputs
@@ -59,13 +60,13 @@ class CudaProgram(Program):
         done = 0
         try:
             outputs = self.stacked_outputs(steps)
-            arrays = [*map(_on_device, inputs), *outputs]
+            arrays = [*map(on_device, inputs), *outputs]
             moving = [*stepped, *[True] * len(outputs)]
-            strides = np.array([x.nbytes // steps * moves for x, moves in zip(arrays, moving)], np.int64)
+            strides = [x.nbytes // steps * moves for x, moves in zip(arrays, moving)]
             while done < steps:
                 with clock.lock, uninterrupted() as self._hear_interrupt:
                     try:
-                        self._steps(arrays, strides, range(done, min(done + _STEPS_A_STRETCH, steps)))
+                        self._steps(arrays, [*strides, 0], range(done, min(done + _STEPS_A_ROUND, steps)))
                     finally:
                         done = self._step
         except BaseException as error:
@@ -74,53 +75,42 @@ class CudaProgram(Program):
         return outputs
 
     def stacked_outputs(self, steps: int) -> list[Array]:
-        return [cupy.empty((steps, *value.shape), value.dtype) for value in self.graph.outputs]
+        return [cupy.empty((steps, *shape), dtype) for shape, dtype in self._output_types]
 
-    def _steps(self, arrays: list[Array], strides: np.ndarray | None, steps: range) -> None:
+    def _steps(self, arrays: list[Array], strides: list[int] | None, steps: range) -> None:
         """Run `steps`. Whether or not it raises, `_step` is then the first that has not been applied."""
-        self._step, count = steps.start, len(arrays)
+        self._first_step = self._step = steps.start
+        self._serials, table = [], self._table
         try:
-            self._bind()
-            self._owners[:count] = arrays
-            self._addresses[:count] = [x.data.ptr for x in arrays]
-            if strides is not None:
-                self._addresses[:count] += steps.start * strides
-            for _ in steps:
+            if self._epoch != clock.epoch:
+                self._bind_variables()
+            arrays = [*arrays, cupy.empty((self._places.arena_size,), np.uint8)]
+            self._owners = arrays + self._lasting[len(arrays) :]
+            starts = [x.data.ptr for x in arrays]
+            for i in steps:
+                table.point(0, [start + i * stride for start, stride in zip(starts, strides)] if strides else starts)
+                self._serials.append(table.serial)
                 self._execute(self._commands)
                 self._step += 1
-                if strides is not None:
-                    self._addresses[:count] += strides
+            if self._is_checking and table.has_passed(self._serials[-1]):
+                self._is_checking = False
         finally:
-            try:
-                self._hear_checks()
-            finally:
-                self._owners[:] = self._lasting
+            self._owners = []
+            self._wait_for_checks()
 
-    def _place(self, buffer: Buffer, owner: Array, offset: int = 0) -> None:
-        slot = self._layout.slots[buffer]
-        self._owners[slot], self._addresses[slot] = owner, owner.data.ptr + offset
+    def _bind_variables(self) -> None:
+        updates, first = self.graph.updates, self._places.arena + 1
+        arrays = [w.buffer(w in updates, device="cuda") for w in self.plan.variables] + self._constants
+        if any(map(operator.is_not, arrays, self._lasting[first:])):
+            self._table.point(first, [x.data.ptr for x in arrays])
+            self._lasting[first : first + len(arrays)] = arrays
+        self._epoch = clock.epoch
 
-    def _bind(self) -> None:
-        plan, layout = self.plan, self._layout
-        if self._epoch != clock.epoch and plan.variables:
-            for variable, buffer in plan.variables.items():
-                self._place(buffer, variable.buffer(variable in self.graph.updates, device="cuda"))
-            self._lasting, self._epoch = list(self._owners), clock.epoch
-        if self._owners[layout.slots[layout.scratch]] is None and plan.arena_size + layout.scratch_size:
-            arena = cupy.empty((plan.arena_size + layout.scratch_size,), np.uint8)
-            for buffer, offset in (*plan.offsets.items(), (layout.scratch, plan.arena_size)):
-                self._place(buffer, arena, offset)
-            if self._keeps_arena:
-                self._lasting = list(self._owners)
-
-    def _execute(self, commands: Commands) -> None:
-        commands.point_at(self._addresses)
-        for command in commands.items:
-            if type(command) is Run:
-                if command.check:
-                    self._unanswered.append((command.check, self._step))
-                    commands.words[command.ticket] = len(self._unanswered)
-                self._functions[command.name](command.grid, command.block, command.arguments)
+    def _execute(self, commands: list[Any]) -> None:
+        for command in commands:
+            if type(command) is Stretch:
+                self._is_checking |= command.checks
+                command.launch()
             elif type(command) is Product:
                 a, b, out = map(self._array, command)
                 if out.ndim == 2:
@@ -131,61 +121,57 @@ class CudaProgram(Program):
                 self._loop(*command)
             else:
                 assert isinstance(command, HostCall)
-                self._hear_checks()  # after a failed check, the operands would be whatever the arena held
+                self._wait_for_checks()  # after a failed check, the operands would be whatever the arena held
                 results = evaluate(command.node, [self._array(x) for x in command.operands], self._kernels)
                 for buffer, result in zip(command.writes, results):
                     self._array(buffer.view())[...] = result
 
-    def _loop(self, loop: Repetition, body: Commands) -> None:
+    def _loop(self, loop: Repetition, body: list[Any]) -> None:
         if loop.length.buffer.data is not None:
             length = int(loop.length.buffer.data.flat[loop.length.offset])
         else:
-            self._hear_checks()
+            self._wait_for_checks()
             length = int(self._array(loop.length).get())
-        slot = self._layout.slot
-        targets, sources = [slot(buffer) for buffer, _ in loop.moving], [slot(x.buffer) for _, x in loop.moving]
-        for target, source in zip(targets, sources):
-            self._owners[target] = self._owners[source]
-        offsets = np.array([x.offset * x.buffer.dtype.itemsize for _, x in loop.moving], np.int64)
-        strides = np.array([x.strides[0] * x.buffer.dtype.itemsize for _, x in loop.moving], np.int64)
-        places, starts = np.array(targets, np.int64), self._addresses[sources] + offsets
+        for item, stack in loop.moving:
+            self._owners[self._places[item].slot] = self._owners[self._places[stack.buffer].slot]
+        first = self._places[loop.moving[0][0]].slot if loop.moving else 0
+        walks = [(self._address(x), x.strides[0] * x.buffer.dtype.itemsize) for _, x in loop.moving]
         for i in reversed(range(length)) if loop.reverse else range(length):
             if not loop.is_branch:
                 self._hear_interrupt()
             if isinstance(loop, While):
-                self._hear_checks()
+                self._wait_for_checks()
                 if not self._array(loop.going).get():
                     break
-            self._addresses[places] = starts + i * strides
+            self._table.point(first, [start + i * stride for start, stride in walks])
             self._execute(body)
-            if len(self._unanswered) > 4096:
-                self._hear_checks()
+
+    def _address(self, view: View) -> int:
+        slot, offset = self._places[view.buffer]
+        return self._table.addresses[slot] + offset + view.offset * view.buffer.dtype.itemsize
 
     def _array(self, view: View) -> Array:
         dtype = view.buffer.dtype
         if not view.size:
             return cupy.empty(view.shape, dtype)
-        slot = self._layout.slots[view.buffer.storage]
-        memory = self._owners[slot].data
-        memory = memory + (int(self._addresses[slot]) - memory.ptr + view.offset * dtype.itemsize)
+        memory = self._owners[self._places[view.buffer].slot].data
+        memory = memory + (self._address(view) - memory.ptr)
         # cuBLAS is told the stride of an axis of size 1 too, and refuses one that no dense matrix has.
         strides = tuple([stride * dtype.itemsize for stride in view.strides])
         return cupy.ndarray(view.shape, dtype, memory, None if is_dense(view) else strides)
 
-    def _hear_checks(self) -> None:
-        """Wait for the checks under way, and raise for the first that failed."""
-        checks, self._unanswered = self._unanswered, []
-        if not checks:
-            return
-        status = self._owners[self._layout.slots[self._layout.status]]
-        ticket, high, low = status.get().tolist()
-        if ticket:
-            status.fill(0)
-            launch, self._step = checks[ticket - 1]
-            raise launch.failure(high << 32 | low & 0xFFFFFFFF)
+    def _wait_for_checks(self) -> None:
+        """Raise for the first check that has failed, and go back to its step."""
+        was_checking, self._is_checking = self._is_checking, False
+        if was_checking and (failure := self._table.take_failure()):
+            self._step = self._first_step + bisect.bisect(self._serials, failure.serial) - 1
+            raise self._checks[failure.check].failure(failure.index)
 
 
-def _on_device(x: Array) -> Array:
+def on_device(x: Any) -> Array:
+    """In C order."""
     if isinstance(x, cupy.ndarray):
         return x if x.flags.c_contiguous else x.copy()
-    return cupy.asarray(np.asarray(x, order="C"))
+    x = np.asarray(x, order="C")
+    # CuPy fills a 0-d array in place of copying to it, and fills with 0.0 for -0.0.
+    return cupy.asarray(x) if x.ndim else cupy.asarray(x.reshape(1)).reshape(())

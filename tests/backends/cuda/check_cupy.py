@@ -17,6 +17,7 @@ from graphdl.backends.cupy.kernels import KERNELS, SHARED_UFUNCS
 from graphdl.base import dtypes
 from graphdl.node import OPS
 from support.cuda import host_cupy
+from support.cuda.host_launches import Graph, RawModule, Stream
 
 REAL = {"cupy": cupy, "cupyx": cupyx}
 
@@ -57,10 +58,11 @@ def test_the_stand_in_offers_nothing_that_cupy_lacks():
         for name, x in vars(host_cupy.modules()[package]).items():
             if callable(x) and name not in host_cupy.UFUNCS:
                 assert_called_alike(x, getattr(REAL[package], name))
-    for kind, real in (("ndarray", cupy), ("RawModule", cupy), ("MemoryPointer", cupy.cuda)):
-        for name, x in vars(getattr(host_cupy, kind)).items():
+    for kind in (host_cupy.ndarray, host_cupy.MemoryPointer, RawModule, Stream, Graph):
+        real = getattr(cupy, kind.__name__, None) or getattr(cupy.cuda, kind.__name__)
+        for name, x in vars(kind).items():
             if not re.match(r"_[a-z]|__(dict|weakref|firstlineno|static_attributes)__", name):
-                theirs = getattr(getattr(real, kind), name)
+                theirs = getattr(real, name)
                 if inspect.isfunction(x) and (name[0] != "_" or name == "__dlpack__"):
                     assert_called_alike(x, theirs)
 

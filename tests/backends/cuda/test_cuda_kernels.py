@@ -80,16 +80,27 @@ def test_a_long_sum_does_not_stall_and_running_sums_never_fall():
     assert (steps >= 0).all() and not steps[weights[1:] == 0].any()
 
 
-@pytest.mark.parametrize(("entries", "row"), [(1, (3,)), (3000, ()), (700, (37,)), (100, (3, 5))])
+@pytest.mark.parametrize(
+    ("entries", "row"), [(1, (3,)), (2, ()), (16, (2,)), (17, ()), (5000, ()), (700, (37,)), (100, (3, 5))]
+)
 def test_scatters_write_in_order(entries, row):
-    x, rows = rng.normal(size=(50, *row)).astype(np.float32), rng.integers(50, size=entries)
-    values = rng.lognormal(0, 5, (entries, *row)).astype(np.float32)
+    x, rows = rng.integers(99, size=(50, *row)).astype(np.float32), np.minimum(rng.zipf(1.5, entries), 49)
+    values = rng.integers(999, size=(entries, *row)).astype(np.float32)  # whole numbers add up exactly in any order
     written, added = on_gpu(lambda x, i, v: (x.at[i].set(v), x.at[i].add(-v)))(x, rows, values)
     last, total = x.copy(), x.copy()
     for i, value in zip(rows, values):
         last[i], total[i] = value, total[i] - value
     assert_array_equal(written.numpy(), last)
     assert_array_equal(added.numpy(), total)
+
+
+def test_the_sums_of_a_scatter_repeat():
+    rows, values = np.minimum(rng.zipf(1.3, 3000), 99), rng.lognormal(0, 5, (3000, 4)).astype(np.float32)
+    add = on_gpu(lambda i, v: gd.zeros((100, 4)).at[i].add(v))
+    expected = np.zeros((100, 4))
+    np.add.at(expected, rows, values)
+    assert_allclose(add(rows, values).numpy(), expected, rtol=1e-5)
+    assert len({add(rows, values).numpy().tobytes() for _ in range(5)}) == 1
 
 
 def test_a_scatter_may_advance_the_variable_that_gives_its_rows():
@@ -112,7 +123,31 @@ def test_sparse_products(dtype):
         assert_array_equal(product(matrix, gd.tensor(x, device="cuda")).numpy(), matrix @ x, strict=True)
 
 
-def test_products_of_views_and_in_full_precision():
+@pytest.fixture(params=["own kernels", "cuBLAS"])
+def either_kind_of_product(request, monkeypatch):
+    if request.param == "cuBLAS":
+        monkeypatch.setattr("graphdl.backends.cupy.commands._LARGE_PRODUCT", 0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("batch", "rows", "terms", "columns"),
+    [((), 1, 130, 45), ((), 17, 3001, 9), ((2, 3), 19, 21, 18), ((), 301, 70, 330), ((65,), 66, 35, 65)],
+)
+def test_products_in_tiles_of_every_size(batch, rows, terms, columns, dtype):
+    a, b = (rng.integers(-9, 9, (*batch, *shape)).astype(dtype) for shape in ((rows, terms), (terms, columns)))
+    a[..., 0, 0] = np.inf  # which must not meet the zeros at a tile's edge
+
+    def products(a, b, a_turned, b_turned):
+        return a @ b, a_turned.mT @ b_turned.mT - b[..., :1, :]
+
+    operands = a, b, a.mT.copy(), b.mT.copy()
+    with np.errstate(invalid="ignore"):
+        for found, expected in zip(on_gpu(products)(*operands), products(*operands)):
+            assert_array_equal(found.numpy(), expected, strict=True)
+
+
+def test_products_of_views_and_in_full_precision(either_kind_of_product):
     a, b = 1 + 2.0**-12 * rng.integers(4, size=(2, 3, 64, 64)).astype(np.float32)  # TF32 would round these to 1
 
     def products(a, b):
@@ -125,7 +160,7 @@ def test_products_of_views_and_in_full_precision():
 
 
 @pytest.mark.parametrize("bad", [5, -6, -(2**40), np.uint64(2**63 + 1)])
-def test_the_first_bad_index_is_named_and_nothing_is_written(bad):
+def test_the_first_bad_index_is_named_and_nothing_is_written(bad, either_kind_of_product):
     w = gd.Variable(np.eye(5), device="cuda")
 
     def step(i):
@@ -171,7 +206,7 @@ def test_failed_linear_algebra_raises():
 
 
 def test_ctrl_c_waits_for_whole_steps(monkeypatch, request):
-    from graphdl.backends.cupy.commands import Commands
+    from graphdl.backends.cupy.table import Table
 
     a, b = (gd.Variable(np.zeros(n), device="cuda") for n in (2, 3))
     step = gd.compile(lambda x: (a.assign(a + x), b.assign(b + x)))
@@ -179,16 +214,48 @@ def test_ctrl_c_waits_for_whole_steps(monkeypatch, request):
     # A process that a shell started in the background ignores the signal.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
-    point_at = Commands.point_at
-    monkeypatch.setattr(Commands, "point_at", lambda *args: (os.kill(os.getpid(), signal.SIGINT), point_at(*args)))
+    point = Table.point
+    monkeypatch.setattr(Table, "point", lambda *args: (os.kill(os.getpid(), signal.SIGINT), point(*args)))
     with pytest.raises(KeyboardInterrupt) as caught:
         step.scan(np.ones(1000))
     assert 0 < caught.value.completed_steps == a[0].item() == b[0].item() < 1000
 
 
+@pytest.mark.parametrize("size", [4, 5000])
+def test_a_nan_sorts_last_whatever_its_sign(size):
+    x = np.resize(np.array([1, -np.nan, -2, np.nan, 0.0, -0.0], np.float32), size)
+    assert_array_equal(gd.argsort(gd.tensor(x, device="cuda")).numpy(), np.argsort(x, stable=True))
+
+
+def test_a_single_negative_zero_keeps_its_sign():
+    zero = np.array(-0.0)
+    assert (1 / gd.tensor(zero, device="cuda")).item() == on_gpu(lambda x: 1 / x)(zero).item() == -np.inf
+
+
+def test_temporaries_that_share_a_place_take_turns(monkeypatch):
+    monkeypatch.setattr("graphdl.backends.cupy.places._SPARE_BYTES", 0)
+    x = rng.integers(9, size=(12, 40, 40)).astype(np.float32)
+
+    def branches(x):
+        return [((part @ part).T @ part).sum(0) - part.max() for part in x]
+
+    assert_allclose(gd.stack(on_gpu(branches)(x)).numpy(), branches(x), rtol=1e-6)
+
+
+def test_a_program_outlives_the_limit_on_compiled_kernels(monkeypatch):
+    monkeypatch.setattr("graphdl.backends.cupy.modules._KEPT_FUNCTIONS", 0)
+    functions = [on_gpu(lambda x, f=f: f(x).sum() * x) for f in (gd.sin, gd.cos, gd.exp)]
+    for _ in range(2):
+        assert_allclose([f(np.ones(2))[0].item() / 2 for f in functions], [np.sin(1), np.cos(1), np.e])
+    if DEVICE == "cuda-host":
+        from support.cuda.host_launches import remembered
+
+        assert len(remembered) <= 1
+
+
 @on_the_stand_in
-def test_a_step_waits_once_and_a_scan_moves_its_data_once():
-    from support.cuda.host_cupy import counts
+def test_a_step_is_one_graph_and_a_scan_moves_its_data_once():
+    from support.cuda.host_launches import counts
 
     net = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Dropout(0.5), nn.Linear(8, 3)).to("cuda")
     opt = optim.Adam(net.parameters())
@@ -203,9 +270,8 @@ def test_a_step_waits_once_and_a_scan_moves_its_data_once():
         call(*arguments)
         counts.clear()
         call(*arguments)
-        assert counts["products"] and counts["launches"]
-        return counts["uploads"], counts["waits"]
+        return counts["graphs"], counts["uploads"], counts["waits"]
 
     x, y = np.ones((20, 5, 4), np.float32), np.zeros((20, 5), int)
-    assert traffic(step, gd.tensor(x[0], device="cuda"), gd.tensor(y[0], "float32", device="cuda")) == (0, 0)
-    assert traffic(step, x[0], y[0]) == traffic(step.scan, x, y) == (2, 1)
+    assert traffic(step, gd.tensor(x[0], device="cuda"), gd.tensor(y[0], "float32", device="cuda")) == (1, 0, 0)
+    assert (traffic(step, x[0], y[0]), traffic(step.scan, x, y)) == ((1, 2, 0), (20, 2, 0))

@@ -6,7 +6,9 @@ void __syncthreads();
 }
 
 #define __global__
-#define __device__ static
+#define __device__
+#define __builtin_assume(fact)
+#define __threadfence_system()
 #define __launch_bounds__(threads)
 #define __shared__ static  // blocks run one after another
 
@@ -21,6 +23,8 @@ UNARY(fabs) UNARY(floor) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(lo
 UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(erf) BINARY(pow) BINARY(fmod) BINARY(copysign)
 UNARY(log2) UNARY(log10) UNARY(lgamma) BINARY(atan2) BINARY(nextafter)
 
+static inline float fma(float x, float y, float z) { return x * y + z; }
+static inline double fma(double x, double y, double z) { return x * y + z; }
 static inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 static inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 static inline void atomicMax(unsigned long long* place, unsigned long long x) { if (x > *place) *place = x; }

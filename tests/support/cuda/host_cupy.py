@@ -1,33 +1,17 @@
 """A stand-in for CuPy that needs no GPU. `install` puts it in CuPy's place.
 
 It has only what the backend uses, and check_cupy.py holds each of its names against the real package. Like
-CuPy's, its arrays refuse to mix with NumPy's or to turn into them. `RawModule` builds its CUDA C with g++.
+CuPy's, its arrays refuse to mix with NumPy's or to turn into them.
 """
 
 import contextlib
-import ctypes
-import functools
-import hashlib
-import itertools
-import os
-import re
-import subprocess
 import sys
 import threading
 import types
-from collections import Counter
-from pathlib import Path
 
 import numpy as np
 
-from support import ROOT
-
-HERE = Path(__file__).resolve().parent
-BUILD = Path(os.environ.get("GRAPHDL_CUDA_BUILD", ROOT / "build" / "cuda"))
-"""Holds the source of every module that was run, for nvrtc.py, and its library."""
-
-counts = Counter()
-"""Of "uploads", "launches", "products", and "waits" for the device."""
+from .host_launches import RawModule, Stream, clear_memo, counts
 
 overruns = []
 """The sizes of the allocations whose margins a kernel has written to."""
@@ -51,8 +35,8 @@ class _Allocation:
         self.bytes, self.size = np.full(size + 2 * _MARGIN, _POISON, np.uint8), size
         self.start = self.bytes.ctypes.data + _MARGIN
 
-    def __del__(self):
-        if self.bytes[:_MARGIN].tobytes() + self.bytes[-_MARGIN:].tobytes() != b"\xff" * (2 * _MARGIN):
+    def __del__(self, margin=_MARGIN):  # at exit the module's names may be gone
+        if self.bytes[:margin].tobytes() + self.bytes[-margin:].tobytes() != b"\xff" * (2 * margin):
             overruns.append(self.size)
 
 
@@ -224,8 +208,12 @@ def asarray(a):
     assert isinstance(a, np.ndarray)
     counts["uploads"] += 1
     new = ndarray(a.shape, a.dtype)
-    new._array[...] = a
+    new._array[...] = a if a.ndim or a != 0 else 0  # CuPy clears a 0-d array that equals zero
     return new
+
+
+def zeros_pinned(shape, dtype=float):
+    return np.zeros(shape, dtype)
 
 
 def from_dlpack(array):
@@ -250,7 +238,11 @@ def isfinite(x):
 
 
 def argsort(a, axis=-1):
-    return _new(np.argsort(_host(a), axis, stable=True))
+    keys = _host(a)
+    order = np.argsort(keys, axis, stable=True)
+    if keys.ndim == 1 and keys.dtype.kind == "f":  # it sorts by the bits, so a NaN with a sign comes first
+        order = order[np.argsort(~(np.isnan(keys) & np.signbit(keys))[order], stable=True)]
+    return _new(order)
 
 
 def searchsorted(a, v, side="left"):
@@ -275,63 +267,14 @@ def errstate(*, linalg=None):
         _state.linalg = "ignore"
 
 
-def _build(source, suffix, *flags):
-    """The library for `source`. Processes share the folder, so each writes under a name of its own first."""
-    stem = BUILD / hashlib.sha256((source + (HERE / "host.h").read_text()).encode()).hexdigest()[:24]
-    library, draft = stem.with_suffix(".so"), stem.with_suffix(f".{os.getpid()}")
-    if not library.exists():
-        BUILD.mkdir(parents=True, exist_ok=True)
-        stem.with_suffix(suffix).write_text(source)
-        entries = "".join(f"ENTRY({name})\n" for name in re.findall(r"\b(kernel_\w+)\(", source))
-        options = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-nostdlib", "-fno-exceptions", "-ffp-contract=off"]
-        command = ["g++", *options, *flags, "-o", draft, "-x", "c++", "-"]
-        subprocess.run(command, input=source + entries, text=True, check=True)
-        draft.replace(library)
-    return library
-
-
-@functools.cache
-def _runtime():
-    ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
-    # PyDLL keeps the GIL, as there is one set of thread indices.
-    runtime = ctypes.PyDLL(_build((HERE / "host.cpp").read_text(), ".cpp", "-O2"), ctypes.RTLD_GLOBAL)
-    runtime.launch.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int] * 5
-    return runtime
-
-
-class RawModule:
-    # Launches run their threads forwards and backwards in turn, so that one that relies on an order fails.
-    _directions = itertools.cycle([1, 0, 1])
-
-    def __init__(self, code=None, *, options=()):
-        _runtime()
-        self._code, self._library = code, ctypes.CDLL(_build(code, ".cu", "-include", HERE / "host.h"))
-
-    def get_function(self, name):
-        entry = ctypes.cast(getattr(self._library, f"{name}_entry"), ctypes.c_void_p)
-        size = ctypes.c_long.in_dll(self._library, f"{name}_size").value
-        barriers = "__syncthreads" in self._code.partition(name)[2].partition("__global__")[0]
-
-        def kernel(grid, block, args):
-            assert type(grid) is type(block) is type(args) is tuple and all(type(n) is int for n in grid + block)
-            (x, y), (threads,), (words,) = (*grid, 1)[:2], block, args
-            assert 0 < x < 2**31 and 0 < y < 2**16 and 0 < threads <= 256
-            assert type(words) is np.ndarray and words.size == 1 and words.nbytes == size <= 4096
-            counts["launches"] += 1
-            stuck = _runtime().launch(entry, words.ctypes.data, x, y, threads, barriers, next(self._directions))
-            assert not stuck, "some threads of a block skipped a barrier"
-
-        return kernel
-
-
 def modules():
     """The stand-ins for `cupy` and `cupyx`."""
     cupy, cupyx = types.ModuleType("cupy"), types.ModuleType("cupyx")
     for x in (ndarray, empty, zeros, asarray, from_dlpack, matmul, isfinite, argsort, searchsorted, RawModule):
         setattr(cupy, x.__name__, x)
     runtime = types.SimpleNamespace(getDeviceCount=lambda: 1, getDevice=lambda: 0, deviceSynchronize=lambda: None)
-    cupy.cuda = types.SimpleNamespace(runtime=runtime)
-    cupyx.errstate = errstate
+    cupy.cuda, cupy.clear_memo = types.SimpleNamespace(runtime=runtime, Stream=Stream), clear_memo
+    cupyx.errstate, cupyx.zeros_pinned = errstate, zeros_pinned
     linalg = types.ModuleType("cupyx.scipy.linalg")
     linalg.solve_triangular = solve_triangular
     return {"cupy": cupy, "cupyx": cupyx, linalg.__name__: linalg}

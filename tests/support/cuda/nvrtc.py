@@ -7,9 +7,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 from cuda.bindings import nvrtc
 
-from graphdl.backends.cupy.commands import OPTIONS
-from graphdl.backends.cupy.expressions import PRELUDE
-from support.cuda.host_cupy import BUILD
+from graphdl.backends.cupy.modules import OPTIONS, PRELUDE
+from support.cuda.host_launches import BUILD
 
 KERNELS_A_MODULE = 50
 
