@@ -56,6 +56,10 @@ template <class T> __device__ inline T float_rest(T a, T b) {{
     const T rest = fmod(a, b);
     return rest == 0 ? copysign((T)0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
 }}
+__device__ inline float round_to_bfloat16(float x) {{
+    const u32 bits = __float_as_int(x);
+    return __int_as_float(x != x ? 0x7fc00000u : (bits + 0x7fffu + (bits >> 16 & 1)) & 0xffff0000u);
+}}
 template <class T> __device__ inline T log_add_exp(T a, T b) {{
     return a == b ? a + (T)0.6931471805599453 : (a > b ? a : b) + log1p(exp(-fabs(a - b)));
 }}
@@ -89,6 +93,7 @@ _FLOAT = _ANY | {
     "negative": "-{0}",
     "abs": "fabs({0})",
     "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}",
+    "round_to_bfloat16": "round_to_bfloat16({0})",
     "sigmoid": "1 / (1 + exp(-{0}))",
 }
 # Integers wrap around, which C promises only for unsigned ones.

@@ -29,7 +29,7 @@ _COMPILED = (
     # CuPy has none of these, or other answers for zeros, infinities, NaN and integers.
     *("floor_divide", "remainder", "logaddexp", "sign", "floor", "sigmoid", "erf", "chain", "uniform"),
     *("atan2", "copysign", "nextafter", "log2", "log10", "lgamma", "bitwise_left_shift", "bitwise_right_shift"),
-    *("check", "check_range"),
+    *("round_to_bfloat16", "check", "check_range"),
     # Its indices wrap, its repeated writes and its sums come in any order, and its sparse matrices hold no integers.
     *("gather", "scatter", "assemble", "sparse_matmul", "sum", "max", "min", "argmax", "argmin", "cumulative_sum"),
 )
@@ -99,7 +99,7 @@ def _broadcast_to(x: Array, shape: tuple[int, ...]) -> Array:
     return NUMPY["broadcast_to"](x, shape)
 
 
-def _matmul(a: Array, b: Array) -> Array:
+def _matmul(a: Array, b: Array, precision: str | None = None) -> Array:
     return NUMPY["matmul"](a, b) if a.dtype.kind == "f" and a.size and b.size else _compiled("matmul", a, b)
 
 

@@ -15,8 +15,8 @@ from .table import LOOKING_UP
 
 PRELUDE = ARITHMETIC + LOOKING_UP + SORTING + TILES
 
-# Eager ops round after every product, so compiled ones do.
-OPTIONS = ("--std=c++17", "--fmad=false")
+# Eager ops round after every product, so compiled ones do. Warning 177 is about indices that no operand needs.
+OPTIONS = ("--std=c++17", "--fmad=false", "--diag-suppress=177")
 
 _KEPT_FUNCTIONS = 4096
 _functions: dict[str, Any] = {}

@@ -50,8 +50,7 @@ class CudaProgram(Program):
     def run(self, inputs: list[Array]) -> list[Array]:
         outputs = [cupy.empty(*kind) for kind in self._output_types]
         arrays = [*map(on_device, inputs), *outputs]
-        # Ctrl-C must leave neither half of the updates nor a failed check unnoticed.
-        must_finish = self.graph.updates or self._checks
+        must_finish = self.graph.updates and len(self._commands) > 1  # Ctrl-C cannot split a single graph
         with clock.lock, uninterrupted() if must_finish else nullcontext(lambda: None) as self._hear_interrupt:
             self._steps(arrays, None, range(1))
         return outputs
@@ -81,6 +80,9 @@ class CudaProgram(Program):
         """Run `steps`. Whether or not it raises, `_step` is then the first that has not been applied."""
         self._first_step = self._step = steps.start
         self._serials, table = [], self._table
+        if self._is_checking:  # Ctrl-C came between a check and its answer
+            table.take_failure()
+            self._is_checking = False
         try:
             if self._epoch != clock.epoch:
                 self._bind_variables()
@@ -162,8 +164,9 @@ class CudaProgram(Program):
 
     def _wait_for_checks(self) -> None:
         """Raise for the first check that has failed, and go back to its step."""
-        was_checking, self._is_checking = self._is_checking, False
-        if was_checking and (failure := self._table.take_failure()):
+        failure = self._table.take_failure() if self._is_checking else None
+        self._is_checking = False
+        if failure:
             self._step = self._first_step + bisect.bisect(self._serials, failure.serial) - 1
             raise self._checks[failure.check].failure(failure.index)
 

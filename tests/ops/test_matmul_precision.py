@@ -6,6 +6,8 @@ from graphdl import nn
 from graphdl.ir.rounding import ROUND
 from support.bfloat16 import EDGES, assert_close, normal, rounded
 
+pytestmark = pytest.mark.cuda_host
+
 
 def bfloat16():
     return gd.matmul_precision("bfloat16")

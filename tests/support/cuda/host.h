@@ -26,6 +26,7 @@ UNARY(log2) UNARY(log10) UNARY(lgamma) BINARY(atan2) BINARY(nextafter)
 static inline float fma(float x, float y, float z) { return x * y + z; }
 static inline double fma(double x, double y, double z) { return x * y + z; }
 static inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+static inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 static inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 static inline void atomicMax(unsigned long long* place, unsigned long long x) { if (x > *place) *place = x; }
 
