@@ -38,7 +38,7 @@ def as_one_call(works: Sequence[Work]) -> Callable[[], None]:
         # The streams only spell out the edges. The driver decides what runs where.
         origin, *_ = streams = _streams()[: 1 + max(turn.lane for turn in turns)]
         origin.begin_capture()
-        start, done = origin.record(), []
+        start, done = origin.record(), list[Any]()
         for stream in streams[1:]:
             stream.wait_event(start)
         for work, (lane, after) in zip(works, turns):

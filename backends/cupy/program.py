@@ -168,7 +168,7 @@ class CudaProgram(Program):
         self._is_checking = False
         if failure:
             self._step = self._first_step + bisect.bisect(self._serials, failure.serial) - 1
-            raise self._checks[failure.check].failure(failure.index)
+            raise self._checks[failure.check].failure(failure.bits)
 
 
 def on_device(x: Any) -> Array:

@@ -77,7 +77,7 @@ class Place(NamedTuple):
 class Failure(NamedTuple):
     serial: int
     check: int  # counted from 0
-    index: int  # its bits
+    bits: int  # of the index
 
 
 class Table:
