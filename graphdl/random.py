@@ -26,9 +26,10 @@ from .node import Shape, Type, make, primitive
 from .ops.checks import check
 from .ops.creation import zeros
 from .ops.elementwise import corrected, exp, floating, isfinite, log, minimum, sigmoid, where
-from .ops.indexing import searchsorted, take
+from .ops.indexing import take
 from .ops.reductions import argmax, cumulative_sum
 from .ops.shapes import as_shape, broadcast_to, normalize_axes, reshape
+from .ops.sorting import searchsorted
 from .sampling import counts_of_draws, first_arrivals, log_of_gamma, standard_normal, up_to
 from .turns import in_turn, writing
 

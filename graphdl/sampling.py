@@ -11,12 +11,12 @@ from .core import Tensor, asarray
 from .node import Shape
 from .ops.creation import arange, zeros, zeros_like
 from .ops.elementwise import cos, exp, expm1, isfinite, log, log1p, minimum, sqrt, where
-from .ops.indexing import argsort
 from .ops.promotion import with_slopes
 from .ops.reductions import cumulative_sum
 from .ops.reductions import sum as sum_of
 from .ops.selecting import topk
 from .ops.shapes import broadcast_to, reshape
+from .ops.sorting import argsort
 from .ops.special import digamma
 from .ops.windows import gather, scatter
 from .transforms.loop import scan

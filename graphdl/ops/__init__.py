@@ -68,7 +68,7 @@ from .elementwise import (
     tanh,
     where,
 )
-from .indexing import argsort, searchsorted, sort, take, take_along_axis
+from .indexing import take, take_along_axis
 from .joining import concat, flip, pad, split, stack
 from .matrices import diag, diagonal, dot, outer, trace, tril, triu, vecdot
 from .products import einsum, matmul, tensordot
@@ -93,6 +93,7 @@ from .reductions import (
 from .selecting import count_nonzero, nonzero, topk, unique_all, unique_counts, unique_inverse, unique_values
 from .shapes import broadcast_to, expand_dims, matrix_transpose, moveaxis, permute_dims, reshape, squeeze
 from .slicing import dynamic_slice, dynamic_update_slice
+from .sorting import argsort, searchsorted, sort
 from .special import digamma, lgamma, log2, log10
 from .trigonometry import acos, acosh, asin, asinh, atan, atan2, atanh, cosh, hypot, sinh, tan
 

@@ -1,4 +1,4 @@
-"""NumPy's indexing, and sorting, in terms of windows, gathers and scatters."""
+"""NumPy's indexing, in terms of windows, gathers and scatters."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,13 +7,11 @@ import numpy as np
 
 from ..base import dtypes
 from ..base.errors import TraceError, located, out_of_range
-from ..core import Operand, Pieces, Tensor, Variable, Window, apply, asarray, is_symbolic
-from ..ir.batching import along_later_axes, one_by_one, shared
-from ..node import Node, Shape, Type, Value, batch_elements, primitive
+from ..core import Operand, Pieces, Tensor, Variable, Window, asarray, is_symbolic
+from ..node import Shape
 from .checks import check_range, stored_as
 from .creation import arange, ones
 from .elementwise import where
-from .joining import flip
 from .shapes import broadcast_to, moveaxis, normalize_axes, reshape
 from .tables import rows_in_use
 from .windows import assemble, gather, scatter, take_window, whole
@@ -203,36 +201,3 @@ def take_along_axis(x: Operand, indices: Operand, /, axis: int | None = -1) -> T
     arrays = {i: asarray(grid) for i, grid in enumerate(np.indices(x.shape, sparse=True))}
     arrays[axis] = check_range(indices, x.shape[axis], wrap=True)
     return gather(reshape(x, x.size), _flat_rows(_Index(whole(x.shape), x.shape, arrays, True)))
-
-
-def _batch_search(node: Node, tables: Value, x: Value) -> Any:
-    table = shared(tables)
-    return batch_elements(node, table, x) if table else one_by_one(node, tables, x)
-
-
-_ARGSORT = primitive("argsort", lambda x, axis: Type(x.shape, dtypes.int64), batch=along_later_axes)
-_SEARCHSORTED = primitive("searchsorted", lambda table, x, side: Type(x.shape, dtypes.int64), batch=_batch_search)
-
-
-def argsort(x: Operand, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
-    """The indices that sort `x`. The sort is always stable, and NaN counts as the largest value."""
-    x = reshape(x, -1) if axis is None else asarray(x)
-    (axis,) = normalize_axes(axis, x.ndim, "argsort")
-    if descending:
-        return x.shape[axis] - 1 - flip(apply(_ARGSORT, flip(x, axis), axis=axis), axis)
-    return apply(_ARGSORT, x, axis=axis)
-
-
-def sort(x: Operand, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
-    """`x` sorted along `axis`."""
-    return take_along_axis(x, argsort(x, axis, descending=descending), axis)
-
-
-def searchsorted(x1: Operand, x2: Operand, /, side: str = "left", sorter: Operand | None = None) -> Tensor:
-    """Where each value of `x2` would go in the 1-d `x1`, which is sorted, or is sorted by the indices `sorter`."""
-    x1 = asarray(x1)
-    if x1.ndim != 1 or side not in ("left", "right"):
-        raise located(
-            ValueError, f"searchsorted: needs a 1-d table and side 'left' or 'right', not {x1.shape}, {side!r}"
-        )
-    return apply(_SEARCHSORTED, x1 if sorter is None else take(x1, sorter), x2, side=side)

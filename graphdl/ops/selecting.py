@@ -14,9 +14,10 @@ from .arranging import ravel
 from .checks import stored_as
 from .creation import arange
 from .elementwise import corrected, isnan, maximum, where
-from .indexing import argsort, fitted_to, take_along_axis
+from .indexing import fitted_to, take_along_axis
 from .reductions import sum as sum_of
 from .shapes import Axes, moveaxis, normalize_axes, reshape
+from .sorting import argsort
 from .windows import gather, scatter
 
 

@@ -28,8 +28,8 @@ from ..nn.module import as_tuple
 from ..ops.cotangents import as_rows, dense, is_present
 from ..ops.creation import arange, zeros
 from ..ops.elementwise import clip, sqrt
-from ..ops.indexing import argsort, searchsorted
 from ..ops.joining import stack
+from ..ops.sorting import argsort, searchsorted
 from ..ops.windows import gather, scatter
 from .scalars import check_not_negative
 

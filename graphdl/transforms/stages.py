@@ -18,6 +18,7 @@ from ..ir.graph import Graph
 from ..ir.rewrites import scalar_of
 from ..node import CONSTANT, INPUT, Value, ancestors, leaf
 from .closure import Closure
+from .subgraph import Certainty
 
 _WIDTHS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128)  # a program serves one of these numbers of calls
 _WORTH_KEEPING = ("matmul", "gather", "scan", "solve", "cholesky")  # the backward pass works all else out again
@@ -111,7 +112,9 @@ class Stages:
     def _split(self, given: tuple[bool, ...]) -> Backward:
         body = self._body
         given += (False,) * (len(body.results) - len(given))  # the counters of draws
-        pullback, reached = body.pullback(given, [x.requires_grad for x in body.parameters + body.captured])
+        seeded = [Certainty.ALWAYS if has else Certainty.NEVER for has in given]
+        pullback, certainties = body.backward(seeded, [x.requires_grad for x in body.parameters + body.captured])
+        reached = [i for i, kind in enumerate(certainties) if kind]
         seeds = [x._value for x in pullback.parameters[len(self.parameters) :]]
         batch, _ = _batch_of(2, self._own + seeds, self._fixed, pullback.values)
         own, lookups, summed = {}, {}, {}

@@ -140,14 +140,6 @@ class Subgraph:
         subgraph, certainties = self.backward([certainty(g) for g in gs], wanted)
         return unpacked(subgraph([*arguments, *packed(gs)]), certainties)
 
-    def pullback(self, given: Sequence[bool], wanted: Sequence[Any]) -> tuple[Subgraph, list[int]]:
-        """`backward` without flags, for the `given` results; and the positions of the tensors that it reaches."""
-        full, certainties = self.backward([Certainty.ALWAYS if has else Certainty.NEVER for has in given], wanted)
-        reached = [i for i, kind in enumerate(certainties) if kind]
-        if len(reached) < len(full.results):
-            full = Subgraph(full.parameters, full.results[: len(reached)], self.floor, self.compiling, self.backend)
-        return full, reached
-
 
 def _call_rule(gs: list[Any], outs: list[Tensor], inputs: list[Tensor], wanted: list[Any], subgraph: Subgraph) -> list:
     found = subgraph.pull_back(inputs[: len(subgraph.parameters)], gs, wanted)

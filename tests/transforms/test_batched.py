@@ -173,6 +173,16 @@ def test_exactly_the_tensors_that_plain_calls_reach_get_a_gradient(use, order):
     assert_close(found, expected)
 
 
+def test_a_function_that_branches_has_the_gradients_of_plain_calls():
+    def gradients(wrap):
+        w, xs = gd.Variable(np.full(2, 0.5)), [gd.Variable(np.full(2, x)) for x in (1.0, -2.0)]
+        cell = wrap(lambda x: gd.cond(x[0] > 0, lambda: gd.sqrt(x) * w, lambda: x * x))
+        gd.stack([cell(1 * x) for x in xs]).sum().backward()
+        return [x.grad for x in (w, *xs)]
+
+    assert_close(gradients(gd.batched), gradients(plain))
+
+
 def test_an_unused_argument_passes_no_nan_on_to_its_sources():
     w = gd.Variable(np.eye(2))
     cell = gd.batched(gd.tanh)
