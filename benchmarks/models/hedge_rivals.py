@@ -50,23 +50,23 @@ CLASSES: dict[str, Callable[[], Events]] = {
 }
 
 
-def regressors() -> dict[str, Any]:
+def regressors(seed: int) -> dict[str, Any]:
     rivals = {
         "linear": linear_model.LinearRegression(intercept_lr=0.1),
         "neighbours": neighbors.KNNRegressor(engine=neighbors.LazySearch(window_size=100)),
-        "tree": tree.HoeffdingAdaptiveTreeRegressor(seed=0),
-        "forest": forest.ARFRegressor(seed=0),
+        "tree": tree.HoeffdingAdaptiveTreeRegressor(seed=seed),
+        "forest": forest.ARFRegressor(seed=seed),
     }
     scaled = {name: preprocessing.StandardScaler() | model for name, model in rivals.items()}
-    return {"Hedge": HedgeRegressor(random_state=0), **scaled}
+    return {"Hedge": HedgeRegressor(random_state=seed), **scaled}
 
 
-def classifiers() -> dict[str, Any]:
-    return {"Hedge": HedgeClassifier(random_state=0), "forest": forest.ARFClassifier(seed=0)}
+def classifiers(seed: int) -> dict[str, Any]:
+    return {"Hedge": HedgeClassifier(random_state=seed), "forest": forest.ARFClassifier(seed=seed)}
 
 
-def with_gaps(events: Events) -> Events:
-    random = np.random.default_rng(0)
+def with_gaps(events: Events, seed: int) -> Events:
+    random = np.random.default_rng(seed)
     return [({name: value for name, value in x.items() if random.random() >= 0.3}, y) for x, y in events]
 
 
@@ -84,18 +84,27 @@ def main() -> None:
     parser.add_argument("task", choices=["numbers", "missing"])
     parser.add_argument("--rows", type=int, default=10_000, help="the most events of a stream")
     parser.add_argument("--models", nargs="+", help="only these")
+    parser.add_argument("--streams", nargs="+", help="only these")
+    parser.add_argument("--seeds", type=int, default=3, help="give the mean over this many seeds, of models and gaps")
     options = parser.parse_args()
     if options.task == "numbers":
-        streams, make, prepare, score = NUMBERS, regressors, list, lambda guess, y: abs(guess - y)
+        streams, make, prepare, score = (
+            NUMBERS,
+            regressors,
+            lambda events, seed: events,
+            lambda guess, y: abs(guess - y),
+        )
     else:
         streams, make, prepare, score = CLASSES, classifiers, with_gaps, lambda guess, y: 100 * (guess == y)
-    names = options.models or list(make())
+    names = options.models or list(make(0))
     print(f"{'':18}" + "".join(f"{name:>12}" for name in names))
-    for stream, load in streams.items():
-        events, models = prepare(load()[: options.rows]), make()
-        print(
-            f"{stream:18}" + "".join(f"{mean_score(models[name], events, score):12.4g}" for name in names), flush=True
-        )
+    for stream in options.streams or streams:
+        events = streams[stream]()[: options.rows]
+        scores = [
+            np.mean([mean_score(make(seed)[name], prepare(events, seed), score) for seed in range(options.seeds)])
+            for name in names
+        ]
+        print(f"{stream:18}" + "".join(f"{value:12.4g}" for value in scores), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """HedgeClassifier: scikit-learn's and river's methods, for classes that may arrive at any time."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -14,35 +12,45 @@ import graphdl as gd
 from .. import base
 from ..base import rules
 from ..base.labels import require_one_type
-from .data import Labels, Stream, Table, as_label, as_weight
-from .estimator import ARGUMENTS, HedgeEstimator, room_for
+from .data import Labels, Stream, Table, as_label
+from .estimator import HedgeEstimator, room_for
 from .learning import ClassLearner
 from .river_protocol import RiverClassifier
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class HedgeClassifier(base.ClassifierMixin, HedgeEstimator, RiverClassifier):
-    __doc__ = f"""A neural classifier for streams, with a head on every layer. The Hedge rule learns which to trust.
+    """A neural classifier for streams, with a head on every layer. The Hedge rule learns which heads to trust.
 
-    {ARGUMENTS}
-    class_weight: a dict from labels to weights, or "balanced".
+    It learns one event at a time, from raw features, and takes new features and classes whenever they come. It has
+    the methods of both scikit-learn and river.
+
+    Parameters
+    ----------
+    class_weight : dict or "balanced"
+        A weight for each label. "balanced" weighs by the inverse of a class's recent share. It may change mid-stream.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The labels so far, sorted.
+    labels_ : ndarray of shape (n_classes,)
+        The labels in order of arrival.
+
+    Examples
+    --------
+    >>> from graphdl.models import HedgeClassifier
+    >>> model = HedgeClassifier(random_state=0)
+    >>> for _ in range(20):
+    ...     model.learn_one({"degrees": 31, "wind": 4}, "beach")
+    ...     model.learn_one({"degrees": 12, "wind": 25}, "home")
+    >>> model.predict_one({"degrees": 28, "wind": 6})
+    'beach'
     """
 
     class_weight: dict[Any, float] | str | None = None
 
     _kind = ClassLearner
-    _mutable_attributes = {*HedgeEstimator._mutable_attributes, "class_weight"}
-
-    def learn_one(self, x: Any, y: Any, w: float = 1.0) -> None:
-        """Learn from one event of weight `w`. One that cannot be used raises ValueError and changes nothing."""
-        if self._settings:
-            row, new_features = self._features.read(x)
-            if not new_features and self._labels.knows(y):
-                return self._learn_row(row, y, w)
-        with self._fitting(resume=True) as fresh:
-            self._meet(x, fresh)
-            self._add_labels(labels := self._labels.extended(as_label(y)), len(labels.names))
-            self._learn_row(self._features.read(x)[0], y, w)
 
     def predict_proba_one(self, x: Any) -> dict[Any, float]:
         """The probability of each label so far; empty before any learning. Unknown features are ignored."""
@@ -60,7 +68,9 @@ class HedgeClassifier(base.ClassifierMixin, HedgeEstimator, RiverClassifier):
 
         if not (self.__sklearn_is_fitted__() and self._learner.known.any()):
             return pandas.DataFrame(index=X.index)
-        return pandas.DataFrame(self._table_shares(X, by_name=True), X.index, self._labels.names)
+        return pandas.DataFrame(
+            self._table_answers(X, by_name=True)[:, : len(self.labels_)], X.index, self._labels.names
+        )
 
     def predict_many(self, X: Any) -> Any:
         """`predict_one` for each row of a DataFrame, as a Series."""
@@ -69,7 +79,8 @@ class HedgeClassifier(base.ClassifierMixin, HedgeEstimator, RiverClassifier):
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """`learn_one` on each row in turn. New classes may come at any time; `classes` names some ahead of theirs."""
-        return self._learn_table(X, y, sample_weight, classes)
+        self._learn_table(X, y, sample_weight, classes=classes)
+        return self
 
     def test_then_train(
         self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None, *, proba: bool = False
@@ -79,28 +90,18 @@ class HedgeClassifier(base.ClassifierMixin, HedgeEstimator, RiverClassifier):
         With `proba` it returns the probabilities, in the order of `classes_` at the end of the call. A model that
         knows no class yet can only guess: the first of `classes_`, or all alike.
         """
-        with self._fitting(resume=True) as fresh:
-            stream = self._read_stream(self._read_table(X, fresh, learning=True), y, sample_weight, classes)
-            order, rows = stream.labels.sorted, len(stream.y)
-            results: np.ndarray = np.zeros((rows, len(order))) if proba else np.empty(rows, np.int64)
-            for chunk, shares in self._learn(stream, np.arange(rows), self._settle()):
-                guessed = ~shares.any(1)
-                if proba:
-                    results[chunk, : len(self.labels_)] = shares[:, : len(self.labels_)]
-                    results[chunk[guessed]] = 1 / len(order)
-                else:
-                    results[chunk] = np.where(guessed, order[0], shares.argmax(1))
-        return results[:, order] if proba else self.labels_[results]
+        chunks = self._learn_table(X, y, sample_weight, keep=np.asarray if proba else _best, classes=classes)
+        if not proba:
+            return np.append(self.labels_, self.classes_[:1])[np.concatenate(chunks)]
+        return self._by_class(np.vstack([np.pad(x, ((0, 0), (0, self.capacity_[1] - x.shape[1]))) for x in chunks]))
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each class, in the order of `classes_`."""
-        shares = self._table_shares(X)
-        shares[~shares.any(1)] = 1 / shares.shape[1]
-        return shares[:, self._labels.sorted]
+        return self._by_class(self._table_answers(X))
 
     def predict(self, X: Any) -> np.ndarray:
-        """The most probable label."""
-        best = self._table_shares(X).argmax(1)
+        """The most probable label of each row."""
+        best = self._table_answers(X).argmax(1)
         return self.labels_[best]
 
     @property
@@ -123,9 +124,6 @@ class HedgeClassifier(base.ClassifierMixin, HedgeEstimator, RiverClassifier):
         super()._build()
         self._labels = Labels(self.labels_)
 
-    def _state(self) -> dict[str, Any]:
-        return super()._state() | {"known": self._learner.known, "class_counts": self._learner.class_counts}
-
     def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
         return gd.take(super()._dense_output(x), self._labels.sorted, axis=1)
 
@@ -138,19 +136,27 @@ class HedgeClassifier(base.ClassifierMixin, HedgeEstimator, RiverClassifier):
             self.labels_ = labels.array[: self.capacity_[1]]
             self._labels = Labels(self.labels_)
 
-    def _learn_row(self, row: Sequence[Any], y: Any, w: Any) -> None:
-        weight, balanced = as_weight(w), isinstance(self.class_weight, str)
-        if self.class_weight and isinstance(self.class_weight, Mapping):
-            weight *= self.class_weight.get(y, 1)
-        event = (*row, self._labels.places[y], weight, balanced, *self._settings)  # type: ignore[misc]
-        self._runner.call(self._runner.learn, self._features, event)
+    def _meet_target(self, y: Any) -> None:
+        self._add_labels(labels := self._labels.extended(as_label(y)), len(labels.names))
+
+    def _target_of(self, y: Any, weight: float) -> tuple[int, float] | None:
+        """The place of a label, and the weight times that of its class; None if it is new, or no label."""
+        try:
+            return self._labels.places[y], weight * self._weight_of(y) if self.class_weight else weight
+        except (KeyError, TypeError):
+            return None
+
+    def _weight_of(self, label: Any) -> float:
+        return self.class_weight.get(label, 1) if isinstance(self.class_weight, Mapping) else 1
 
     def _event_shares(self, x: Any) -> list[float]:
         if not (self._settings or self.__sklearn_is_fitted__()):
             return []
-        return self._runner.call(self._runner.predict, self._features, self._features.read(x)[0]).tolist()
+        return self._runner.call(self._runner.predict, self._features.read(x)[0]).tolist()
 
-    def _read_stream(self, table: Table, y: Any, sample_weight: Any, classes: Any, complete: bool = False) -> Stream:
+    def _read_stream(
+        self, table: Table, y: Any, sample_weight: Any, classes: Any = None, complete: bool = False
+    ) -> Stream:
         """`classes`, or those of a `complete` y, get a share of the predictions from now on."""
         y = base.check_labels(self, y, table.rows.shape[0])
         if complete or classes is not None:
@@ -159,18 +165,18 @@ class HedgeClassifier(base.ClassifierMixin, HedgeEstimator, RiverClassifier):
             self._learner.known.assign(self._learner.known.at[labels.encode(classes)].set(True))
         labels = self._labels.extended(y)
         codes, weights = labels.encode(y), base.check_weights(sample_weight, len(y), partial=not complete)
-        if isinstance(self.class_weight, Mapping):
-            weights *= np.array([self.class_weight.get(label, 1) for label in labels.names])[codes]
-            if complete:  # all classes are at hand, so a misspelt one shows
-                base.class_weights(self.class_weight, self.labels_, codes, weights)
+        weights *= np.array([self._weight_of(label) for label in labels.names])[codes]
+        if complete:  # all classes are at hand, so a misspelt one shows
+            base.class_weights(self.class_weight, self.labels_, codes, weights)
         if complete and len(np.unique(codes[weights > 0])) < 2:
             raise ValueError("a classifier needs at least two classes, but the weights leave at most one class")
         return Stream(table, codes, weights, labels)
 
-    def _prepare(self, stream: Stream, row: int) -> bool:
-        # The network grows at the very event at which `learn_one` would grow it, so both give the same bits.
-        self._add_labels(stream.labels, int(stream.y[row]) + 1)
-        return isinstance(self.class_weight, str)
+    def _by_class(self, shares: np.ndarray) -> np.ndarray:
+        """In the order of `classes_`, and all alike where no class was known."""
+        return np.where(shares.any(1, keepdims=True), shares[:, self._labels.sorted], 1 / len(self.labels_))
 
-    def _table_shares(self, X: Any, by_name: bool = False) -> np.ndarray:
-        return self._table_answers(X, by_name)[:, : len(self.labels_)]
+
+def _best(shares: np.ndarray) -> np.ndarray:
+    """The place of the most probable label, or -1 where no class was known."""
+    return np.where(shares.any(1), shares.argmax(1), -1)

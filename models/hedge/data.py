@@ -76,7 +76,7 @@ class Features:
         self._padding = (math.nan,) * (room - len(names))
         self._pick = itemgetter(*names) if len(names) > 1 else None
 
-    def read(self, x: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+    def read(self, x: Any) -> tuple[tuple[Any, ...], Sequence[Any]]:
         """The row for `x`, and the names in `x` that have no place yet."""
         if type(x) is dict and self._pick and len(x) == len(self.names):
             try:
@@ -86,8 +86,7 @@ class Features:
         if isinstance(x, tuple) and hasattr(x, "_fields") and self.places.keys() >= set(x._fields):
             x = dict(zip(x._fields, x))
         if not is_named(x):
-            self.require_order(len(values := as_row(x)))
-            return (*values, *self._padding), ()
+            return self._in_order(as_row(x)), ()
         if type(x) is not dict:
             refuse_repeated([name for name, _ in x.items()])
         row, new = [math.nan] * self.room, []
@@ -98,23 +97,24 @@ class Features:
                 row[place] = value
         if new and self._positional and self._numbered and not isinstance(new[0], Integral):
             raise ValueError(f"the model has learned from arrays, so it knows no feature {new[0]!r}; pass an array")
-        return row, new
+        return tuple(row), new
 
-    def require_order(self, width: int) -> None:
-        """Refuse `width` values without names, unless it is clear which feature each of them is."""
+    def _in_order(self, values: list[Any]) -> tuple[Any, ...]:
+        """Values without names are refused, unless it is clear which feature each of them is."""
         if not (self._positional or self._numbered):
             raise ValueError(f"the model knows its features by name ({self.names[:3]}...); pass dicts or a DataFrame")
-        if width != len(self.names):
-            raise ValueError(f"got {width} features, but the model is expecting {len(self.names)}")
+        if len(values) != len(self.names):
+            raise ValueError(f"got {len(values)} features, but the model is expecting {len(self.names)}")
+        return *values, *self._padding
 
-    def as_array(self, values: Sequence[Any]) -> np.ndarray:
-        """A row, and any numbers after it, as float64."""
-        if not _NUMBERS.issuperset(map(type, values)):
-            values = [*map(_as_number, self.names, values), *values[len(self.names) :]]
+    def as_array(self, row: tuple[Any, ...], numbers: tuple[Any, ...] = ()) -> np.ndarray:
+        """A row, and any `numbers` after it, as float64."""
         try:
-            return np.fromiter(values, np.float64, len(values))
+            if _NUMBERS.issuperset(map(type, row)):
+                return np.array(row + numbers, np.float64)
         except OverflowError:  # read one by one, the huge integer is named
-            return np.array([*map(_as_number, self.names, values)])
+            pass
+        return np.array([*map(_as_number, self.names, row), *self._padding, *numbers], np.float64)
 
 
 def _as_number(name: Any, value: Any) -> float:
@@ -150,12 +150,6 @@ class Labels:
     def __init__(self, array: np.ndarray) -> None:
         self.array, self.names, self.sorted = array, plain_labels(array), np.argsort(array)
         self.places = {label: i for i, label in enumerate(self.names)}
-
-    def knows(self, label: Any) -> bool:
-        try:
-            return label in self.places
-        except TypeError:
-            return False
 
     def extended(self, y: np.ndarray) -> Labels:
         """These labels, and after them the new ones in `y`."""

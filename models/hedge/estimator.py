@@ -1,9 +1,6 @@
 """What HedgeClassifier and HedgeRegressor share: one learner, which grows with its stream."""
 
-from __future__ import annotations
-
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Self
 
@@ -15,33 +12,80 @@ import graphdl as gd
 from .. import base
 from ..base import rules
 from ..base.validation import read_rows
-from .data import Features, Stream, Table, as_row, in_fixed_order, is_named
-from .drift import DriftWatch, no_errors
+from .data import Features, Stream, Table, as_row, as_weight, in_fixed_order, is_named
+from .drift import DriftWatch
 from .history import AlphaHistory
-from .learning import Learner, initial_layers
-from .model import HedgeNetwork, Settings
+from .learning import Settings, initial_layers
+from .model import HedgeNetwork
+from .replay import Replay
 from .runner import Runner
 from .standardizer import Standardizer
 
 _BRIEF_PACES = [1, 0.3, 0.1, 0.03]
 _TRIAL_ROWS = 5000
-
-ARGUMENTS = """An event is a dict of numbers or a 1-d array. A feature that is absent, None or NaN is missing.
-
-    hidden_layer_sizes: the widths of the ReLU layers.
-    learning_rate: of plain SGD on the sum of the heads' losses, each times its weight alpha.
-    beta, smoothing: alpha is multiplied by beta ** loss, and then raised to at least smoothing / hidden layers.
-    loss_scaling: the loss in that exponent is "raw", or "clip" at 1, or "minmax" over the heads.
-    input_head, input_boost: whether the input has a head too, and what multiplies its rate in place of its alpha.
-    init: the first weights, "sparse" or "glorot".
-    scale, clip: whether features become running z-scores, and the largest length of a scaled event.
-    epochs, shuffle: the passes of `fit`, where "auto" takes fewer on noisy data; and whether it shuffles the rows.
-    random_state, device, verbose: the seed, where to compute, and whether `fit` shows progress."""
+_SAVED = (
+    *("layers", "heads", "gap_weight", "log_alpha", "alpha_log", "standardizer", "replay"),
+    *("events", "errors", "weight_power", "known", "class_counts", "target"),
+)
+_LATER_STATE = "errors", "gap_weight", "replay.", "standardizer.trail"
 
 
 @dataclass(repr=False, eq=False)
-class HedgeEstimator(base.Estimator, ABC):
-    """The arguments and methods that both estimators share."""
+class HedgeEstimator(base.Estimator):
+    """A subclass names its `_kind` of learner, and reads the target of an event (`_target_of`) or a table's.
+
+    Parameters
+    ----------
+    hidden_layer_sizes : tuple of int
+        The widths of the ReLU layers.
+    learning_rate : float
+        The rate of plain SGD on the sum of the heads' losses, each times its weight alpha. It may change mid-stream.
+    beta : float
+        At each event a head's alpha is multiplied by `beta ** loss`. It may change mid-stream.
+    smoothing : float
+        Alpha is then raised to at least `smoothing` / hidden layers, and normalised. It may change mid-stream.
+    loss_scaling : {"raw", "clip", "minmax"}
+        The loss in that exponent: as it is, cut off at 1, or scaled so that the heads' losses span 0 to 1.
+    input_head : bool
+        Whether there is a linear head on the input too.
+    input_boost : float or None
+        That head learns at `input_boost * learning_rate` whatever its alpha, so that it follows fast drift. With None
+        it learns like the others. It may change mid-stream.
+    init : {"sparse", "glorot"}
+        The first weights. "sparse" has negative biases in the first layer and large heads, which learns curves sooner.
+        It expects inputs of unit scale.
+    scale : bool
+        Whether features become running z-scores, and missing ones are forecast. Otherwise a missing feature is 0.
+    clip : float
+        The largest z-score, and the largest length of a scaled event.
+    replay : int
+        How many recent events the model keeps, once its stream has had a missing value, to learn from them again. They
+        are saved with it. With 0, or without `scale`, it keeps none.
+    epochs : int or "auto"
+        The passes of `fit`. "auto" takes ten, or four if a trial finds the data noisy.
+    shuffle : bool
+        Whether `fit` takes the rows in a new random order in each pass.
+
+    Attributes
+    ----------
+    alpha_ : ndarray of shape (n_heads,)
+        The weight of each head in the mixture.
+    depths_ : ndarray of shape (n_heads,)
+        The number of hidden layers under each head.
+    alpha_history_ : AlphaHistory
+        The mean of `alpha_` in up to 256 windows that cover all events so far.
+    n_samples_seen_ : int
+        The number of events learned, counting each pass of `fit`.
+    features_ : list
+        The names of the features, in order of arrival.
+    positional_ : bool
+        Whether the features are the columns of a table, so that an array can follow their order.
+    capacity_ : tuple of int
+        The numbers of features and outputs that the network has room for. It grows when more arrive.
+    n_features_in_ : int
+        The number of features so far.
+    feature_names_in_
+    """
 
     hidden_layer_sizes: tuple[int, ...] | int = (128, 64, 64)
     _: KW_ONLY
@@ -54,6 +98,7 @@ class HedgeEstimator(base.Estimator, ABC):
     init: str = "sparse"
     scale: bool = True
     clip: float = 4.0
+    replay: int = 256
     epochs: int | str = "auto"
     shuffle: bool = True
     random_state: Any = None
@@ -69,12 +114,12 @@ class HedgeEstimator(base.Estimator, ABC):
         "init": rules.one_of("sparse", "glorot"),
         "epochs": rules.one_of("auto") | rules.integer(1),
         "clip": rules.POSITIVE,
+        "replay": rules.integer(0),
     }
-    _structure = ("hidden_layer_sizes", "loss_scaling", "input_head", "init", "scale", "clip")
+    _structure = ("hidden_layer_sizes", "loss_scaling", "input_head", "init", "scale", "clip", "replay")
     _accepts_sparse = True
-    _kind: ClassVar[type[Learner]]
+    _kind: ClassVar[Any]
     _settings = None  # unless the model is fitted, and no argument has been set since they were all checked
-    _mutable_attributes = {"learning_rate", "beta", "smoothing", "input_boost"}  # for river's mutate
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -87,14 +132,39 @@ class HedgeEstimator(base.Estimator, ABC):
         tags.input_tags.allow_nan = True
         return tags
 
+    def learn_one(self, x: Any, y: Any, w: float = 1.0) -> None:
+        """Learn from one event. One that cannot be used raises ValueError and changes nothing.
+
+        Parameters
+        ----------
+        x : dict, Series or 1-d array
+            The features, as numbers. One that is absent, None or NaN is missing. New ones may come at any time.
+        y : label or float
+            The target. A classifier takes new labels at any time.
+        w : float
+            The weight of the event, relative to those of the others.
+        """
+        row, is_new = self._features.read(x) if self._settings else ((), True)
+        if not is_new and (trailers := self._target_of(y, as_weight(w))):
+            self._runner.call(self._runner.learn, row, trailers + self._settings)
+            return
+        with self._fitting(resume=True) as fresh:
+            if fresh:
+                names = in_fixed_order(name for name, _ in x.items()) if is_named(x) else range(len(as_row(x)))
+                self._start(names, positional=not is_named(x))
+            self._add_features(self._features.read(x)[1])
+            self._meet_target(y)
+            trailers = self._target_of(y, as_weight(w)) + self._settle()
+            self._runner.call(self._runner.learn, self._features.read(x)[0], trailers)
+
     def learn_many(self, X: Any, y: Any, w: Any = None) -> None:
-        """`learn_one` on each row of a DataFrame, whose columns may come and go between calls."""
-        self._learn_table(X, y, w, None, by_name=hasattr(X, "columns"))
+        """`learn_one` on each row of a DataFrame, whose columns are matched by name and may come and go."""
+        self._learn_table(X, y, w, by_name=hasattr(X, "columns"))
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train a new model for `epochs` passes. The first is at `learning_rate`, which then falls."""
         with self._fitting():
-            stream = self._read_stream(self._read_table(X, fresh=True), y, sample_weight, None, complete=True)
+            stream = self._read_stream(self._read_table(X, fresh=True), y, sample_weight, complete=True)
             rows = np.flatnonzero(stream.weights)
             paces = self._choose_paces(stream, rows) if self.epochs == "auto" else _falling(int(self.epochs))
             self._train(lambda i: self._pass(stream, rows, paces[i]), epochs=len(paces), rows=len(rows))
@@ -111,6 +181,7 @@ class HedgeEstimator(base.Estimator, ABC):
 
     @property
     def n_samples_seen_(self) -> int:
+        """The number of events learned, counting each pass of `fit`."""
         check_is_fitted(self)
         return self._learner.events.item()
 
@@ -118,7 +189,7 @@ class HedgeEstimator(base.Estimator, ABC):
     def alpha_(self) -> np.ndarray:
         """The weight of each head in the mixture."""
         check_is_fitted(self)
-        return np.exp(self._learner.network.log_alpha.numpy())
+        return self._learner.network.alpha.numpy()
 
     @property
     def depths_(self) -> np.ndarray:
@@ -139,7 +210,8 @@ class HedgeEstimator(base.Estimator, ABC):
     def _settle(self) -> Settings:
         """Take note of the arguments, which `_fitting` has checked."""
         floor = self.smoothing / max(np.size(self.hidden_layer_sizes), 1)
-        self._settings = Settings(self.learning_rate, self.input_boost or 0.0, self.beta, floor)
+        balanced = isinstance(getattr(self, "class_weight", None), str)
+        self._settings = Settings(self.learning_rate, self.input_boost or 0.0, self.beta, floor, balanced)
         return self._settings
 
     def _build(self) -> None:
@@ -148,27 +220,27 @@ class HedgeEstimator(base.Estimator, ABC):
 
     def _build_from(self, state: Mapping[str, np.ndarray]) -> None:
         """Files of the first release lack some state, which starts as it does in a new model."""
-        features, widths = self.capacity_[0], np.atleast_1d(self.hidden_layer_sizes)
-        later = {"errors": no_errors()} | ({"standardizer.trail": np.zeros((3, features))} if self.scale else {})
-        later |= {"gap_weight": np.zeros((features, widths[0]), np.float32)} if len(widths) else {}
+        self._generator = gd.random.Generator(0)
+        self._build()
+        later = {name: w.numpy() for name, w in self._variables().items() if name.startswith(_LATER_STATE)}
         super()._build_from({**later, **state})
+        self._learner.expects_gaps = bool(np.any(state.get("standardizer.presence", 0) < 1))
 
-    def _new_learner(self, features: int, outputs: int) -> Learner:
+    def _new_learner(self, features: int, outputs: int) -> Any:
         sizes, clip = [features, *np.atleast_1d(self.hidden_layer_sizes).tolist()], float(self.clip) * self.scale
         layers = initial_layers(sizes, outputs, self.input_head, self.init, clip, self._generator, self._kind.head_gain)
-        return self._kind(HedgeNetwork(*layers, self.loss_scaling), Standardizer(features, clip) if clip else None)
+        standardizer = Standardizer(features, clip) if clip else None
+        replay = Replay(int(self.replay), features) if clip and self.replay else None
+        return self._kind(HedgeNetwork(*layers, self.loss_scaling), standardizer, replay)
 
-    def _use(self, learner: Learner, capacity: tuple[int, int]) -> None:
-        self._learner: Any = learner
-        self._runner, self.capacity_ = Runner(learner, type(self).__name__), capacity
+    def _use(self, learner: Any, capacity: tuple[int, int]) -> None:
+        self._learner, self.capacity_ = learner, capacity
         self._features = Features(self.features_, capacity[0], self.positional_)
+        self._runner = Runner(learner, self._features, type(self).__name__)
 
     def _state(self) -> dict[str, Any]:
-        of_network = {
-            name: getattr(self._learner.network, name) for name in ("layers", "heads", "gap_weight", "log_alpha")
-        }
-        names = "alpha_log", "standardizer", "events", "errors", "weight_power"
-        return of_network | {name: getattr(self._learner, name) for name in names}
+        parts = vars(self._learner.network) | vars(self._learner)
+        return {name: parts.get(name) for name in _SAVED}
 
     def _input_scale(self) -> tuple[Any, Any]:
         return self._learner.standardizer.scale() if self._learner.standardizer else (0, 1)
@@ -185,19 +257,13 @@ class HedgeEstimator(base.Estimator, ABC):
         self.capacity_ = max(len(features), 1), outputs
         self._build()
 
-    def _meet(self, x: Any, fresh: bool) -> None:
-        """Get ready to learn from an event that may be the first, or bring new features."""
-        if fresh:
-            names = in_fixed_order(name for name, _ in x.items()) if is_named(x) else range(len(as_row(x)))
-            self._start(names, positional=not is_named(x))
-        self._settle()
-        self._add_features(self._features.read(x)[1])
-
     def _add_features(self, names: Sequence[Any]) -> None:
         if names:
             self._make_room(len(self.features_) + len(names), 0)
             self.features_, self.positional_ = [*self.features_, *in_fixed_order(names)], False
             self._features = Features(self.features_, self.capacity_[0], positional=False)
+            self._learner.expects_gaps = True  # the events so far lacked these
+            self._runner = self._runner.reading(self._features)
             self.n_features_in_ = len(self.features_)
             if hasattr(self, "feature_names_in_"):
                 del self.feature_names_in_
@@ -228,27 +294,27 @@ class HedgeEstimator(base.Estimator, ABC):
             raise ValueError(f"X has the columns {names[:5]}, but none of the model's features {self.features_[:5]}")
         return Table(rows, np.array([self._features.places.get(name, -1) for name in names]))
 
-    @abstractmethod
-    def _read_stream(self, table: Table, y: Any, sample_weight: Any, classes: Any, complete: bool = False) -> Stream:
-        """The table with its checked targets and weights. It is `complete` if there are no other rows."""
+    def _meet_target(self, y: Any) -> None:
+        """Make sure that `_target_of` knows `y`."""
 
-    def _prepare(self, stream: Stream, row: int) -> bool:
-        """Get ready for a chunk that begins with this row, and say whether its classes are to be balanced."""
-        return False
+    def _add_labels(self, labels: Any, at_least: int) -> None:
+        """A regressor has none."""
 
-    def _learn_table(self, X: Any, y: Any, sample_weight: Any, classes: Any, by_name: bool = False) -> Self:
+    def _learn_table(
+        self, X: Any, y: Any, weights: Any, by_name: bool = False, keep: Callable[[Any], Any] = len, **options: Any
+    ) -> list[Any]:
+        """Learn from each row in turn. The result has what `keep` makes of the predictions for each chunk of rows."""
         with self._fitting(resume=True) as fresh:
-            stream = self._read_stream(self._read_table(X, fresh, True, by_name), y, sample_weight, classes)
-            for _ in self._learn(stream, np.arange(len(stream.y)), self._settle()):
-                pass
-        return self
+            stream = self._read_stream(self._read_table(X, fresh, True, by_name), y, weights, **options)
+            return [keep(answers) for _, answers in self._learn(stream, np.arange(len(stream.y)), self._settle())]
 
     def _learn(self, stream: Stream, order: np.ndarray, settings: Settings) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Step through the rows `order`, yielding chunks of them with what was predicted for them."""
         start = self.n_samples_seen_
         while len(order):
-            balanced = self._prepare(stream, order[0])
-            chunk, answers = self._runner.learn_rows(self._features, stream, order, (balanced, *settings))
+            # The network grows at the very event at which `learn_one` would grow it, so both give the same bits.
+            self._add_labels(stream.labels, int(stream.y[order[0]]) + 1)
+            chunk, answers = self._runner.learn_rows(stream, order, settings)
             self._trained, self._last_table, order = True, range(start, self.n_samples_seen_), order[len(chunk) :]
             yield chunk, answers
 
@@ -267,7 +333,7 @@ class HedgeEstimator(base.Estimator, ABC):
             try:
                 for pace in paces:
                     list(self._pass(stream, np.sort(kept), pace))
-                return stream.loss(held, self._runner.predict_rows(self._features, stream.table, held))
+                return stream.loss(held, self._runner.predict_rows(stream.table, held))
             finally:
                 start.restore()
                 self._trained = False
@@ -277,7 +343,7 @@ class HedgeEstimator(base.Estimator, ABC):
     def _table_answers(self, X: Any, by_name: bool = False) -> np.ndarray:
         check_is_fitted(self)
         table = self._read_table(X, by_name=by_name)
-        return self._runner.predict_rows(self._features, table, np.arange(table.rows.shape[0]))
+        return self._runner.predict_rows(table, np.arange(table.rows.shape[0]))
 
 
 def _falling(epochs: int) -> list[float]:

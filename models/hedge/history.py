@@ -1,7 +1,5 @@
 """AlphaLog: the weights of the heads over a stream of any length, in a table of fixed size."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -3,26 +3,44 @@
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import graphdl as gd
 from graphdl import nn
 
+from ..base.descent import blank_layer
 from .drift import no_errors
 from .history import AlphaLog
-from .model import LIMIT, HedgeNetwork, Settings
+from .model import HedgeNetwork
+from .replay import SHARE, Replay, write_slot
 from .standardizer import Standardizer, Updates
 
-TRAILERS = 3 + len(Settings._fields)
-"""After its features an event holds its target, its weight, whether to balance the classes, and the `Settings`."""
+LIMIT = 1e9
+"""Inputs, scores and rates must stay below this, which keeps every update far from overflow."""
 
 _RULED_OUT = -1e30
 _WEIGHT_MEMORY = 10_000  # events
 _HEAVIEST = 10  # the most that an event's weight may multiply the rate by
 _RAREST = 1000  # the most that balancing may multiply an event's weight by
 _FARTHEST = 10.0  # the largest z-score of a target
+
+
+class Settings(NamedTuple):
+    """The numbers that may change from one event to the next, with no new program."""
+
+    learning_rate: Any
+    input_boost: Any  # multiplies the rate of the head on the input in place of its alpha; 0 trains it like the others
+    beta: Any
+    floor: Any
+    balanced: Any = False
+
+
+TRAILERS = 2 + len(Settings._fields)
+"""After its features an event holds its target, its weight and the `Settings`."""
 
 
 def initial_layers(
@@ -38,10 +56,10 @@ def initial_layers(
 
     def linear(depth: int, width: int, gain: float, threshold: float = 0.0) -> nn.Linear:
         squared_length = min(sizes[0], clip**2) if clip and not depth else sizes[depth]
-        variance, threshold = (
-            (2 / (sizes[depth] + width), 0) if init == "glorot" else (gain / squared_length, threshold)
-        )
-        layer, bound = nn.Linear(sizes[depth], width, generator=gd.random.Generator(0)), math.sqrt(3 * variance)
+        variance = gain / squared_length
+        if init == "glorot":
+            variance, threshold = 2 / (sizes[depth] + width), 0
+        layer, bound = blank_layer(sizes[depth], width), math.sqrt(3 * variance)
         layer.weight = gd.Variable(generator.uniform(layer.weight.shape, -bound, bound))
         layer.bias = gd.Variable(generator.uniform(width, -threshold, 0))
         return layer
@@ -53,35 +71,41 @@ def initial_layers(
 
 
 class Learner(nn.Module):
-    """A network with all that its stream has taught. Without a `standardizer`, NaN is only replaced by 0."""
+    """A network with all that its stream has taught. Without a `standardizer`, NaN is only replaced by 0.
 
-    head_gain = 8.0
+    Until it `expects_gaps` it refuses NaN, and its programs leave out the work that changes nothing without gaps.
+    """
 
-    def __init__(self, network: HedgeNetwork, standardizer: Standardizer | None) -> None:
-        self.network, self.standardizer = network, standardizer
+    def __init__(self, network: HedgeNetwork, standardizer: Standardizer | None, replay: Replay | None = None) -> None:
+        self.network, self.standardizer, self.replay = network, standardizer, replay
         self.input_limit = LIMIT if standardizer is None else math.inf
+        self.outputs, self.expects_gaps = network.heads[0].out_features, standardizer is None
         self.alpha_log = AlphaLog(len(network.heads))
         self.events = gd.Variable(0, trainable=False)
         self.errors = gd.Variable(no_errors(), trainable=False)
         self.weight_power = gd.Variable(0.0, trainable=False)
 
-    def forward(self, x: gd.Tensor) -> gd.Tensor:
+    def forward(self, x: gd.Tensor, gaps: bool = True) -> gd.Tensor:
         """The scores of every head."""
         if self.standardizer is None:
             return self.network(gd.where(gd.isnan(x), 0, x))
-        return self.network(self.standardizer(x, self.events), self.standardizer.gaps(x))
+        return self.network(self.standardizer(x, self.events), self.standardizer.marks(gd.isnan(x)) if gaps else None)
 
+    @abstractmethod
     def answer(self, scores: gd.Tensor) -> gd.Tensor:
         """The prediction of the mixture."""
-        raise NotImplementedError
 
-    def judge(self, scores: gd.Tensor, y: gd.Tensor, updates: Updates) -> tuple[gd.Tensor, gd.Tensor]:
-        """The loss of each head, and the mixture's error from 0 to 1. What `y` changes is added to `updates`."""
-        raise NotImplementedError
+    @abstractmethod
+    def losses(self, scores: gd.Tensor, y: gd.Tensor) -> gd.Tensor:
+        """The loss of each head, on one event or on each of a batch."""
 
+    @abstractmethod
+    def error(self, scores: gd.Tensor, y: gd.Tensor) -> gd.Tensor:
+        """The mixture's error, from 0 to 1."""
+
+    @abstractmethod
     def weigh(self, weight: gd.Tensor, y: gd.Tensor, balanced: gd.Tensor, updates: Updates) -> gd.Tensor:
-        """The weight of an event, given its target."""
-        return weight
+        """The weight of an event, given its target. What the target changes is added to `updates`."""
 
     def predict(self, x: gd.Tensor) -> gd.Tensor:
         """The answer for one event. One that is out of bounds raises ValueError."""
@@ -90,22 +114,28 @@ class Learner(nn.Module):
 
     def step(self, event: gd.Tensor) -> gd.Tensor:
         """Predict, then learn. An event of weight 0 is only predicted. One array costs a call less than its parts."""
-        x, size = event[:-TRAILERS], event.shape[0]
-        y, weight, balanced, *settings = (event[i] for i in range(size - TRAILERS, size))
-        scores, alpha = self._checked_scores(x), gd.exp(self.network.log_alpha)
-        prediction, counted = self.answer(scores.detach()), weight > 0
+        x = event[:-TRAILERS]
+        y, weight, *numbers = event[-TRAILERS:]
+        network, settings, counted = self.network, Settings(*numbers), weight > 0
+        scores = self._checked_scores(x)
+        prediction, losses = self.answer(scores.detach()), self.losses(scores, y)
 
         updates = {self.events: self.events + 1}
         updates |= self.standardizer.updates(x, self.events) if self.standardizer else {}
-        losses, error = self.judge(scores, y, updates)
-        weight = gd.where(counted, self._relative_weight(self.weigh(weight, y, balanced, updates), updates), 0)
-        self.network.learn(losses, weight, settings)
+        weight = self._relative_weight(self.weigh(weight, y, settings.balanced, updates), updates)
+        weight = gd.where(counted, weight, 0)
+        updates[network.log_alpha] = network.discounted(losses, settings.beta, settings.floor, weight)
+        write_slot(self.errors, self.events, self.error(scores.detach(), y), counted)
+        self.alpha_log.record(counted * network.alpha, self.events + counted)
 
-        slot = self.events % len(self.errors)
-        self.errors.assign(self.errors.at[slot].set(gd.where(counted, gd.astype(error, gd.float32), self.errors[slot])))
+        replays = counted & self._remember(x, y, weight) if self.replay and self.expects_gaps else False
+        rate = settings.learning_rate * gd.where(replays, SHARE, 1.0)
+        rates = weight * rate * self._shares(settings.input_boost)
+        gd.check(rates < LIMIT, "the weight of this event is out of bounds")
+        network.descend(losses, rates)
         for variable, value in updates.items():
             variable.assign(gd.where(counted, value, variable))
-        self.alpha_log.record(counted * alpha, self.events)
+        gd.cond(replays, lambda: self._replay(rate), lambda: None)
         return prediction
 
     def learn(self, event: gd.Tensor) -> None:
@@ -118,12 +148,30 @@ class Learner(nn.Module):
         for name, value in smaller.state_dict().items():
             state[name][tuple(map(slice, value.shape))] = value.numpy()
         self.load_state_dict(state)
+        self.expects_gaps = smaller.expects_gaps
 
     def _checked_scores(self, x: gd.Tensor) -> gd.Tensor:
-        scores = self(x)
-        in_bounds = ~gd.any(gd.abs(x) >= self.input_limit) & gd.all(gd.abs(scores) < LIMIT)
-        gd.check(in_bounds, "the features of this event are out of bounds")
+        scores = self(x, self.expects_gaps)
+        is_usable = (gd.abs(x) < self.input_limit) | (gd.isnan(x) & self.expects_gaps)
+        gd.check(gd.all(is_usable) & gd.all(gd.abs(scores) < LIMIT), "the features of this event are out of bounds")
         return scores
+
+    def _shares(self, input_boost: gd.Tensor) -> gd.Tensor:
+        """What multiplies the rate of each head."""
+        depths = gd.arange(1 - len(self.network.heads), 1) + len(self.network.layers)
+        return gd.where((depths == 0) & (input_boost > 0), input_boost, self.network.alpha)
+
+    def _remember(self: Any, x: gd.Tensor, y: gd.Tensor, weight: gd.Tensor) -> gd.Tensor:
+        """Keep the event, unless the stream has never had a gap, and say whether it has one."""
+        has_gap = self.standardizer.is_gap(gd.isnan(x))
+        is_kept = (weight > 0) & (has_gap | self.standardizer.is_gap(self.standardizer.presence < 1))
+        self.replay.record((self.standardizer(x, self.events), gd.isnan(x), y, weight), self.events, is_kept)
+        return has_gap
+
+    def _replay(self: Any, rate: gd.Tensor) -> None:
+        z, missing, y, weights = self.replay.draw(self.events)
+        losses = self.losses(self.network(z, self.standardizer.marks(missing)), y)
+        self.network.descend(losses, rate * weights[:, None] * self.network.alpha)
 
     def _relative_weight(self, weight: gd.Tensor, updates: Updates) -> gd.Tensor:
         """`weight` over the recent root mean square of weights, so that weighting adds no noise to the descent."""
@@ -134,26 +182,30 @@ class Learner(nn.Module):
 
 
 class ClassLearner(Learner):
-    """Softmax heads that predict the classes met so far."""
+    """Softmax heads that predict the classes seen so far."""
 
-    def __init__(self, network: HedgeNetwork, standardizer: Standardizer | None) -> None:
-        super().__init__(network, standardizer)
-        self.known = gd.Variable(np.zeros(network.heads[0].out_features, bool), trainable=False)
-        self.class_counts = gd.Variable(np.zeros(len(self.known)), trainable=False)
+    head_gain = 8.0
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self.known = gd.Variable(np.zeros(self.outputs, bool), trainable=False)
+        self.class_counts = gd.Variable(np.zeros(self.outputs), trainable=False)
 
     def answer(self, scores: gd.Tensor) -> gd.Tensor:
         """The probability of each class; all 0 until a class is known."""
         mixed = self.network.mixture(gd.exp(_log_probabilities(scores, self.known)))
         return self.known * mixed / gd.sum(mixed, -1, keepdims=True)
 
-    def judge(self, scores: gd.Tensor, y: gd.Tensor, updates: Updates) -> tuple[gd.Tensor, gd.Tensor]:
-        is_label = gd.arange(len(self.known)) == y
-        known = updates[self.known] = self.known | is_label
-        losses = -gd.sum(gd.where(is_label, _log_probabilities(scores, known), 0), 1)
-        return losses, gd.argmax(self.answer(scores.detach())) != y
+    def losses(self, scores: gd.Tensor, y: gd.Tensor) -> gd.Tensor:
+        is_label = gd.arange(self.outputs) == y[..., None, None]
+        return -gd.sum(gd.where(is_label, _log_probabilities(scores, self.known | is_label), 0), -1)
+
+    def error(self, scores: gd.Tensor, y: gd.Tensor) -> gd.Tensor:
+        return gd.argmax(self.answer(scores)) != y
 
     def weigh(self, weight: gd.Tensor, y: gd.Tensor, balanced: gd.Tensor, updates: Updates) -> gd.Tensor:
-        is_label = gd.arange(len(self.known)) == y
+        is_label = gd.arange(self.outputs) == y
+        updates[self.known] = self.known | is_label
         counts = updates[self.class_counts] = (1 - 1 / _WEIGHT_MEMORY) * self.class_counts + weight * is_label
         return gd.where(balanced > 0, weight * gd.minimum(gd.sum(counts) / gd.sum(counts * is_label), _RAREST), weight)
 
@@ -163,23 +215,27 @@ class NumberLearner(Learner):
 
     head_gain = 1.0  # no softmax hides the noise of large first weights
 
-    def __init__(self, network: HedgeNetwork, standardizer: Standardizer | None) -> None:
-        super().__init__(network, standardizer)
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
         self.target = Standardizer(1, _FARTHEST)
 
     def answer(self, scores: gd.Tensor) -> gd.Tensor:
-        mean, spread = self._target_scale()
-        return mean + spread * self.network.mixture(scores)
+        return self.target.mean[0] + gd.sqrt(self.target.variance[0]) * self.network.mixture(scores)
 
-    def judge(self, scores: gd.Tensor, y: gd.Tensor, updates: Updates) -> tuple[gd.Tensor, gd.Tensor]:
+    def losses(self, scores: gd.Tensor, y: gd.Tensor) -> gd.Tensor:
+        z = gd.broadcast_to(self._z_scores(y).astype(scores.dtype), scores.shape[:-1])
+        return nn.huber_loss(scores[..., 0], z, reduction="none")
+
+    def error(self, scores: gd.Tensor, y: gd.Tensor) -> gd.Tensor:
+        return gd.minimum(abs(self.network.mixture(scores) - self._z_scores(y))[0], 1)
+
+    def weigh(self, weight: gd.Tensor, y: gd.Tensor, balanced: gd.Tensor, updates: Updates) -> gd.Tensor:
         updates |= self.target.updates(y[None], self.events)
-        mean, spread = self._target_scale()
-        z = gd.astype(gd.where(spread > 0, gd.clip((y - mean) / spread, -_FARTHEST, _FARTHEST), 0), scores.dtype)
-        losses = nn.huber_loss(scores[:, 0], gd.broadcast_to(z, (len(scores),)), reduction="none")
-        return losses, gd.minimum(abs(self.network.mixture(scores.detach()) - z)[0], 1)
+        return weight
 
-    def _target_scale(self) -> tuple[gd.Tensor, gd.Tensor]:
-        return self.target.mean[0], gd.sqrt(self.target.variance[0])
+    def _z_scores(self, y: gd.Tensor) -> gd.Tensor:
+        mean, spread = self.target.mean[0], gd.sqrt(self.target.variance[0])
+        return gd.where(spread > 0, gd.clip((y[..., None] - mean) / spread, -_FARTHEST, _FARTHEST), 0)
 
 
 def _log_probabilities(scores: gd.Tensor, known: gd.Tensor) -> gd.Tensor:

@@ -6,28 +6,14 @@ Every layer has a head f_l, and the prediction is sum_l alpha_l f_l. An event wi
     alpha_l <- max(alpha_l * beta^L_l, floor), and then normalised
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 import graphdl as gd
 from graphdl import nn
-
-LIMIT = 1e9
-"""Inputs, scores and rates must stay below this, which keeps every update far from overflow."""
-
-
-class Settings(NamedTuple):
-    """The numbers that may change from one event to the next, with no new program."""
-
-    learning_rate: Any
-    input_boost: Any  # multiplies the rate of the head on the input in place of its alpha; 0 trains it like the others
-    beta: Any
-    floor: Any
 
 
 def scaled_losses(losses: gd.Tensor, scaling: str) -> gd.Tensor:
@@ -61,22 +47,19 @@ class HedgeNetwork(nn.Module):
             hidden.append(nn.relu(inputs))
         return gd.stack([head(h) for head, h in zip(self.heads, hidden[-len(self.heads) :])], axis=-2)
 
+    @property
+    def alpha(self) -> gd.Tensor:
+        return gd.exp(self.log_alpha)
+
     def mixture(self, predictions: gd.Tensor) -> gd.Tensor:
-        return gd.sum(gd.exp(self.log_alpha)[:, None] * predictions, -2)
+        return gd.sum(self.alpha[:, None] * predictions, -2)
 
-    def learn(self, losses: gd.Tensor, weight: gd.Tensor, settings: Sequence[gd.Tensor]) -> None:
-        """Both updates, from the loss of each head on an event of this weight, under the values of `Settings`."""
-        learning_rate, input_boost, beta, floor = settings
-        shares = alpha = gd.exp(self.log_alpha)
-        if len(self.heads) > len(self.layers):
-            shares = gd.where((gd.arange(len(alpha)) == 0) & (input_boost > 0), input_boost, alpha)
-        rates = weight * learning_rate * shares
-        gd.check(rates < LIMIT, "the weight of this event is out of bounds")
-
+    def descend(self, losses: gd.Tensor, rates: gd.Tensor) -> None:
+        """The update of the weights. In the paper the rate of each head's loss is the learning rate times its alpha."""
         parameters = self.parameters()
         for w, change in zip(parameters, gd.gradients(gd.sum(gd.astype(rates, losses.dtype) * losses), parameters)):
             w.assign(w - change)
 
-        costs = weight * scaled_losses(losses.detach(), self.loss_scaling)
-        discounted = hedge_rule(self.log_alpha, costs, beta, floor)
-        self.log_alpha.assign(gd.where(weight > 0, discounted, self.log_alpha))
+    def discounted(self, losses: gd.Tensor, beta: gd.Tensor, floor: gd.Tensor, weight: gd.Tensor) -> gd.Tensor:
+        """`log_alpha` after an event of this weight."""
+        return hedge_rule(self.log_alpha, weight * scaled_losses(losses.detach(), self.loss_scaling), beta, floor)

@@ -1,7 +1,5 @@
 """Which depth is in use, as a plot. It needs matplotlib: pip install 'graphdl[plot]'."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,7 @@
 """What makes an estimator a classifier or regressor for river's pipelines, wrappers and checks. river is optional.
 
-scikit-learn's checks refuse any subclass of river's `Estimator`, for its `_more_tags`. So this class inherits from
-river's `Base` alone, and defines the hooks that river lets an estimator override.
+scikit-learn's checks refuse any subclass of river's `Estimator`, for its `_more_tags`. So these classes inherit from
+river's `Base` alone. Their names with an underscore are the hooks that river's own estimators override.
 """
 
 import copy
@@ -14,8 +14,9 @@ except ImportError:
 
 
 class RiverEstimator(Base):
-    _supervised = True
-    _tags: set[str] = set()
+    _supervised = True  # pipelines and evaluation pass it y
+    _mutable_attributes = {"learning_rate", "beta", "smoothing", "input_boost"}  # what `mutate` may set
+    _tags: set[str] = set()  # river's checks read this, and the next
 
     def _unit_test_skips(self) -> set[str]:
         return set()
@@ -31,6 +32,7 @@ class RiverEstimator(Base):
 
 class RiverClassifier(RiverEstimator):
     _multiclass = True
+    _mutable_attributes = {*RiverEstimator._mutable_attributes, "class_weight"}
 
 
 class RiverRegressor(RiverEstimator):

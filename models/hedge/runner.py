@@ -1,8 +1,8 @@
 """Runner: a learner's compiled functions on events and tables, and the reason why it refuses one."""
 
+import copy
 import math
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -10,8 +10,7 @@ import graphdl as gd
 
 from ..base import DivergenceError
 from .data import Features, Stream, Table
-from .learning import TRAILERS, Learner
-from .model import LIMIT
+from .learning import LIMIT, TRAILERS, Learner
 
 _CHUNK_VALUES = 1 << 17
 
@@ -19,45 +18,56 @@ _CHUNK_VALUES = 1 << 17
 class Runner:
     """`name` is that of the estimator, for messages."""
 
-    def __init__(self, learner: Learner, name: str) -> None:
-        self.learner, self.name, self._outputs = learner, name, learner.network.heads[0].out_features
+    def __init__(self, learner: Learner, features: Features, name: str) -> None:
+        self.learner, self.features, self.name = learner, features, name
         self.step, self.learn, self.predict = map(gd.compile, (learner.step, learner.learn, learner.predict))
 
-    def call(self, function: gd.Compiled, features: Features, values: Sequence[Any]) -> gd.Tensor:
-        event = features.as_array(values)
+    def reading(self, features: Features) -> Self:
+        """The same programs, for more features within the same room."""
+        runner = copy.copy(self)
+        runner.features = features
+        return runner
+
+    def call(self, function: gd.Compiled, row: tuple[Any, ...], trailers: tuple[Any, ...] = ()) -> gd.Tensor:
+        """`predict` or `learn` on one event."""
+        event = self.features.as_array(row, trailers)
         try:
             return function(event)
         except ValueError:
-            self._refuse(features, event, "this event")
+            if self.learner.expects_gaps or not np.isnan(event).any():
+                self._refuse(event, "this event")
+        self.learner.expects_gaps = True
+        return self.call(function, row, trailers)
 
-    def predict_rows(self, features: Features, table: Table, rows: np.ndarray) -> np.ndarray:
-        size = self._chunk_size(features, table)
+    def predict_rows(self, table: Table, rows: np.ndarray) -> np.ndarray:
+        size = self._chunk_size(table)
         chunks = np.split(rows, range(size, len(rows), size))
-        return np.concatenate([self._scan(self.predict, features, table.events(i, features.room), i) for i in chunks])
+        return np.concatenate([self._scan(self.predict, table.events(i, self.features.room), i) for i in chunks])
 
-    def learn_rows(
-        self, features: Features, stream: Stream, rows: np.ndarray, settings: tuple[Any, ...]
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def learn_rows(self, stream: Stream, rows: np.ndarray, settings: Any) -> tuple[np.ndarray, np.ndarray]:
         """Learn a chunk from the start of `rows`, up to a class that has no room. Gives it, and what was predicted."""
-        chunk, width = rows[: self._chunk_size(features, stream.table)], features.room
+        chunk, width = rows[: self._chunk_size(stream.table)], self.features.room
         if stream.labels:
-            chunk = chunk[np.maximum.accumulate(stream.y[chunk]) < self._outputs]
+            chunk = chunk[np.maximum.accumulate(stream.y[chunk]) < self.learner.outputs]
         events = stream.table.events(chunk, width + TRAILERS)
         events[:, width], events[:, width + 1] = stream.y[chunk], stream.weights[chunk]
         events[:, width + 2 :] = settings
-        return chunk, self._scan(self.step, features, events, chunk)
+        return chunk, self._scan(self.step, events, chunk)
 
-    def _chunk_size(self, features: Features, table: Table) -> int:
-        return max(1, _CHUNK_VALUES // max(features.room, self._outputs, len(table.places)))
+    def _chunk_size(self, table: Table) -> int:
+        return max(1, _CHUNK_VALUES // max(self.features.room, self.learner.outputs, len(table.places)))
 
-    def _scan(self, function: gd.Compiled, features: Features, events: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    def _scan(self, function: gd.Compiled, events: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        if not self.learner.expects_gaps and np.isnan(events).any():
+            self.learner.expects_gaps = True
         try:
             return function.scan(events).numpy()
         except ValueError as error:
             step = error.completed_steps  # type: ignore[attr-defined]
-            self._refuse(features, events[step], f"row {rows[step]}")
+            self._refuse(events[step], f"row {rows[step]}")
 
-    def _refuse(self, features: Features, event: np.ndarray, place: str) -> NoReturn:
+    def _refuse(self, event: np.ndarray, place: str) -> NoReturn:
+        features = self.features
         for name, value in zip(features.names, event):
             if abs(value) >= self.learner.input_limit:
                 too_large = f"{value:g}, which is too large to use without scale=True"

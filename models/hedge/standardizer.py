@@ -1,7 +1,5 @@
 """Standardizer: running z-scores that survive gaps, outliers and changes of level."""
 
-from __future__ import annotations
-
 import numpy as np
 
 import graphdl as gd
@@ -13,6 +11,7 @@ _LARGEST = 1e150  # its square is still finite
 _OUTLIER = 10.0
 _GENERATION = 5000.0
 _GAP_LENGTH = 4.0
+_EXPECTED = 0.1  # the presence from which a feature that is absent leaves a gap
 _DOUBT = 10.0  # events' worth of belief that a value says nothing of the next
 _FLOAT64_NOISE, _FLOAT32_NOISE = 1e-13, 5e-7
 
@@ -42,10 +41,14 @@ class Standardizer(nn.Module):
         # One learning rate suits narrow and wide events only if their lengths are alike.
         return z * (self.clip / gd.maximum(gd.sqrt(gd.sum(z * z, -1, keepdims=True)), self.clip))
 
-    def gaps(self, x: gd.Tensor) -> gd.Tensor:
+    def marks(self, missing: gd.Tensor) -> gd.Tensor:
         """Marks the missing features, by how usual it is for them to be there. The length is at most `_GAP_LENGTH`."""
-        marks = gd.isnan(x) * self.presence
+        marks = missing * self.presence
         return _GAP_LENGTH * marks / gd.maximum(gd.sum(marks, -1, keepdims=True), 1)
+
+    def is_gap(self, missing: gd.Tensor) -> gd.Tensor:
+        """Whether a measurement is lost. That a word or category is not named is no loss."""
+        return gd.any(missing & (self.presence > _EXPECTED) & (self.variance[0] > 0))
 
     def updates(self, x: gd.Tensor, events: gd.Tensor) -> Updates:
         """The new values that add one event to the statistics."""

@@ -7,8 +7,8 @@ from scipy.special import log_softmax, logsumexp, softmax
 
 import graphdl as gd
 from graphdl.models.hedge.history import WINDOWS, AlphaLog
-from graphdl.models.hedge.learning import ClassLearner, NumberLearner, initial_layers
-from graphdl.models.hedge.model import HedgeNetwork, Settings, hedge_rule, scaled_losses
+from graphdl.models.hedge.learning import ClassLearner, NumberLearner, Settings, initial_layers
+from graphdl.models.hedge.model import HedgeNetwork, hedge_rule, scaled_losses
 from graphdl.models.hedge.standardizer import Standardizer
 
 SIZES, CLASSES = (4, 6, 5, 6), 3
@@ -30,7 +30,7 @@ def stream(rows):
 
 
 def event(x, y, learning_rate=0.1, input_boost=0, beta=0.8, floor=0):
-    return np.array([*x, y, 1, 0, *Settings(learning_rate, input_boost, beta, floor)], np.float64)
+    return np.array([*x, y, 1, *Settings(learning_rate, input_boost, beta, floor)], np.float64)
 
 
 def arrays(net):
