@@ -4,7 +4,7 @@ from graphdl.base.errors import warn
 
 from . import rules
 from .batches import Batches, bucket, gather, map_finite, map_rows, plan_rows, spaced_rows, spread
-from .estimator import Estimator
+from .estimator import Estimator, FeatureNamesOut
 from .labels import class_weights, encode_labels, find_classes, weigh_classes
 from .scaling import Scaler, Statistics, rounding_noise
 from .scores import ClassifierMixin, RegressorMixin
@@ -27,6 +27,7 @@ __all__ = [
     "DivergenceError",
     "EarlyStopping",
     "Estimator",
+    "FeatureNamesOut",
     "Patience",
     "RegressorMixin",
     "Rows",

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import numpy as np
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
@@ -220,6 +220,15 @@ class Estimator(BaseEstimator):
             part: {name: encoder.encode(value, f"{prefix}{part}/{name}") for name, value in values.items()}
             for part, values in parts.items()
         }
+
+
+class FeatureNamesOut:
+    """For a transformer that makes `_n_outputs()` new columns."""
+
+    def get_feature_names_out(self: Any, input_features: Any = None) -> np.ndarray:
+        """The names of the columns of `transform`: the class's name in lower case, and a number."""
+        OneToOneFeatureMixin.get_feature_names_out(self, input_features)  # it checks them
+        return np.array([f"{type(self).__name__.lower()}{i}" for i in range(self._n_outputs())], object)
 
 
 def load(path: str | os.PathLike[str], device: str | None = None) -> Any:

@@ -23,10 +23,12 @@ _CHUNK_SLOTS = 1 << 18
 _HEADROOM = 1.1
 
 
-def check_counts(estimator: Any, X: Any, *, reset: bool, logarithm: bool) -> tuple[sparse.csr_array, np.ndarray]:
-    """The float64 counts, with `logarithm` as round(log(1 + count)), and the int64 length of each document."""
+def check_counts(estimator: Any, X: Any, *, reset: bool, logarithm: bool) -> sparse.csr_array:
+    """The counts as float64; with `logarithm`, as round(log(1 + count))."""
     rows = check_rows(estimator, X, reset=reset)
-    rows = sparse.csr_array(rows if sparse.issparse(rows) else _native(rows))
+    if not sparse.issparse(rows):  # SciPy's matrices hold neither float16 nor a foreign byte order
+        rows = rows.astype(np.float32 if rows.dtype == np.float16 else rows.dtype.newbyteorder("="), copy=False)
+    rows = sparse.csr_array(rows)
     values, name = rows.data.astype(np.float64, copy=False), type(estimator).__name__
 
     def refuse(wrong: np.ndarray, fault: str, cure: str) -> None:
@@ -43,26 +45,20 @@ def check_counts(estimator: Any, X: Any, *, reset: bool, logarithm: bool) -> tup
         cure = f"{raw}, not TF-IDF or normalised rows; to damp frequent words set log_counts=True"
         refuse(values != np.round(values), "Fractional values", cure)
     refuse(values > MAX_COUNT, "Huge values", f"A count may be at most {MAX_COUNT:,}")
-    counts = sparse.csr_array(
+    return sparse.csr_array(
         (np.round(np.log1p(values)) if logarithm else values, rows.indices, rows.indptr), rows.shape
     )
-    return counts, lengths_of(counts)
 
 
 def lengths_of(counts: sparse.csr_array) -> np.ndarray:
     return counts.sum(1).astype(np.int64)
 
 
-def tally(counts: sparse.csr_array, by_document: bool) -> tuple[int, int, np.ndarray]:
+def tally(by_document: bool, counts: sparse.csr_array, *_: Any) -> tuple[int, int, np.ndarray]:
     """The documents that have words, their words, and each word's total: of its counts, or of its shares of them."""
     lengths = lengths_of(counts)
     weights = 1 / np.maximum(lengths, 1) if by_document else lengths > 0
     return int(np.count_nonzero(lengths)), int(lengths.sum()), counts.T @ weights
-
-
-def _native(rows: np.ndarray) -> np.ndarray:
-    """SciPy's sparse matrices hold neither float16 nor a foreign byte order."""
-    return rows.astype(np.float32 if rows.dtype == np.float16 else rows.dtype.newbyteorder("="), copy=False)
 
 
 def check_lengths(lengths: Any, most: int) -> np.ndarray:
@@ -86,20 +82,25 @@ class Batch(NamedTuple):
     draws: gd.Tensor  # how many of `owners` are not padding
 
 
-class LengthBatches:
-    """The documents that have words. A chain draws `draws` words for each; `weights` have a mean of about 1."""
+def unobserved(value: float, mode: str, lengths: Any) -> Any:
+    """The number of unobserved words in documents of these lengths, which are an array or a tensor."""
+    extra = {"fixed": value + 0 * lengths, "ratio": value * lengths, "total": value - lengths}[mode]
+    is_tie_above_even = extra - 2 * np.floor(extra / 2) == 0.5
+    return np.maximum(np.floor(extra + 0.5) - is_tie_above_even, 0).astype(np.int64)  # `round`, in ops that ONNX has
 
-    def __init__(
-        self,
-        counts: sparse.csr_array,
-        lengths: np.ndarray,
-        extra: np.ndarray,
-        draws: np.ndarray,
-        weights: np.ndarray,
-        size: int,
-    ) -> None:
-        self.counts, self.lengths, self.extra, self.draws, self.weights = counts, lengths, extra, draws, weights
-        self.rows, self.size, self.entries = np.flatnonzero(lengths), size, np.diff(counts.indptr)
+
+class LengthBatches:
+    """The documents that have words, `size` at a time. `extra_for(lengths)` gives the numbers of unobserved words.
+
+    In `full` training a chain draws those too. Documents count alike if `by_document`, and else by what is drawn.
+    """
+
+    def __init__(self, counts: sparse.csr_array, size: int, extra_for: Any, by_document: bool, full: bool) -> None:
+        self.counts, self.size, self.entries = counts, size, np.diff(counts.indptr)
+        self.lengths = lengths_of(counts)
+        self.extra, self.rows = extra_for(self.lengths), np.flatnonzero(self.lengths)
+        self.draws = self.lengths + self.extra if full else self.lengths
+        self.weights = np.ones(len(self.draws)) if by_document else self.draws / self.draws[self.rows].mean()
         self.steps = -(-len(self.rows) // size)
 
     def __len__(self) -> int:

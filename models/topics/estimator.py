@@ -1,45 +1,30 @@
-"""ReplicatedSoftmax and OverReplicatedSoftmax."""
+"""TopicModel: the arguments and methods of both estimators."""
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from scipy import sparse
-from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 import graphdl as gd
 
-from ..base import Estimator, make_generator, map_rows, rules
-from ..base.blocks import Blocks
-from ..base.chunked import open_table
+from ..base import Estimator, FeatureNamesOut, make_generator, map_rows, rules
 from ..base.shards import is_dask
-from . import themes
-from .data import MAX_BATCH_WORDS, LengthBatches, check_counts, check_lengths, lengths_of, tally
+from . import themes, training
+from .data import MAX_BATCH_WORDS, LengthBatches, check_counts, check_lengths, lengths_of, unobserved
 from .learning import Learner
 from .likelihood import Likelihood
 from .model import Parameters
-from .training import descend
 
 _TYPICAL_LENGTHS = (16, 512)
 _BOUND_UPDATES = 20
-_AUTO_UPDATES, _AUTO_EPOCHS = 4000, (4, 100)
-_MAX_EXACT_TABLE = 1 << 26
-_ALWAYS_PADDED = 256
-
-_ARGUMENTS = """n_components: the number of hidden units.
-    log_counts: whether each count becomes round(log(1 + count)), as in the papers.
-    algorithm, gibbs_steps, reconstruction: "pcd", "cd" or "exact"; sweeps an update; words by "sample" or "mean".
-    weighting: whether each "document" counts alike, or each "word".
-    center: whether to train relative to the mean document and the mean hidden state.
-    weight_decay, mode_penalty: the L2 penalty, and that on states which give one word nearly all the probability.
-    sparsity_target, sparsity_cost: the mean activity that units are drawn to, and how strongly.
-    learning_rate, epochs, batch_size: of Adam. "auto" gives about 4,000 updates.
-    likelihood, ais_steps, ais_chains: log Z is "exact", or from "ais" or "ais_per_length" runs of this size.
-    random_state, device, verbose: the seed, where to compute, and whether to show progress."""
 
 
 def _is_rising(x: Any) -> bool:
@@ -47,8 +32,74 @@ def _is_rising(x: Any) -> bool:
 
 
 @dataclass(repr=False, eq=False)
-class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
-    """The arguments and methods that both estimators share."""
+class TopicModel(FeatureNamesOut, TransformerMixin, Estimator):
+    """The arguments and methods that both estimators share.
+
+    Parameters
+    ----------
+    n_components : int
+        The number of hidden units.
+    log_counts : bool
+        Whether each count becomes round(log(1 + count)), as in the papers. Lengths, scores and samples are then on
+        that scale.
+    algorithm : {"pcd", "cd", "exact"}
+        Chains that persist from update to update; chains that start at the data; or a sum over all hidden states,
+        for at most 2^26 states times words.
+    gibbs_steps : int or pair of int
+        The sweeps of the chains for each update. A pair such as (1, 5) rises over the epochs, and `partial_fit`
+        takes the second.
+    reconstruction : {"sample", "mean"}
+        Whether the chains draw words, or use their expected counts.
+    weighting : {"document", "word"}
+        Whether each document counts alike, or each word, which matches the perplexity of the corpus.
+    center : bool
+        Whether to train relative to the mean document and the mean hidden state. Without it the units become alike.
+    weight_decay : float or "auto"
+        The L2 penalty, beside the loss of one word. "auto" is 0.1 over the number of documents seen.
+    mode_penalty : float
+        The strength of the penalty on hidden states that give one word nearly all the probability.
+    sparsity_target : float
+        The mean activity to which `sparsity_cost` draws each unit.
+    sparsity_cost : float
+        The strength of a cross-entropy penalty on the units' mean activities. Try 0.1 to 1.
+    learning_rate : float or "auto"
+        Adam's first rate. "auto" is 0.003, times sqrt(100 / mean length) for longer documents. It falls linearly
+        to 0 in `fit`, and as 1 / (1 + updates / 2000) in `partial_fit`. The hidden biases take a tenth of it.
+    epochs : int or "auto"
+        The number of passes over the documents. "auto" takes 4 to 100, so as to make about 4,000 updates.
+    batch_size : int
+        The number of documents in an update, and of chains. `partial_fit` pads a smaller part to a whole batch.
+    likelihood : {"auto", "exact", "ais", "ais_per_length"}
+        How log Z is found: by a sum over all states of up to 20 units; by one run of annealed importance sampling
+        (AIS) for all lengths; or by a slow run for each. "auto" is exact where that is cheap. This and the next two
+        may be changed after `fit`.
+    ais_steps : int
+        The number of steps in a run of AIS.
+    ais_chains : int
+        The number of chains in a run of AIS.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features_in_)
+        The weights, with a row for each unit.
+    intercept_visible_ : ndarray of shape (n_features_in_,)
+        The bias of each word.
+    intercept_hidden_ : ndarray of shape (n_components,)
+        The bias of each unit, for each word of a document.
+    word_counts_ : ndarray of shape (2 * n_components + 1, n_features_in_)
+        In how many documents each word occurs: of each unit's most active ones, then of its least active, then of all.
+    n_documents_seen_ : int
+        The number of training documents that were not empty.
+    n_words_seen_ : int
+        The number of words in them.
+    batch_size_ : int
+        The batch size in use, which is less than `batch_size` if that is far more than the documents.
+    n_features_in_
+    feature_names_in_
+    history_ : list of dict
+        One record an epoch, with its number `epoch` and any `stage`. Its `loss` is the root mean square gap between
+        the units' mean activities in the data and in the chains.
+    """
 
     n_components: int = 50
     _: KW_ONLY
@@ -94,13 +145,13 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Train a new model on a matrix of counts, with a row for each document. `y` is ignored."""
-        return self._fit(X, None, partial=False)
+        return training.fit(self, X)
 
     def transform(self, X: Any) -> np.ndarray:
         """The probability that each hidden unit is on, as float32."""
         check_is_fitted(self)
         self._check_arguments()
-        counts, lengths = self._counts(X)
+        lengths = lengths_of(counts := self._counts(X))
         return map_rows(self._features, counts, lengths, self._extra(lengths), *self._inference(len(lengths)))
 
     def score_samples(self, X: Any) -> np.ndarray:
@@ -151,7 +202,7 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def coherence(self, X: Any, n_words: int = 10) -> float:
         """How often a unit's `top_words` share a document of `X`: their mean NPMI, from -1 to 1, where chance is 0."""
         topics = self._top_columns(rules.check("n_words", n_words, rules.integer(2)))
-        return themes.coherence(self._counts(X)[0], topics)
+        return themes.coherence(self._counts(X), topics)
 
     @property
     def components_(self) -> np.ndarray:
@@ -160,6 +211,7 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
     @property
     def intercept_visible_(self) -> np.ndarray:
+        """The bias of each word."""
         return self._parameters().word_bias.numpy()
 
     @property
@@ -167,8 +219,7 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         """The hidden biases for each word of a document."""
         return self._parameters().hidden_bias.numpy()
 
-    @property
-    def _n_features_out(self) -> int:
+    def _n_outputs(self) -> int:
         return len(self._learner.hidden_shift)
 
     def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
@@ -189,9 +240,13 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         """Further arguments of `Learner.features`."""
         return []
 
-    def _extra(self, lengths: Any) -> Any:
-        """The number of unobserved words in documents of these lengths, which are an array or a tensor."""
-        return 0 * lengths
+    @property
+    def _extra(self) -> Callable[[Any], Any]:
+        """From the lengths of documents to their numbers of unobserved words."""
+        built = self._built_with
+        return functools.partial(
+            unobserved, float(built.get("hidden_words", 0)), built.get("hidden_words_mode", "fixed")
+        )
 
     def _stages(self, budget: int) -> list[tuple[str | None, Any]]:
         """The name and epochs of each stage of `fit`, where "auto" has a `budget`. The stage "full" uses mean field."""
@@ -208,75 +263,15 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         names = "weights", "word_shift", "hidden_shift", "unigram", "hidden_mean", "chains", "optimizer"
         return {name: getattr(self._learner, name) for name in names} | {"word_totals": self._word_totals}
 
-    def _counts(self, X: Any, reset: bool = False) -> tuple[sparse.csr_array, np.ndarray]:
+    def _counts(self, X: Any, reset: bool = False) -> sparse.csr_array:
         return check_counts(self, X, reset=reset, logarithm=self._built_with["log_counts"])
-
-    def _fit(self, X: Any, stage: str | None, partial: bool) -> Self:
-        with self._fitting(resume=partial) as fresh:
-            blocks = self._blocks(X) if is_dask(X) and not partial else None
-            counts = blocks.sample()[0] if blocks else self._counts(X, reset=fresh)[0]
-            by_document = self.weighting == "document"
-            documents, words, totals = (
-                blocks.total(lambda x, *_: tally(x, by_document)) if blocks else tally(counts, by_document)
-            )
-            if not documents and not partial:
-                rows = len(blocks) if blocks else counts.shape[0]
-                raise ValueError(f"all {rows} sample(s) of X are empty documents, so there is nothing to learn")
-            if self.algorithm == "exact" and self.n_features_in_ << int(self.n_components) > _MAX_EXACT_TABLE:
-                raise ValueError(
-                    f"algorithm='exact' holds 2**n_components x {self.n_features_in_} probabilities, and the limit is "
-                    f"{_MAX_EXACT_TABLE:,}; lower n_components, or use algorithm='pcd'"
-                )
-            if fresh:
-                # A huge batch_size asks for full-batch training, not for that much padding.
-                self.batch_size_ = int(
-                    self.batch_size if partial else min(self.batch_size, max(_ALWAYS_PADDED, documents))
-                )
-                self.n_documents_seen_ = self.n_words_seen_ = 0
-                self._build()
-            self._likelihoods = {}
-            if documents:
-                self._observe(documents, words, totals)
-                for name, epochs in [(stage, 1)] if partial else self._stages(self._budget(documents)):
-                    descend(self, blocks or self._batches(counts, name == "full"), name, int(epochs), partial)
-                earlier = getattr(self, "word_counts_", None)
-                self.word_counts_ = themes.count_words(counts, self._learner.weights.numpy(), earlier)
-        return self
-
-    def _blocks(self, X: Any) -> Blocks:
-        def read(model: Any, X: Any, reset: bool) -> sparse.csr_array:
-            return check_counts(model, X, reset=reset, logarithm=model.log_counts)[0]
-
-        shards = open_table(self, X, read_rows=read, has_targets=False)
-        stages = self._stages(self._budget(shards.total(lambda part: part[0].shape[0])))
-        return Blocks.mixed(shards, self.batch_size, sum(epochs for _, epochs in stages), self._generator)
-
-    def _budget(self, documents: int) -> int:
-        return int(np.clip(round(_AUTO_UPDATES / math.ceil(documents / self.batch_size)), *_AUTO_EPOCHS))
-
-    def _observe(self, documents: int, words: int, totals: np.ndarray) -> None:
-        """Bring the unigram up to date: the add-one estimate, with the documents weighted as in training."""
-        self.n_documents_seen_ += documents
-        self.n_words_seen_ += words
-        self._word_totals.assign(
-            self._word_totals + totals * (self._mean_length() if self.weighting == "document" else 1)
-        )
-        self._learner.unigram.assign((self._word_totals + 1) / gd.sum(self._word_totals + 1))
 
     def _mean_length(self) -> float:
         return max(1.0, self.n_words_seen_ / max(self.n_documents_seen_, 1))
 
-    def _batches(self, counts: sparse.csr_array, full: bool) -> LengthBatches:
-        extra = self._extra(lengths := lengths_of(counts))
-        draws = lengths + extra if full else lengths
-        weights = np.ones(len(lengths)) if self.weighting == "document" else draws / draws[lengths > 0].mean()
-        return LengthBatches(counts, lengths, extra, draws, weights, self.batch_size_)
-
-    def _rate(self, replicas: int = 1) -> float:
-        if self.learning_rate != "auto":
-            return float(self.learning_rate)
-        # A step moves a unit's input in proportion to the length. Averaging replicas cancels noise.
-        return 0.003 * min(1, math.sqrt(100 / self._mean_length())) * math.sqrt(replicas)
+    def _batching(self, full: bool) -> Callable[[sparse.csr_array], LengthBatches]:
+        options = {"size": self.batch_size_, "by_document": self.weighting == "document", "full": full}
+        return functools.partial(LengthBatches, extra_for=self._extra, **options)
 
     def _likelihood(self) -> Likelihood:
         check_is_fitted(self)
@@ -294,7 +289,7 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
             from ..base.cluster import map_lazily
 
             return tuple(map_lazily(lambda rows: np.column_stack(self._log_probabilities(rows)), X).compute().T)
-        likelihood, (counts, lengths) = self._likelihood(), self._counts(X)
+        likelihood, lengths = self._likelihood(), lengths_of(counts := self._counts(X))
         updates = max(self.mean_field_steps, _BOUND_UPDATES) if hasattr(self, "mean_field_steps") else None
         return likelihood.log_probabilities(counts, lengths, self._extra(lengths), updates), lengths
 
@@ -310,70 +305,3 @@ class TopicModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         tags.input_tags.sparse = tags.input_tags.positive_only = tags.input_tags.categorical = True
         tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
-
-
-@dataclass(repr=False, eq=False)
-class ReplicatedSoftmax(TopicModel):
-    __doc__ = f"""An undirected topic model of word counts, with binary hidden units (Salakhutdinov and Hinton, 2009).
-
-    {_ARGUMENTS}
-    """
-
-    def partial_fit(self, X: Any, y: Any = None) -> Self:
-        """One more pass, over these documents."""
-        return self._fit(X, None, partial=True)
-
-
-@dataclass(kw_only=True, repr=False, eq=False)
-class OverReplicatedSoftmax(TopicModel):
-    __doc__ = f"""The Replicated Softmax with a layer of unobserved words (Srivastava, Salakhutdinov and Hinton, 2013).
-
-    Unless the likelihood is exact, `score_samples` is a lower bound and `perplexity` an upper one.
-
-    hidden_words, hidden_words_mode: how many words are unobserved; "fixed", as a "ratio", or up to a "total" length.
-    full_epochs, mean_field_steps: the epochs of full training after `epochs` of pre-training, and its updates.
-    inference: `transform` is "fast", or uses "mean_field".
-    {_ARGUMENTS}
-    """
-
-    hidden_words: float = 10
-    hidden_words_mode: str = "fixed"
-    full_epochs: int | str = "auto"
-    mean_field_steps: int = 5
-    inference: str = "fast"
-
-    _rules = {
-        "hidden_words": rules.number(0, MAX_BATCH_WORDS),
-        "hidden_words_mode": rules.one_of("fixed", "ratio", "total"),
-        "full_epochs": rules.AUTO | rules.integer(0),
-        "mean_field_steps": rules.integer(1),
-        "inference": rules.one_of("fast", "mean_field"),
-    }
-    _structure = (*TopicModel._structure, "hidden_words", "hidden_words_mode")
-
-    def partial_fit(self, X: Any, y: Any = None, *, stage: str | None = None) -> Self:
-        """One more pass of "pretraining" or "full" training. By default it goes on with the last stage."""
-        rules.check("stage", stage, rules.one_of("pretraining", "full", None))
-        history = getattr(self, "history_", None)
-        return self._fit(X, stage or (history[-1]["stage"] if history else "pretraining"), partial=True)
-
-    def _check_arguments(self) -> None:
-        super()._check_arguments()
-        if self.hidden_words_mode != "ratio" and self.hidden_words != math.floor(self.hidden_words):
-            raise ValueError(f"hidden_words={self.hidden_words} is no whole number; set hidden_words_mode='ratio'")
-
-    def _extra(self, lengths: Any) -> Any:
-        value, mode = float(self._built_with["hidden_words"]), self._built_with["hidden_words_mode"]
-        extra = {"fixed": value + 0 * lengths, "ratio": value * lengths, "total": value - lengths}[mode]
-        rounded = np.floor(extra + 0.5) - (
-            extra - 2 * np.floor(extra / 2) == 0.5
-        )  # as `round` does, in ops that ONNX has
-        return np.maximum(rounded, 0).astype(np.int64)
-
-    def _stages(self, budget: int) -> list[tuple[str | None, Any]]:
-        full = budget - budget // 4 if self.full_epochs == "auto" else self.full_epochs
-        first = self.epochs if self.epochs != "auto" else budget // 4 if full else budget
-        return [("pretraining", first), ("full", full)] if full else [("pretraining", first)]
-
-    def _inference(self, rows: int) -> list[np.ndarray]:
-        return [np.full(rows, self.mean_field_steps, np.int64)] if self.inference == "mean_field" else []

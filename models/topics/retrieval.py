@@ -17,7 +17,26 @@ _BLOCK = 1 << 21
 
 
 def nearest_documents(queries: Any, database: Any, n_neighbors: int = 10) -> tuple[np.ndarray, np.ndarray]:
-    """For each row of features in `queries`, the nearest rows of `database` and their cosines, best first."""
+    """For each row of features in `queries`, the nearest rows of `database` and their cosines, best first.
+
+    Parameters
+    ----------
+    queries, database : array or sparse matrix of shape (n_documents, n_features)
+        The features of the documents to find neighbours for, and of those to search.
+    n_neighbors : int, default=10
+        How many to find for each query.
+
+    Returns
+    -------
+    rows, cosines : ndarray of shape (n_queries, n_neighbors)
+        The numbers of the rows of `database`, and their cosines with the query.
+
+    Examples
+    --------
+    >>> from graphdl.models.topics import nearest_documents
+    >>> nearest_documents([[1, 0]], [[0, 1], [5, 1], [1, 1]], n_neighbors=2)[0].tolist()
+    [[1, 2]]
+    """
     search = NearestNeighbors(n_neighbors=n_neighbors, metric="cosine").fit(database)
     distances, rows = search.kneighbors(queries)
     return rows, 1 - distances
@@ -43,7 +62,28 @@ def retrieval_curves(
 ) -> RetrievalCurves:
     """Rank the database for each query by cosine. A document is relevant if it has the query's label.
 
-    A level of `recall` is the share retrieved `of` the "relevant" documents, or of the whole "database".
+    Parameters
+    ----------
+    queries, database : array or sparse matrix of shape (n_documents, n_features)
+        The features of the queries, and of the documents to search.
+    query_labels, database_labels : array of shape (n_documents,)
+        The label of each.
+    recall : list of float, optional
+        The shares retrieved at which to measure precision. By default there are 13, from 0.001 to 1.
+    of : {"relevant", "database"}, default="relevant"
+        Whether those are shares of the relevant documents, or of all.
+
+    Returns
+    -------
+    RetrievalCurves
+        The precision of each query at each level of recall.
+
+    Examples
+    --------
+    >>> from graphdl.models.topics import retrieval_curves
+    >>> database, labels = [[5, 1], [1, 1], [0, 1]], ["a", "b", "a"]
+    >>> retrieval_curves([[1, 0]], ["a"], database, labels, recall=[0.5, 1]).mean().round(2).tolist()
+    [1.0, 0.67]
     """
     rules.check("of", of, rules.one_of("relevant", "database"))
     levels = np.geomspace(0.001, 1, 13) if recall is None else np.atleast_1d(recall).astype(np.float64)

@@ -1,62 +1,119 @@
-"""The epochs of a topic model, over documents in memory or over the blocks of a Dask collection."""
+"""`fit` and `partial_fit` of a topic estimator, over documents in memory or over the blocks of a Dask collection."""
 
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.base import clone
+
+import graphdl as gd
 
 from ..base import host_generator, pace
 from ..base.blocks import Blocks, Epoch, Turn
-from .data import LengthBatches
+from ..base.chunked import open_table
+from ..base.shards import is_dask, length
+from . import themes
+from .data import LengthBatches, check_counts, tally
 from .learning import Recipe
 
+_AUTO_UPDATES, _AUTO_EPOCHS = 4000, (4, 100)
+_MAX_EXACT_TABLE = 1 << 26
+_ALWAYS_PADDED = 256
 _UPDATES_TO_HALF_RATE = 2000
 _STEADY_STEPS = 8  # from so many batches on, the parts of one corpus need about the same padding
 
 
-def descend(model: Any, rows: LengthBatches | Blocks, stage: str | None, epochs: int, partial: bool) -> None:
-    """One stage of training, by the arguments of the estimator `model`."""
+def fit(model: Any, X: Any, partial: bool = False, stage: str | None = None) -> Any:
+    """Train `model` anew; or if `partial`, for one more pass of that `stage`."""
+    with model._fitting(resume=partial) as fresh:
+        blocks = _mixed(model, X) if is_dask(X) and not partial else None
+        counts = blocks.sample()[0] if blocks else model._counts(X, reset=fresh)
+        count = functools.partial(tally, model.weighting == "document")
+        documents, words, totals = blocks.total(count) if blocks else count(counts)
+        if not documents and not partial:
+            rows = length(blocks or counts)
+            raise ValueError(f"all {rows} sample(s) of X are empty documents, so there is nothing to learn")
+        if model.algorithm == "exact" and model.n_features_in_ << int(model.n_components) > _MAX_EXACT_TABLE:
+            raise ValueError(
+                f"algorithm='exact' holds 2**n_components x {model.n_features_in_} probabilities, and the limit is "
+                f"{_MAX_EXACT_TABLE:,}; lower n_components, or use algorithm='pcd'"
+            )
+        if fresh:
+            # A huge batch_size asks for full-batch training, not for that much padding.
+            most = math.inf if partial else max(_ALWAYS_PADDED, documents)
+            model.batch_size_, model.n_documents_seen_, model.n_words_seen_ = int(min(model.batch_size, most)), 0, 0
+            model._build()
+        model._likelihoods = {}
+        if documents:
+            _observe(model, documents, words, totals)
+            for name, epochs in [(stage, 1)] if partial else _stages(model, documents):
+                _descend(model, blocks or counts, name, int(epochs), partial)
+            earlier = getattr(model, "word_counts_", None)
+            model.word_counts_ = themes.count_words(counts, model._learner.weights.numpy(), earlier)
+    return model
+
+
+def _mixed(model: Any, X: Any) -> Blocks:
+    read = functools.partial(check_counts, logarithm=model.log_counts)
+    shards = open_table(model, X, read_rows=read, has_targets=False)
+    stages = _stages(model, shards.total(lambda part: length(*part)))
+    return Blocks.mixed(shards, model.batch_size, sum(epochs for _, epochs in stages), model._generator)
+
+
+def _stages(model: Any, documents: int) -> list[tuple[str | None, int]]:
+    return model._stages(int(np.clip(round(_AUTO_UPDATES / math.ceil(documents / model.batch_size)), *_AUTO_EPOCHS)))
+
+
+def _observe(model: Any, documents: int, words: int, totals: np.ndarray) -> None:
+    """Bring the unigram up to date: the add-one estimate, with the documents weighted as in training."""
+    model.n_documents_seen_ += documents
+    model.n_words_seen_ += words
+    seen = model._word_totals
+    seen.assign(seen + totals * (model._mean_length() if model.weighting == "document" else 1))
+    model._learner.unigram.assign((seen + 1) / gd.sum(seen + 1))
+
+
+def _descend(model: Any, documents: sparse.csr_array | Blocks, stage: str | None, epochs: int, partial: bool) -> None:
+    """One stage of training. The functions in here go to the workers, so they hold nothing of `model`."""
     # "auto" is a fixed prior on the weights, which counts for less as documents come in.
     decay = 0.1 / model.n_documents_seen_ if model.weight_decay == "auto" else model.weight_decay
     penalties = map(float, (decay, model.mode_penalty, model.sparsity_target, model.sparsity_cost))
     recipe = Recipe(model.algorithm, model.reconstruction == "sample", stage == "full", *penalties)
-    first, last = np.broadcast_to(model.gibbs_steps, 2)
-    rate, updates = (
-        model._rate(rows.replicas if isinstance(rows, Blocks) else 1),
-        getattr(model, "mean_field_steps", 0),
-    )
-    taken, reader = (
-        model._learner.steps_taken(),
-        clone(model),
-    )  # it makes batches, and takes no weights to the workers
-    reader._built_with, reader.batch_size_ = model._built_with, model.batch_size_
+    (first, last), updates = np.broadcast_to(model.gibbs_steps, 2), getattr(model, "mean_field_steps", 0)
+    rate = _rate(model, documents.replicas if isinstance(documents, Blocks) else 1)
+    taken, batches_of = model._learner.steps_taken(), model._batching(stage == "full")
+    rows = documents if isinstance(documents, Blocks) else batches_of(documents)
 
     def run(step: Any, batches: LengthBatches, generator: Any, epoch: int, start: float = 0, stop: float = 1) -> Epoch:
         sweeps, done = last if partial else first + (last - first + 1) * epoch // epochs, 0
         for batch in batches.chunks(host_generator(generator), coarse=partial and batches.steps < _STEADY_STEPS):
-            steps = done + np.arange(len(batch.draws))
+            steps = range(done, done + len(batch.draws))
             if partial:
                 paces = [pace("inverse", taken + i, _UPDATES_TO_HALF_RATE) for i in steps]
             else:
                 paces = [pace("linear", epoch + start + (stop - start) * i / batches.steps, epochs) for i in steps]
             repeats = (np.full(len(steps), count, np.int64) for count in (sweeps, updates))
             gaps = step.scan(batch, rate * np.array(paces), *repeats, recipe).numpy()
-            done += len(steps)
+            done = steps.stop
             yield int(np.count_nonzero(batch.lengths)), float(gaps.mean())
 
     def run_block(epoch: int, turn: Turn, counts: sparse.csr_array, *_: Any) -> Epoch:
         if counts.count_nonzero():
-            batches = reader._batches(counts, stage == "full")
-            yield from run(turn.replica.objects, batches, turn.generator, epoch, turn.start, turn.stop)
+            yield from run(turn.replica.objects, batches_of(counts), turn.generator, epoch, turn.start, turn.stop)
 
     def run_epoch(epoch: int) -> Epoch:
         if isinstance(rows, Blocks):
             return rows.epoch(functools.partial(run_block, epoch), model._step, model._generator)
         return run(model._step, rows, model._generator, epoch)
 
-    cure = f"lower learning_rate from {rate:.3g}"
-    model._train(run_epoch, epochs=epochs, rows=len(rows), stage=stage, cure=cure)
+    model._train(run_epoch, epochs=epochs, rows=len(rows), stage=stage, cure=f"lower learning_rate from {rate:.3g}")
+
+
+def _rate(model: Any, replicas: int) -> float:
+    if model.learning_rate != "auto":
+        return float(model.learning_rate)
+    # A step moves a unit's input in proportion to the length. Averaging replicas cancels noise.
+    return 0.003 * min(1, math.sqrt(100 / model._mean_length())) * math.sqrt(replicas)

@@ -150,9 +150,7 @@ def test_a_document_of_100_000_words():
 def test_batches_hold_each_document_once_and_only_a_huge_one_costs_more():
     counts = sparse.vstack([X, np.zeros((1, 60)), np.full((1, 60), 500)], "csr")
     lengths = counts.sum(1).astype(int)
-    chunks = list(
-        LengthBatches(counts, lengths, 0 * lengths, lengths, np.ones(322), 16).chunks(np.random.default_rng(0))
-    )
+    chunks = list(LengthBatches(counts, 16, np.zeros_like, True, False).chunks(np.random.default_rng(0)))
     seen = np.concatenate([chunk.lengths for chunk in chunks])
     assert (np.diff(seen, axis=1) >= 0).all()
     assert sorted(seen[seen > 0]) == sorted(lengths[lengths > 0])

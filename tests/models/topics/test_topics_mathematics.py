@@ -124,8 +124,8 @@ def test_without_weights_it_is_the_unigram_and_a_shift_of_b_changes_nothing():
 
 def gradients(model, X, algorithm="exact", *, sample_words=True, full=False, sweeps=1, decay=0.0, repeats=1):
     """The mean gradient with respect to the stored weights and biases, on one batch."""
-    learner, counts = model._learner, model._counts(X)[0]
-    (batch,) = model._batches(counts, full).chunks(np.random.default_rng(0))
+    learner, counts = model._learner, model._counts(X)
+    (batch,) = model._batching(full)(counts).chunks(np.random.default_rng(0))
     recipe = Recipe(algorithm, sample_words, full, decay, 0.0, 0.5, 0.0)
 
     def once(batch):
