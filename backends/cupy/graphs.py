@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import cupy
 
-from graphdl.backend import clock, uninterrupted
+from graphdl.backend import new_lock, uninterrupted
 
 MOST_LAUNCHES = 1024  # in one graph, since working out their order takes quadratic time
 _LANES = 8
+
+recording = new_lock()
 
 
 class Work(NamedTuple):
@@ -34,7 +36,7 @@ def as_one_call(works: Sequence[Work]) -> Callable[[], None]:
     if len(works) == 1:
         return works[0].launch
     turns = _turns(works)
-    with clock.lock, uninterrupted():
+    with recording, uninterrupted():
         # The streams only spell out the edges. The driver decides what runs where.
         origin, *_ = streams = _streams()[: 1 + max(turn.lane for turn in turns)]
         origin.begin_capture()

@@ -6,9 +6,8 @@ from typing import Any
 
 import cupy
 
-from graphdl.backend import clock
-
 from .expressions import ARITHMETIC
+from .graphs import recording
 from .products import TILES
 from .scatters import SORTING
 from .table import LOOKING_UP
@@ -24,7 +23,7 @@ _functions: dict[str, Any] = {}
 
 def functions_for(sources: dict[str, str]) -> dict[str, Any]:
     """The compiled kernels by name. Those that no earlier program has left are compiled together."""
-    with clock.lock:
+    with recording:  # waiting for the device would spoil a graph that is being recorded
         if len(_functions) > _KEPT_FUNCTIONS:
             # CuPy remembers every module too. Once it forgets, a module lasts only as long as a program uses it.
             cupy.cuda.runtime.deviceSynchronize()

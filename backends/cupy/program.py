@@ -11,7 +11,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from graphdl.backend import Graph, Program, clock, report_progress, uninterrupted
+from graphdl.backend import Graph, Program, clock, in_turn, new_lock, report_progress, uninterrupted
 
 from ..lowering import HostCall, Repetition, View, While, lower
 from ..numpy.program import evaluate
@@ -27,7 +27,7 @@ _STEPS_A_ROUND = 32  # a scan looks for failed checks and Ctrl-C, and lets other
 
 
 class CudaProgram(Program):
-    """Calls take turns under `clock.lock`, and queue on one stream. Each takes its arena from CuPy's pool."""
+    """Its calls share one table, so they take turns. Each takes its arena from CuPy's pool."""
 
     def __init__(self, graph: Graph, kernels: Mapping[str, Callable[..., Any]]) -> None:
         super().__init__(graph)
@@ -42,6 +42,7 @@ class CudaProgram(Program):
         self._lasting: list[Array] = [None] * self._places.slots
         self._owners: list[Array] = []  # for each slot, the array that its address lies in
         self._epoch = -1
+        self._lock = new_lock()
         self._hear_interrupt: Callable[[], None] = lambda: None  # for loops, which come before any update
         self._first_step = self._step = 0  # of a scan
         self._serials: list[int] = []  # the table's, at the start of each step under way
@@ -51,23 +52,32 @@ class CudaProgram(Program):
         outputs = [cupy.empty(*kind) for kind in self._output_types]
         arrays = [*map(on_device, inputs), *outputs]
         must_finish = self.graph.updates and len(self._commands) > 1  # Ctrl-C cannot split a single graph
-        with clock.lock, uninterrupted() if must_finish else nullcontext(lambda: None) as self._hear_interrupt:
-            self._steps(arrays, None, range(1))
+
+        def call() -> None:
+            with self._lock, uninterrupted() if must_finish else nullcontext(lambda: None) as self._hear_interrupt:
+                self._steps(arrays, None, range(1))
+
+        in_turn(self.claim, call)
         return outputs
 
     def scan(self, inputs: list[Array], stepped: Sequence[bool], steps: int) -> list[Array]:
         done = 0
+
+        def take_round() -> None:
+            nonlocal done
+            with self._lock, uninterrupted() as self._hear_interrupt:
+                try:
+                    self._steps(arrays, [*strides, 0], range(done, min(done + _STEPS_A_ROUND, steps)))
+                finally:
+                    done = self._step
+
         try:
             outputs = self.stacked_outputs(steps)
             arrays = [*map(on_device, inputs), *outputs]
             moving = [*stepped, *[True] * len(outputs)]
             strides = [x.nbytes // steps * moves for x, moves in zip(arrays, moving)]
             while done < steps:
-                with clock.lock, uninterrupted() as self._hear_interrupt:
-                    try:
-                        self._steps(arrays, [*strides, 0], range(done, min(done + _STEPS_A_ROUND, steps)))
-                    finally:
-                        done = self._step
+                in_turn(self.claim, take_round)
         except BaseException as error:
             report_progress(error, done, steps)
             raise
@@ -101,12 +111,13 @@ class CudaProgram(Program):
             self._wait_for_checks()
 
     def _bind_variables(self) -> None:
+        epoch = clock.epoch  # read first, since another call that only reads a Variable may move it meanwhile
         updates, first = self.graph.updates, self._places.arena + 1
         arrays = [w.buffer(w in updates, device="cuda") for w in self.plan.variables] + self._constants
         if any(map(operator.is_not, arrays, self._lasting[first:])):
             self._table.point(first, [x.data.ptr for x in arrays])
             self._lasting[first : first + len(arrays)] = arrays
-        self._epoch = clock.epoch
+        self._epoch = epoch
 
     def _execute(self, commands: list[Any]) -> None:
         for command in commands:

@@ -20,7 +20,7 @@ def mlp_step(task: MLP, accelerate: Step) -> Step:
             net.extend([nn.Dropout(task.dropout)] if task.dropout else [])
         net.append(nn.Linear(fan_in, fan_out, dtype=getattr(torch, task.dtype)))
     opt = torch.optim.Adam(net.parameters(), lr=1e-3, fused=True)
-    scores = torch.autocast("cpu", torch.bfloat16)(net) if task.bfloat16 else net
+    scores = torch.autocast(torch.get_default_device().type, torch.bfloat16)(net) if task.bfloat16 else net
     forward = accelerate(lambda x, y: cross_entropy(scores(x), y))
 
     def step(x: torch.Tensor, y: torch.Tensor) -> None:
