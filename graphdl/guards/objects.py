@@ -63,6 +63,14 @@ def is_tally(x: Any) -> bool:
     return x is MISSING or isinstance(x, (*trust.VALUES, list, deque, dict, tuple))
 
 
+def moves_the_clock(x: Any) -> bool:
+    """Whether every change to an attribute of `x` does. A subclass's own methods may go straight to `object`'s."""
+    if not isinstance(x, Watched):
+        return False
+    modules = [getattr(method, "__module__", None) for method in (type(x).__setattr__, type(x).__delattr__)]
+    return all(trust.is_engines(module) or trust.is_models(module) for module in modules)
+
+
 def is_settled(x: Any) -> bool:
     """Whether `x` is a class or module of graphdl.models, or the globals of one."""
     if isinstance(x, type):

@@ -26,9 +26,7 @@ from ..state import Watched
 from . import contents, objects, trust
 from .bytecode import Names, names_in
 from .guard import MISSING, Guard
-
-GIVEN, UNNAMED = "<given>", "<unnamed>"
-"""Stand for the name of what was passed in, and of what only trusted code can get at."""
+from .usage import GIVEN, UNNAMED, Usage
 
 MOST_GUARDS = 20_000
 _LONGEST_PATH = 120
@@ -66,13 +64,8 @@ class Reach:
         self.opaque: list[Opaque] = []
         self.variables: list[Variable] = []
         self.is_futile = False  # whether no guards can serve anyway, so that the search may stop
-        self.reads_unnamed = False  # whether some code may read attributes that it does not name
+        self.usage = Usage()
 
-        self._read, self._written, self._strings = {GIVEN}, set[str](), set[str]()
-        self._called: set[str] = set()
-        self._attributes: set[str] = set()  # the names under which objects, classes or modules hold something
-        self._read_by_engine: set[str] = set()  # on its own kinds of object, in methods that run unwatched
-        self._opened: dict[int, Any] = {}  # the objects of which code may read attributes that it does not name
         self._seen: dict[int, tuple[Any, set[str]]] = {}  # each object, with the names by which it was reached
         self._owners: dict[int, _Owner] = {}
         self._unfollowed: list[_Owner] = []
@@ -81,7 +74,6 @@ class Reach:
         self._known: set[int] = set()  # the code whose cells can be found, or are made during the trace
         self._running: set[int] = set()
         self._optional_imports: dict[int, list[tuple[str, str]]] = defaultdict(list)  # by code, until they have run
-        self._looks_up_modules = False  # whether the user's own code may read `sys.modules`
         self._queue = deque((x, path, GIVEN) for x, path in roots)
         self._follow()
 
@@ -96,11 +88,7 @@ class Reach:
     def enter(self, code: types.CodeType, space: dict[str, Any], vouched: bool) -> Names:
         """Guard what `code` can read. If the user has `vouched` for it, that is its arguments and any modules."""
         names = names_in(code)
-        self._read.update(names.read.keys() - names.called)
-        self._called |= names.called
-        self._written |= names.written
-        self._note_strings(names.strings)
-        self.reads_unnamed |= names.reads_unnamed
+        self.usage.note(names)
         self._known.update(id(x) for x in code.co_consts if isinstance(x, types.CodeType))
 
         for name in sorted(names.globals):
@@ -112,7 +100,7 @@ class Reach:
                     self._guard(name, functools.partial(vars(builtins).get, name, MISSING), name)
         # A library names all the others that it can work with, and uses few of them. Their names would pass for ours.
         is_library = code.co_filename.startswith(trust.LIBRARY_FOLDERS)
-        self._looks_up_modules |= "modules" in names.read and not is_library
+        self.usage.looks_up_modules |= "modules" in names.read and not is_library
         for module, local in () if vouched else sorted(names.imported, key=str):
             if is_library and local and not names.written:
                 self._optional_imports[id(code)].append((module, local))
@@ -142,41 +130,25 @@ class Reach:
 
     def open(self, x: Any) -> None:
         """Some code may read any attribute of `x`."""
-        if id(x) not in self._opened:
-            self._opened |= {id(part): part for part in (x, *(x if isinstance(x, type) else type(x)).__mro__)}
+        if id(x) not in self.usage.opened:
+            self.usage.opened |= {id(part): part for part in (x, *(x if isinstance(x, type) else type(x)).__mro__)}
             self._follow()
 
     def read_every_attribute(self) -> None:
-        if not self.reads_unnamed:
-            self.reads_unnamed = True
+        if not self.usage.reads_unnamed:
+            self.usage.reads_unnamed = True
             self._follow()
-
-    def matters(self, guard: Guard) -> bool:
-        """False for what the code only counts or logs in, which cannot reach the graph."""
-        only_written = self._written - self._read - self._called - self._read_by_engine
-        if not guard.names or not only_written.issuperset(guard.names):
-            return True
-        if self.reads_unnamed and not self._attributes.isdisjoint(guard.names):
-            return True
-        values = guard.expected if guard.is_copy else [guard.expected]
-        return not all(objects.is_tally(x) for x in values)
 
     def _guard(self, path: str, fetch: Callable[[], Any], name: str, by_epoch: bool = False) -> None:
         guard = Guard(path, fetch, names=[name])
         (self.every_epoch if by_epoch else self.every_call).append(guard)
         self._queue.append((guard.expected, path, name))
 
-    def _note_strings(self, strings: Iterable[str]) -> None:
-        for text in strings:
-            self._strings.add(text)
-            for fields in re.findall(r"\{\w*((?:\.\w+|\[\w+\])+)", text):  # as in "{0.rate}".format(settings)
-                self._strings.update(re.findall(r"\w+", fields))
-
     def _follow(self) -> None:
         """Visit what is queued, and the attributes that any code names, until there is nothing new."""
-        all_names, followed = (self._read, self._called, self._written, self._strings, self._read_by_engine), None
-        while not self.is_futile and followed != (counts := [len(names) for names in all_names]):
-            followed, named = counts, self._read | self._written | self._strings
+        usage, followed = self.usage, None
+        while not self.is_futile and followed != usage.size:
+            followed, named = usage.size, usage.read | usage.written | usage.strings
             self._unfollowed = list(self._owners.values())
             while (self._queue or self._unfollowed) and not self.is_too_large:
                 if self._queue:
@@ -186,15 +158,15 @@ class Reach:
                     self._visit_attributes(self._unfollowed.pop(), named)
 
     def _visit_attributes(self, owner: _Owner, named: set[str]) -> None:
-        owner.is_read_whole = self._reads_all(owner.value)
-        for name in sorted(self._attributes_to_follow(owner, named) - owner.tried):
+        owner.is_read_whole = self.usage.reads_all(owner.value)
+        for name in sorted(self.usage.attributes_to_follow(owner.value, named) - owner.tried):
             owner.tried.add(name)
             self._visit_attribute(owner, name)
 
     def _visit(self, x: Any, path: str, name: str) -> None:
         kind = type(x)
         if kind is str and len(x) < 200:
-            self._note_strings([x])
+            self.usage.note_strings([x])
         if issubclass(kind, Variable):
             self.variables.append(x)
         if issubclass(kind, logging.Logger | logging.LoggerAdapter):
@@ -256,7 +228,7 @@ class Reach:
 
     def _visit_holder(self, x: Any, path: str, name: str) -> None:
         if isinstance(x, operator.attrgetter | operator.methodcaller):
-            self._note_strings(re.findall(r"\w+", repr(x)))
+            self.usage.note_strings(re.findall(r"\w+", repr(x)))
         for part in gc.get_referents(x):
             # A native function that native code calls goes unwatched.
             if isinstance(part, types.BuiltinFunctionType) and not trust.is_harmless_call(part):
@@ -271,10 +243,10 @@ class Reach:
             return
         self._queue += [(base, base.__name__, UNNAMED) for base in (*x.__mro__[1:], type(x))]
         if trust.is_engines(x.__module__):
-            self._read_by_engine |= objects.attributes_read_by(x)
+            self.usage.read_by_engine |= objects.attributes_read_by(x)
         elif not trust.is_trusted_native(x.__module__):
             self._add_owner(x, x.__name__)
-            self._note_strings(getattr(x, "__match_args__", ()))  # `case Point(x, y)` reads these unnamed
+            self.usage.note_strings(getattr(x, "__match_args__", ()))  # `case Point(x, y)` reads these unnamed
             for method_name, member in vars(x).items():
                 for function in objects.functions_in(member):
                     self._await(function, method_name)
@@ -304,7 +276,7 @@ class Reach:
             if not vouched or isinstance(objects.cell_contents(cell), Watched):
                 self._guard(name, functools.partial(objects.cell_contents, cell), name)
         if not vouched:
-            self._called.add(method_name)  # Python and the engine call methods that no code names
+            self.usage.called.add(method_name)  # Python and the engine call methods that no code names
             # A notebook's autoreload swaps the code of a function in place.
             fetch = functools.partial(getattr, function, "__code__")
             self._guard(function.__name__, fetch, UNNAMED, objects.is_settled(function.__globals__))
@@ -319,52 +291,26 @@ class Reach:
         owner = self._owners[id(x)] = _Owner(x, path)
         self._unfollowed.append(owner)
         own = objects.namespace(x)
-        if isinstance(x, Watched):
+        if objects.moves_the_clock(x):
             self.every_epoch.append(Guard(path, own.keys, operator.eq, frozenset))
         elif objects.has_namespace(x):
             guards = self.every_epoch if objects.is_settled(x) else self.every_call
             guards.append(Guard(path, own.__len__, owner.gained_nothing))
-            if not isinstance(x, type | types.ModuleType | threading.local) and x is not sys.modules:
+            if not isinstance(x, type | types.ModuleType | threading.local | Watched) and x is not sys.modules:
                 guards.append(Guard(path, functools.partial(object.__getattribute__, x, "__dict__")))
-
-    def _reads_all(self, x: Any) -> bool:
-        if isinstance(x, type | types.ModuleType | types.FunctionType) or x is sys.modules:
-            return False
-        if self.reads_unnamed or id(x) in self._opened:
-            return not objects.is_compiled(x)
-        bases = [base for base in type(x).__mro__ if objects.has_code(base)]
-        return any(trust.is_trusted(base.__module__) for base in bases) and not objects.is_compiled(x)
-
-    def _attributes_to_follow(self, owner: _Owner, named: set[str]) -> set[str]:
-        x, own = owner.value, objects.namespace(owner.value)
-        if x is sys.modules:
-            return {name for name in self._strings if self._looks_up_modules or not objects.is_library(x.get(name))}
-        if owner.is_read_whole:
-            return {name for name in (*own, *objects.slots(type(x))) if isinstance(name, str)}
-        # `opt.step()` does not make every counter that is called `step` matter.
-        names = named | {name for name in self._called if type(own.get(name)) not in (int, float)}
-        if isinstance(x, type) or any(trust.is_engines(base.__module__) for base in type(x).__mro__):
-            names |= self._read_by_engine
-        if objects.is_compiled(x):
-            return {name for name in names if not name.startswith("_")} - {"compilations"}
-        if id(x) in self._opened:  # a class or a module
-            return names | {name for name, value in own.items() if name[:2] != "__" and objects.is_data(value)}
-        if self.reads_unnamed:
-            return names | {name for name, value in own.items() if name[:2] != "__" and objects.is_setting(value, x)}
-        return names
 
     def _visit_attribute(self, owner: _Owner, name: str) -> None:
         x, own, path = owner.value, objects.namespace(owner.value), f"{owner.path}.{name}"
         if name in ("__dict__", "__class__", "__weakref__", "__builtins__"):
             return
         if trust.is_trusted(type(x).__module__) and (name in own or name in objects.slots(type(x))):
-            self._read.add(name)
+            self.usage.read.add(name)
         if isinstance(x, threading.local) or name in objects.slots(type(x)):
             self._guard(path, functools.partial(objects.slot_contents, x, name), name)
         elif name in own:
-            by_epoch = isinstance(x, Watched) or objects.is_settled(x)
+            by_epoch = objects.moves_the_clock(x) or objects.is_settled(x)
             self._guard(path, functools.partial(own.get, name, MISSING), name, by_epoch)
         else:
             owner.absent.add(name)
             return
-        self._attributes.add(name)
+        self.usage.attributes.add(name)

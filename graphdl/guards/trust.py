@@ -33,6 +33,9 @@ READ_THE_WORLD = {
 }
 """The functions of trusted modules that read files, or names that no guard could follow."""
 
+WORDS_FOR_NOW = {spelling(word) for word in ("now", "today") for spelling in (str.lower, str.title, str.upper)}
+"""The strings that make NumPy's `datetime64` read the clock."""
+
 READ_EVERY_ATTRIBUTE = ("copy", "dataclasses")
 """The trusted modules that read all attributes of the objects that they are given."""
 

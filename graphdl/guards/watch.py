@@ -18,7 +18,8 @@ from ..core import Variable, stands_for_a_number
 from . import contents, trust
 from .guard import MISSING, Guard, Guards, first_failure
 from .objects import namespace
-from .reach import GIVEN, MOST_GUARDS, Reach
+from .reach import MOST_GUARDS, Reach
+from .usage import GIVEN
 
 _PURE = "wrap the function that does so in gd.pure if its result depends on its arguments alone"
 
@@ -49,6 +50,13 @@ def pure(function: Callable[..., Any]) -> Callable[..., Any]:
 
     It then runs only while tracing, whatever it calls. Its arguments are still guarded, and so are the layers and
     optimisers that it names.
+
+    Examples
+    --------
+    >>> import zlib
+    >>> bucket = gd.pure(lambda word: zlib.crc32(word.encode()) % 4)
+    >>> gd.compile(lambda x, word: x[bucket(word)])(np.arange(4), "graph").item() == bucket("graph")
+    True
     """
 
     @functools.wraps(function)
@@ -109,7 +117,7 @@ class Watch:
     def changed(self, lasting_only: bool = False) -> Doubt | None:
         """Something that the function has both read and changed. Filling a cache is not a lasting change."""
         reach = self._reach
-        guards = [guard for guard in (*reach.every_call, *reach.every_epoch) if reach.matters(guard)]
+        guards = [guard for guard in (*reach.every_call, *reach.every_epoch) if reach.usage.matters(guard)]
         guards = [x for x in guards if not _only_fills(x)] if lasting_only else guards + reach.on_cache_misses
         if guard := first_failure(guards):
             cure = "keep what changes in a gd.Variable, or change it outside"
@@ -126,9 +134,8 @@ class Watch:
         return self._reach.variables
 
     def guards(self, more_every_epoch: Iterable[Guard]) -> Guards:
-        every_call, every_epoch = (
-            filter(self._reach.matters, x) for x in (self._reach.every_call, self._reach.every_epoch)
-        )
+        reach = self._reach
+        every_call, every_epoch = (filter(reach.usage.matters, x) for x in (reach.every_call, reach.every_epoch))
         return Guards(list(every_call), [*every_epoch, *more_every_epoch])
 
     def _line(self, guard: Guard) -> str:
@@ -206,6 +213,8 @@ class Watch:
         if self._reach.is_too_large:
             cause = f"can read more than {MOST_GUARDS:,} Python values, which every call would have to compare"
             self._give_up(Doubt(cause, self._lines[GIVEN], "pass it only what it needs"))
+        if (line := self._lines.get("datetime64")) and trust.WORDS_FOR_NOW & self._reach.usage.strings:
+            self._give_up(Doubt("may ask `datetime64` for the time", line))  # the call of a class goes unseen
         for value, path, name in self._reach.opaque:
             is_iterator = isinstance(value, Iterator)
             if name in self._lines or (is_iterator and self._builds_names):
