@@ -76,7 +76,7 @@ class Launch(Step):
         """The error for a failed check. `bits` are those of the index that was out of range."""
         node = next(node for node in self.nodes if node.op.may_fail)
         if node.op.name == "check":
-            return located(ValueError, node.attrs["message"], node.source)
+            return located(node.attrs.get("error", ValueError), node.attrs["message"], node.source)
         index = np.array(bits % 2**64, np.uint64).astype(node.inputs[0].dtype).item()
         return located(IndexError, out_of_range(index, node.attrs["size"], node.attrs["what"]), node.source)
 

@@ -125,7 +125,7 @@ class Translation:
     def _check_range(self, shape: Shape, dtype: np.dtype, indices: View, size: int, wrap: bool, what: str) -> View:
         return self._define("check_range", shape, dtype, indices, attr=(size, wrap))
 
-    def _check(self, shape: Shape, dtype: np.dtype, condition: View, message: str) -> View:
+    def _check(self, shape: Shape, dtype: np.dtype, condition: View, **attrs: Any) -> View:
         """Kernels know one way to fail, so a false condition becomes index 1 into a table of one row."""
         violated = self._define("bitwise_invert", shape, dtype, condition)
         index = self._define("astype", shape, dtypes.int32, violated)

@@ -84,10 +84,10 @@ def _where(condition: Array, a: Array, b: Array) -> Array:
     return result
 
 
-def _check(condition: Array, message: str) -> Array:
+def _check(condition: Array, message: str, error: type[Exception] = ValueError) -> Array:
     passed = condition.astype(bool, copy=False)
     if not passed.all():
-        raise ValueError(message)
+        raise error(message)
     return passed
 
 

@@ -27,7 +27,7 @@ def evaluate(node: Node, operands: list[Any], kernels: Mapping[str, Callable[...
     """The outputs of one node. An error names the line that made it."""
     try:
         result = kernels[node.op.name](*operands, **node.attrs)
-    except (IndexError, ValueError) as error:
+    except (IndexError, ValueError, ZeroDivisionError) as error:
         raise node.op.failure(error, node.source) from None
     return result if type(result) is list else [result]
 

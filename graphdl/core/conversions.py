@@ -71,6 +71,10 @@ def _hash(x: Tensor) -> int:
     return hash(number) if number == number else object.__hash__(x)
 
 
+def is_our_own(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith("graphdl.")
+
+
 def formatted(x: Tensor, spec: str, caller: FrameType) -> str:
     if spec and (has_data(x) or not is_being_shown(caller)):
         return format(x._only("formatting", "return the tensor, and print it outside").item(), spec)
@@ -83,7 +87,7 @@ def text_of(x: Tensor, caller: FrameType) -> str:
         text = np.array2string(x.numpy(), separator=", ", prefix=f"{name}(")
         gradient = ", requires_grad=True" if x.requires_grad else ""
         return f"{name}({text}, dtype={x.dtype}{gradient})"
-    if modes.trace and not caller.f_globals.get("__name__", "").startswith("graphdl."):
+    if modes.trace and not is_our_own(caller):
         # Making the error tells the trace, unless the text is only shown. Raising it would break debuggers.
         located(TraceError, f"the text of a traced value does not hold its data; only print it, or {_STATIC}")
     return f"{name}(traced {Type(x.shape, x.dtype)})"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..base import dtypes
-from .conversions import formatted, text_of
+from .conversions import formatted, is_our_own, text_of
 from .dispatch import asarray
 from .flags import SYMBOLIC, WEAK
 from .lifting import value_of
@@ -30,7 +30,7 @@ class Number(Tensor):
         caller = sys._getframe(1)
         if caller.f_globals.get("__name__") == "abc" and caller.f_back:
             caller = caller.f_back
-        return Number if caller.f_globals.get("__name__", "").startswith("graphdl.") else self._kind
+        return Number if is_our_own(caller) else self._kind
 
     def _read(self) -> Tensor:
         return Tensor(self._value, self._flags)
@@ -62,15 +62,25 @@ def traced_float(x: Operand) -> Tensor:
     return Number(Tensor(value_of(asarray(x, dtypes.float64)), SYMBOLIC | WEAK), float)
 
 
-def as_operator(function: Callable[..., Tensor], *, swapped: bool = False, counts: bool = True) -> Callable[..., Any]:
+def as_operator(
+    function: Callable[..., Tensor],
+    *,
+    swapped: bool = False,
+    counts: bool = True,
+    refuse: Callable[[Operand, Operand], None] | None = None,
+) -> Callable[..., Any]:
     """`function` as a binary operator. Between numbers it gives a number, as Python's does.
 
-    An operator that `counts` takes booleans as 0 and 1, where NumPy would do logic.
+    An operator that `counts` takes booleans as 0 and 1, where NumPy would do logic. `refuse` raises for numbers
+    where Python would. The engine's own formulas go without, since a check would keep an update from fusing.
     """
 
     def method(self: Tensor, other: Operand) -> Tensor:
         if self._flags & WEAK and is_number(other):
-            return _on_numbers(function, (other, self) if swapped else (self, other), counts)
+            numbers = (other, self) if swapped else (self, other)
+            if refuse and not is_our_own(sys._getframe(1)):
+                refuse(*numbers)
+            return _on_numbers(function, numbers, counts)
         return function(other, self) if swapped else function(self, other)
 
     return method

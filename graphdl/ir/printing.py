@@ -9,7 +9,7 @@ from typing import Any
 from ..node import CONSTANT, VARIABLE, Node, Value
 
 # The types say it, or it is internal.
-_NOT_SHOWN = ("body", "shape", "dtype", "optimized", "overlap", "what", "message")
+_NOT_SHOWN = ("body", "shape", "dtype", "optimized", "overlap", "what", "message", "error")
 
 
 def describe(graph: Any) -> str:

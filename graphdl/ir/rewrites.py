@@ -72,7 +72,7 @@ def _fold_constants(kernels: Kernels, node: Node) -> Sequence[Value] | None:
     try:
         with np.errstate(all="ignore"):
             result = kernels[node.op.name](*arrays, **node.attrs)
-    except (IndexError, ValueError):
+    except (IndexError, ValueError, ZeroDivisionError):
         return None  # the error belongs to the call
     return [constant(x) for x in (result if isinstance(result, list) else [result])]
 

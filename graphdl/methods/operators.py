@@ -13,16 +13,27 @@ from ..core.placement import dlpack_device_of, to, to_dlpack
 from ..debug import drawing
 from ..eager import functions
 from ..eager.views import getitem
+from ..ops.checks import require
 from ..ops.cotangents import dense
 from ..ops.indexing import update_at
 from ..ops.selecting import extreme_at
 
 
-def _both_ways(name: str, function: Callable[..., Tensor], counts: bool = True) -> dict[str, Any]:
+def _both_ways(name: str, function: Callable[..., Tensor], **options: Any) -> dict[str, Any]:
     return {
-        f"__{name}__": as_operator(function, counts=counts),
-        f"__r{name}__": as_operator(function, swapped=True, counts=counts),
+        f"__{name}__": as_operator(function, **options),
+        f"__r{name}__": as_operator(function, swapped=True, **options),
     }
+
+
+def _zero_divisor(dividend: Operand, divisor: Operand) -> None:
+    require(divisor != 0, message="division by zero", error=ZeroDivisionError)
+
+
+def _zero_to_a_negative_power(base: Operand, exponent: Operand) -> None:
+    if isinstance(exponent, Tensor) or exponent < 0:
+        is_undefined = asarray(base == 0) & (exponent < 0)
+        require(~is_undefined, message="zero cannot be raised to a negative power", error=ZeroDivisionError)
 
 
 def _equality(function: Callable[..., Tensor]) -> Callable[[Tensor, Any], Any]:
@@ -98,10 +109,10 @@ MEMBERS: dict[str, Any] = {
     **_both_ways("add", functions.add),
     **_both_ways("sub", functions.subtract),
     **_both_ways("mul", functions.multiply),
-    **_both_ways("truediv", functions.divide),
-    **_both_ways("floordiv", functions.floor_divide),
-    **_both_ways("mod", functions.remainder),
-    **_both_ways("pow", functions.pow),
+    **_both_ways("truediv", functions.divide, refuse=_zero_divisor),
+    **_both_ways("floordiv", functions.floor_divide, refuse=_zero_divisor),
+    **_both_ways("mod", functions.remainder, refuse=_zero_divisor),
+    **_both_ways("pow", functions.pow, refuse=_zero_to_a_negative_power),
     **_both_ways("and", functions.bitwise_and, counts=False),
     **_both_ways("or", functions.bitwise_or, counts=False),
     **_both_ways("xor", functions.bitwise_xor, counts=False),

@@ -17,7 +17,7 @@ def _range_signature(kind: Any, **attrs: Any) -> list[np.dtype]:
     return [np.dtype(kind), dtypes.int64]
 
 
-_CHECK = declare_elementwise("check", lambda kind, message: [dtypes.bool_] * 2, may_fail=True, own_message=True)
+_CHECK = declare_elementwise("check", lambda kind, **attrs: [dtypes.bool_] * 2, may_fail=True, own_message=True)
 _CHECK_RANGE = declare_elementwise("check_range", _range_signature, may_fail=True, own_message=True)
 
 
@@ -27,10 +27,15 @@ def check(condition: Operand, message: str) -> None:
     Unlike `assert`, this works on traced values: a compiled function runs it at every call, before any Variable
     changes.
     """
+    require(condition, message=str(message))
+
+
+def require(condition: Operand, **attrs: Any) -> None:
+    """`check`, with a `message` and perhaps an `error` to raise in place of ValueError."""
     condition = asarray(condition)
     if modes.trace and modes.trace.parent:  # a branch or a loop's body may not run, whatever is known now
         condition = symbolic(value_of(condition))
-    passed = apply(_CHECK, condition, message=str(message))
+    passed = apply(_CHECK, condition, **attrs)
     if is_symbolic(passed) and not modes.trace:
         keep_check(value_of(passed))
 

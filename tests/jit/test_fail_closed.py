@@ -124,6 +124,50 @@ def test_files_and_names_that_cannot_be_followed_are_read_at_every_call(read, tm
             assert f(1.0).item() == k
 
 
+@pytest.mark.parametrize("word", ["now", "Today"])
+def test_numpys_clock_is_read_at_every_call(word):
+    _, message = results_and_warning(lambda x: x * (np.datetime64(word) > np.datetime64("2000")), X)
+    assert "datetime64" in message
+    fixed = gd.compile(lambda x: x * (np.datetime64("2020") > np.datetime64("2000")), backend="numpy")
+    assert fixed(X).tolist() == fixed(X).tolist() == [1, 2] and fixed.compilations == 1
+
+
+def test_a_layer_that_sets_attributes_in_its_own_way_is_compared_at_every_call():
+    class Scale(nn.Module):
+        def __setattr__(self, name, value):
+            object.__setattr__(self, name, value)
+
+        def forward(self, x):
+            return x * self.factor
+
+    layer = Scale()
+    f = gd.compile(layer, backend="numpy")
+    for layer.factor in (2, 2, 3):
+        assert f(X).tolist() == f(X).tolist() == (layer.factor * X).tolist()
+    assert f.compilations == 2
+
+
+@pytest.mark.parametrize(
+    "f", [lambda a: 1 / a, lambda a: 7 // a, lambda a: 7 % a, lambda a: a**-1, lambda a: 0 ** (a - 1)]
+)
+def test_a_float_argument_divides_by_zero_as_python_does(backend, f):
+    w = gd.Variable(np.zeros(2))
+    step = gd.compile(lambda a: w.assign(w + f(a)), backend=backend)
+    assert step(2.0).tolist() == [f(2.0)] * 2
+    with pytest.raises(ZeroDivisionError, match=__file__):
+        step(0.0)
+    assert w.tolist() == [f(2.0)] * 2
+
+
+def test_a_division_by_zero_that_is_not_pythons_or_is_not_reached_raises_nothing(backend):
+    def f(x, a):
+        return x / a, gd.divide(1, a), gd.cond(a != 0, lambda: 1 / a + x, lambda: x), a**2 / 3
+
+    assert [y.tolist() for y in gd.compile(f, backend=backend)(X, 0.0)] == [[np.inf] * 2, np.inf, [1, 2], 0]
+    assert gd.compile(lambda a: 1 / a, backend=backend)(np.float32(0)).item() == np.inf
+    assert not gd.compile(lambda a: a**2 / 3).graph(0.0).checks
+
+
 def test_another_thread_sees_the_variables_and_keeps_the_gradient():
     w = gd.Variable(1.0)
 
