@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ serials = itertools.count(1)
 
 
 class Type(NamedTuple):
+    """All that is known of a value before its graph runs."""
+
     shape: Shape
     dtype: np.dtype
 
@@ -75,7 +78,21 @@ def primitive(name: str, infer: Callable[..., Any], *rules: Callable[..., Any] |
 
 
 class Node:
-    """One application of an op. Immutable; equal only to itself."""
+    """One application of an op. Immutable; equal only to itself.
+
+    Attributes
+    ----------
+    op : Op
+    inputs : tuple of Value
+    attrs : dict
+        The op's settings, such as the axes of a sum.
+    types : tuple of Type
+        One for each output.
+    source : str
+        The user's line that made it.
+    serial : int
+        Greater than that of every input.
+    """
 
     __slots__ = ("attrs", "inputs", "op", "serial", "source", "types")
 
@@ -88,15 +105,18 @@ class Node:
 
     @property
     def outputs(self) -> list[Value]:
+        """A value for each of its types."""
         count = len(self.types)
         return [Value(self)] if count == 1 else [Value(self, index) for index in range(count)]
 
     @property
     def may_fail(self) -> bool:
+        """Whether it can raise, so that it must run even if nothing uses it."""
         body = self.attrs.get("body")
         return self.op.may_fail or bool(body and body.checks)
 
     def with_inputs(self, inputs: Sequence[Value]) -> Node:
+        """A copy that reads other values of the same types."""
         return Node(self.op, inputs, self.attrs, self.types, self.source)
 
     def __repr__(self) -> str:
@@ -148,13 +168,19 @@ def make(name: str, *inputs: Value, **attrs: Any) -> Value:
 
 
 def leaf(op: Op, shape: Shape, dtype: np.dtype, **attrs: Any) -> Value:
+    """A new value with no inputs, where `op` is INPUT, CONSTANT or VARIABLE."""
     return Value(Node(op, (), attrs, [Type(shape, dtype)]))
+
+
+def without_repeats(array: Any) -> Any:
+    """A view of `array` with one element along each axis on which it is only a broadcast."""
+    return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
 
 
 def constant(data: Any, dtype: np.dtype | None = None) -> Value:
     """An array as a value. Axes along which it is only a broadcast view are not stored."""
     array = np.asarray(data, dtype)
-    core = array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
+    core = without_repeats(array)
     return broadcast(leaf(CONSTANT, core.shape, core.dtype, value=np.asarray(core, order="C")), array.shape)
 
 
@@ -191,23 +217,26 @@ ASTYPE = primitive(
 
 
 def broadcast(value: Value, shape: Shape) -> Value:
+    """`value` stretched to `shape`, with no node if it has that already."""
     return value if value.shape == shape else make("broadcast_to", value, shape=shape)
 
 
 def cast(value: Value, dtype: np.dtype) -> Value:
+    """`value` in `dtype`, with no node if it has that already."""
     return value if value.dtype == dtype else make("astype", value, dtype=dtype)
 
 
-def ancestors(values: Iterable[Value], floor: int = 0) -> list[Node]:
-    """The nodes made after serial `floor` that `values` depend on, inputs first."""
+def ancestors(values: Iterable[Value], floor: int = 0, known: Container[Value] = ()) -> list[Node]:
+    """The nodes made after serial `floor` that `values` need, inputs first. What is `known` needs none."""
     seen: set[Node] = set()
-    stack = [value.node for value in values]
-    while stack:
-        node = stack.pop()
-        if node not in seen and node.serial > floor:
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        node = value.node
+        if node not in seen and node.serial > floor and value not in known:
             seen.add(node)
-            stack.extend(value.node for value in node.inputs)
-    return sorted(seen, key=lambda node: node.serial)
+            pending += node.inputs
+    return sorted(seen, key=operator.attrgetter("serial"))
 
 
 def substitute(
@@ -215,8 +244,8 @@ def substitute(
 ) -> list[Value]:
     """Copies of `values` computed from the replacements. With `afresh`, they share no work after `floor` with them."""
     new = dict(replacements)
-    for node in ancestors(values, floor):
+    for node in ancestors(values, floor, replacements):
         if any(afresh or value in new for value in node.inputs):
             copy = node.with_inputs([new.get(value, value) for value in node.inputs])
-            new.update(zip(node.outputs, copy.outputs))
+            new.update((old, x) for old, x in zip(node.outputs, copy.outputs) if old not in replacements)
     return [new.get(value, value) for value in values]

@@ -3,6 +3,7 @@
 Read it in this order: context, flags, tape, tensor, lifting, recording, dispatch, variable, trace.
 """
 
+from .assignments import assignments_set_aside, differentiating, note_assignment
 from .context import modes, no_grad, using
 from .deferred import Deferred, stacked_rows
 from .dispatch import Converters, apply, asarray
@@ -31,7 +32,7 @@ from .rollback import AllOrNothing, at_once
 from .tape import ALIAS, REFUSAL, Record
 from .tensor import Operand, Tensor, awaits_gradient, is_from_variable, is_placed, is_symbolic, placed, symbolic
 from .trace import Trace, parameter, rows_to_pass
-from .variable import Variable, Write, assignments_set_aside, differentiating
+from .variable import Variable, Write
 
 __all__ = [
     "ALIAS",
@@ -80,6 +81,7 @@ __all__ = [
     "kind_of",
     "modes",
     "no_grad",
+    "note_assignment",
     "parameter",
     "placed",
     "placeholders_exist",

@@ -72,5 +72,13 @@ def using(**changes: Any) -> Changed:
 
 
 def no_grad() -> Changed:
-    """A block, or a decorated function, whose results carry no gradient."""
+    """A block, or a decorated function, whose results carry no gradient. It holds for this thread only.
+
+    Examples
+    --------
+    >>> w = gd.Variable(1.0)
+    >>> with gd.no_grad():
+    ...     (2 * w).requires_grad
+    False
+    """
     return using(recording=False)

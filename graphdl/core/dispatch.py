@@ -89,7 +89,19 @@ class Converters:
 
 
 def asarray(x: Operand, dtype: Any = None, *, device: str | None = None, copy: bool | None = None) -> Tensor:
-    """`x` as a tensor: a Variable's current value, a copy of host data, or the tensor itself."""
+    """`x` as a tensor: a Variable's current value, a copy of host data, or the tensor itself. Gradients pass through.
+
+    Parameters
+    ----------
+    x : array_like
+        Lists may hold tensors, which are stacked.
+    dtype : dtype, optional
+        By default an array keeps its own, and Python's floats and integers become float32 and int64.
+    device : str, optional
+        Where the result must be. Without one, host data follows the tensors that it meets.
+    copy : bool, optional
+        False refuses whatever would need a copy. True changes nothing, since tensors are immutable.
+    """
     if copy is False and not (isinstance(x, Tensor) and (dtype is None or x.dtype == dtype)):
         raise located(ValueError, "asarray: host data and conversions are always copied; drop copy=False")
     if device is not None:

@@ -19,7 +19,24 @@ from .tensor import Operand, Tensor, awaits_gradient, is_from_variable, is_symbo
 
 
 def tensor(data: Operand, dtype: Any = None, *, requires_grad: bool = False, device: str | None = None) -> Tensor:
-    """A tensor that holds a copy of `data`. With `requires_grad`, a new leaf for `backward`."""
+    """A tensor that holds a copy of `data`.
+
+    Parameters
+    ----------
+    data : array_like
+        A number, nested lists, an array or a tensor.
+    dtype : dtype, optional
+        By default an array keeps its own, and Python's floats and integers become float32 and int64.
+    requires_grad : bool
+        Whether it is a new leaf, on whose ``.grad`` a backward pass leaves a gradient.
+    device : str, optional
+        "cpu" or "cuda". By default a tensor stays where it is, and other data goes to `gd.default_device()`.
+
+    Examples
+    --------
+    >>> gd.tensor([[1.0, 2.0]])
+    Tensor([[1., 2.]], dtype=float32)
+    """
     result = asarray(data, dtype)
     is_new = result is not data and not result._flags
     if device is not None:
@@ -40,7 +57,10 @@ def tensor(data: Operand, dtype: Any = None, *, requires_grad: bool = False, dev
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
-    """A tensor that holds a copy of another library's array, on that array's device unless `device` says otherwise."""
+    """A tensor that holds a copy of another library's array, on that array's device unless `device` says otherwise.
+
+    A tensor never changes, so it cannot share that array's memory: `copy` may be True or None, and not False.
+    """
     if isinstance(x, Tensor):
         return tensor(x, device=device)
     refuse_sharing(copy)

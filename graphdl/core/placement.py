@@ -24,7 +24,13 @@ _TRANSFER = Op(ALIAS, rules=[lambda g, out, x: to(g, x.device)])
 
 
 def device(name: str | None) -> Changed:
-    """A block whose new tensors, layers and draws are on device `name`, in this thread. None changes nothing."""
+    """A block, or a decorated function, whose new tensors, layers and draws are on one device, in this thread.
+
+    Parameters
+    ----------
+    name : {"cpu", "cuda", None}
+        None changes nothing. A device that cannot be had raises DeviceError, and no other takes its place.
+    """
     check_device(name)
     if name is not None and modes.trace:
         modes.trace.claim(name, "gd.device")
@@ -32,7 +38,7 @@ def device(name: str | None) -> Changed:
 
 
 def default_device() -> str:
-    """Where new tensors go in this thread."""
+    """Where new tensors go in this thread: "cpu", unless a `gd.device` block says otherwise."""
     return modes.device
 
 

@@ -25,7 +25,18 @@ Method = Callable[..., "Tensor"]
 
 
 class Tensor:
-    """An immutable array that remembers how it was computed. Make one with `gd.tensor`."""
+    """An immutable array that remembers how it was computed. Make one with `gd.tensor`.
+
+    Operators, indexing, broadcasting and promotion work as in NumPy. In place of ``x[i] = v``, write
+    ``x = x.at[i].set(v)``. While a function is traced, its tensors have shapes and dtypes but no data.
+
+    Examples
+    --------
+    >>> x = gd.tensor([1.0, 2.0], requires_grad=True)
+    >>> (x * x).sum().backward()
+    >>> x.grad.tolist()
+    [2.0, 4.0]
+    """
 
     __slots__ = ("__weakref__", "_flags", "_grad", "_origin", "_position", "_value")
 
@@ -38,22 +49,27 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis, as a tuple of integers. It is known in traced code too."""
         return self._value.shape
 
     @property
     def dtype(self) -> np.dtype:
+        """The type of its elements, as a NumPy dtype."""
         return self._value.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._value.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self._value.shape)
 
     @property
     def device(self) -> str:
+        """Where its data is: "cpu" or "cuda"."""
         if is_placed(self) and not is_symbolic(self):
             return device_of(self._value)
         if modes.trace:
@@ -62,6 +78,7 @@ class Tensor:
 
     @property
     def requires_grad(self) -> bool:
+        """Whether it carries a gradient, as a trainable Variable and what is computed from one do."""
         return bool(self._flags & GRAD)
 
     def detach(self) -> Tensor:
@@ -70,7 +87,7 @@ class Tensor:
         return Tensor(x._value, x._flags & (SYMBOLIC | WEAK | PLACED))
 
     def numpy(self) -> np.ndarray:
-        """A copy of the data."""
+        """A copy of the data as a NumPy array, with no gradient. A traced tensor has none, and raises TraceError."""
         return np.array(self._data(".numpy()"), order="C")
 
     def item(self) -> Any:

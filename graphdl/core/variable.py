@@ -5,30 +5,28 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NoReturn, Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 
 from ..base import dtypes
 from ..base.display import is_users_membership_test
-from ..base.errors import DeviceError, GradientError, TraceError, located
+from ..base.errors import DeviceError, TraceError, located
 from ..devices.alignment import aligned_copy
 from ..devices.arrays import Presumed, device_of, moved
 from ..devices.discovery import accelerators, check_device
 from ..node import Op
 from ..state import clock
 from ..turns import in_turn, reading, running, writing
-from .context import modes, using
+from .assignments import after_assignment, note_assignment
+from .context import modes
 from .dispatch import apply
 from .flags import GRAD, PLACED, STATEFUL, SYMBOLIC
 from .leaves import conform
 from .lifting import value_of
 from .pieces import Pieces
-from .recording import record
-from .tape import ALIAS
-from .tensor import COMPUTE_OR_RETURN, Operand, Tensor, awaits_gradient, is_placed, placed, unreadable
+from .tensor import COMPUTE_OR_RETURN, Operand, Tensor, is_placed, placed, unreadable
 
 Write = tuple[Any, ...]
 """A change that is ready to be made: a function that runs no Python and cannot fail, and then its arguments."""
@@ -36,54 +34,36 @@ Write = tuple[Any, ...]
 _NOTHING = bytes(8)
 
 
-def _refuse_cut(g: Tensor, out: Tensor, assigned: Tensor, current: Tensor) -> NoReturn:
-    raise located(
-        GradientError,
-        "no gradient passes through assign or load_state_dict, and the function reads the Variable afterwards; "
-        "compute with the new value itself, or assign value.detach()",
-    )
-
-
-_AFTER_ASSIGNMENT = Op(ALIAS, rules=[_refuse_cut, lambda g, out, assigned, current: g])
-
-
-@contextmanager
-def differentiating() -> Iterator[None]:
-    """The block in which a function given to `vjp` runs."""
-    outermost = modes.differentiating is None
-    assigned = [] if modes.differentiating is None else modes.differentiating
-    try:
-        with using(recording=True, differentiating=assigned):
-            yield
-    finally:
-        for variable in assigned if outermost else ():
-            variable._assigned = None
-
-
-@contextmanager
-def assignments_set_aside() -> Iterator[dict[Variable, Tensor]]:
-    """A block that leaves no note of assignments that cut a gradient. They end up in the dict that it yields."""
-    noted = [] if modes.differentiating is None else modes.differentiating
-    before = {w: w._assigned for w in noted}
-    cut: dict[Variable, Tensor] = {}
-    try:
-        yield cut
-    finally:
-        for w in dict.fromkeys(noted):
-            if w._assigned is not None and w._assigned is not before.get(w):
-                cut[w] = w._assigned
-            w._assigned = before.get(w)
-
-
 def _in_place(function: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Variable]:
     return lambda self, other: self.assign(function(self, other))
 
 
 class Variable(Tensor):
-    """The only mutable thing: a parameter, or with `trainable=False` plain state.
+    """The only mutable thing: a parameter, or plain state. It can be used wherever a tensor can.
 
-    With `sparse=True`, optimisers update only the rows whose gradient is not zero. A single untrained number, such
-    as a rate or a counter, is not placed unless a device is named: it moves to whichever program uses it.
+    `assign` and operators such as ``+=`` change it. A compiled function reads it afresh at every call.
+
+    Parameters
+    ----------
+    value : array_like
+        The first value, which is copied. Its shape and dtype stay for good.
+    trainable : bool
+        Whether it gets gradients, for which it must hold floats.
+    dtype : dtype, optional
+        By default, that of ``gd.tensor(value)``.
+    sparse : bool
+        Whether optimisers update only the rows whose gradient is not zero, as suits a large embedding.
+    device : str, optional
+        By default, that of `value` or else `gd.default_device()`. A single untrained number, such as a rate or a
+        counter, is not placed unless a device is named: it moves to whichever program uses it.
+
+    Examples
+    --------
+    >>> w = gd.Variable([1.0, 2.0])
+    >>> before = w.detach()
+    >>> w -= 0.5
+    >>> w.tolist(), before.tolist()
+    ([0.5, 1.5], [1.0, 2.0])
     """
 
     __slots__ = ("_assigned", "_shared", "_sparse", "frozen")
@@ -112,16 +92,18 @@ class Variable(Tensor):
         self._sparse, self.frozen = bool(sparse), False
         self._assigned: Tensor | None = None
         if isinstance(value, Tensor):
-            self._note_assignment(value)
+            note_assignment(self, value)
         if modes.trace:
             modes.trace.note_unrepeatable("creates a Variable")
 
     @property
     def trainable(self) -> bool:
+        """Whether it gets gradients at present. `requires_grad_` changes that."""
         return self.requires_grad
 
     @property
     def sparse(self) -> bool:
+        """Whether optimisers update only the rows whose gradient is not zero. It can be set."""
         return self._sparse
 
     @sparse.setter
@@ -130,7 +112,7 @@ class Variable(Tensor):
         clock.tick()
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freeze this Variable, so that it gets no gradient and optimisers pass over it, or thaw it."""
+        """Thaw this Variable or, if `requires_grad` is false, freeze it: it then gets no gradient and no update."""
         if modes.trace:
             raise located(TraceError, "freeze weights outside the compiled function; inside, use backward(inputs=...)")
         if requires_grad and self.dtype.kind != "f":
@@ -149,16 +131,8 @@ class Variable(Tensor):
             modes.trace.assign(self, value_of(new))
         else:
             self.store(_data_of(new))
-        self._note_assignment(new)
+        note_assignment(self, new)
         return self
-
-    def _note_assignment(self, new: Tensor) -> None:
-        """An assignment cuts a gradient. Within `gd.grad` that would pass for zero, so later reads remember it."""
-        if modes.differentiating is not None and awaits_gradient(new):
-            self._assigned = new._read()
-            modes.differentiating.append(self)
-        else:
-            self._assigned = None
 
     def move_to(self, device: str) -> Self:
         """Keep the value, and any pending gradient, on `device` from now on."""
@@ -196,7 +170,8 @@ class Variable(Tensor):
     def buffer(self, writable: bool, row_length: int | None = None, device: str = "cpu") -> np.ndarray:
         """For backends, during their turn: the storage on `device`, valid until the epoch moves.
 
-        It is in C order, with rows that lie `row_length` elements apart if that is given.
+        Only if it is `writable` may they write to it. It is in C order, with rows that lie `row_length` elements apart
+        if that is given.
         """
         if accelerators and (here := device_of(self._value)) != device:
             if self._flags & PLACED:
@@ -264,9 +239,7 @@ class Variable(Tensor):
                 self._shared = True
                 clock.epoch += 1
             current = Tensor(self._value, self._flags, self)
-        if self._assigned is None:
-            return current
-        return record(_AFTER_ASSIGNMENT, [self._assigned, current], {}, [current._value])[0]
+        return current if self._assigned is None else after_assignment(self._assigned, current)
 
     def _share(self) -> Tensor:
         if accelerators and not self._flags & PLACED and device_of(self._value) != "cpu":

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import DeviceError, located
+from ..node import without_repeats
 from .discovery import DEVICES, accelerators, eager_backend
 
 
@@ -22,8 +23,7 @@ def moved(array: Any, device: str) -> Any:
     if device_of(array) == device:
         return array
     source, target = eager_backend(device_of(array)), eager_backend(device)
-    core = array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
-    copy = target.upload(source.download(core))
+    copy = target.upload(source.download(without_repeats(array)))
     return copy if copy.shape == array.shape else target.kernels["broadcast_to"](copy, array.shape)
 
 

@@ -22,12 +22,18 @@ ANY_LENGTH = 10_007
 
 
 class Program(ABC):
-    """A graph made ready to run."""
+    """A graph made ready to run. A backend's subclass must define `run`.
+
+    Attributes
+    ----------
+    graph : Graph
+    claim
+        The Variables that a call reads and writes. It uses them inside ``in_turn(self.claim, ...)``.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.claim = claim_on(graph.variables, graph.updates)
-        """What a call asks of `in_turn`."""
 
     @property
     def nbytes(self) -> int:
@@ -69,15 +75,24 @@ class Program(ABC):
         return self.run(inputs)
 
     def stacked_outputs(self, steps: int) -> list[np.ndarray]:
+        """Uninitialised arrays for the outputs of so many steps."""
         return [np.empty((steps, *value.shape), value.dtype) for value in self.graph.outputs]
 
 
 class Backend(ABC):
-    """A way to run graphs."""
+    """A way to run graphs. A subclass must define `compile`, and is registered as a `graphdl.backends` entry point.
+
+    Attributes
+    ----------
+    kernels : mapping
+        For a backend that also runs ops one at a time: each primitive as a function of arrays.
+    device : str
+        Where its programs run.
+    array_type : type
+        The class of its arrays.
+    """
 
     kernels: Mapping[str, Callable[..., Any]] = {}
-    """For a backend that also runs ops one at a time: each primitive as a function of arrays."""
-
     device = "cpu"
     array_type: type = np.ndarray
 

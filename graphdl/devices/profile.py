@@ -19,6 +19,7 @@ class Profile(list[KernelTime]):
 
     @property
     def seconds(self) -> float:
+        """The time of all the kernels together."""
         return sum(kernel.seconds for kernel in self)
 
     def __str__(self) -> str:

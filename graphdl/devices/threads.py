@@ -17,7 +17,10 @@ _chosen: int | None = None
 
 
 def set_num_threads(count: int) -> None:
-    """Use at most `count` threads from now on, in native kernels and in NumPy's and SciPy's BLAS."""
+    """Use at most `count` threads from now on, in native kernels and in NumPy's and SciPy's BLAS.
+
+    The count is capped at the cores that the process may use. It changes no bit of what a native kernel computes.
+    """
     from threadpoolctl import threadpool_limits
 
     global _chosen

@@ -1,5 +1,6 @@
 """The array functions as users get them: those of `ops`, fused wherever that is faster."""
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -91,8 +92,8 @@ def _stack(axis: int, *arrays: Operand) -> Tensor:
     return ops.stack(arrays, axis)
 
 
-def concat(arrays: Sequence[Operand], /, axis: int | None = 0) -> Tensor:  # type: ignore[no-redef]
-    """Tensors joined along an existing axis; flattened first if `axis` is None."""
+@functools.wraps(ops.concat)  # type: ignore[no-redef]
+def concat(arrays: Sequence[Operand], /, axis: int | None = 0) -> Tensor:
     return (
         _concat(axis, *arrays)
         if type(arrays) in (list, tuple) and len(arrays) <= _MOST_PARTS
@@ -100,8 +101,8 @@ def concat(arrays: Sequence[Operand], /, axis: int | None = 0) -> Tensor:  # typ
     )
 
 
-def stack(arrays: Sequence[Operand], /, axis: int = 0) -> Tensor:  # type: ignore[no-redef]
-    """Tensors of one shape joined along a new axis."""
+@functools.wraps(ops.stack)  # type: ignore[no-redef]
+def stack(arrays: Sequence[Operand], /, axis: int = 0) -> Tensor:
     return (
         _stack(axis, *arrays)
         if type(arrays) in (list, tuple) and len(arrays) <= _MOST_PARTS
@@ -112,7 +113,7 @@ def stack(arrays: Sequence[Operand], /, axis: int = 0) -> Tensor:  # type: ignor
 _topk_indices = fused(topk_indices)
 
 
-def topk(x: Operand, k: int, /, axis: int = -1, *, largest: bool = True) -> TopK:  # type: ignore[no-redef]
-    """The `k` largest values along `axis`, or the smallest, and their indices, in the order that `sort` gives."""
+@functools.wraps(ops.topk)  # type: ignore[no-redef]
+def topk(x: Operand, k: int, /, axis: int = -1, *, largest: bool = True) -> TopK:
     indices = _topk_indices(x, k, axis, largest)
     return TopK(take_along_axis(x, indices, axis), indices)

@@ -13,7 +13,7 @@ from ..core import Tensor, Trace, parameter, traced_float, value_of
 from ..devices.discovery import DEVICES, get_backend, optimized
 from ..devices.interface import ANY_LENGTH
 from ..ir.graph import Graph
-from ..node import INPUT, Type, Value, ancestors, leaf
+from ..node import INPUT, Type, Value, ancestors, leaf, substitute
 from .calls import Call
 
 
@@ -123,7 +123,7 @@ def _code(call: Call, spelling: str, types: tuple[Type, ...], wanted: tuple[bool
     # The backward pass is cut off from the forward one at the result, and at what is costly to compute again.
     costly = [Value(node) for node in ancestors([traced.output]) if node.op.name in _WORTH_KEEPING]
     stand_ins = {value: leaf(INPUT, *value.type) for value in [traced.output, *costly]}
-    cotangents = _reading(traced.cotangents, stand_ins)
+    cotangents = substitute(traced.cotangents, stand_ins)
     used = set(ancestors(cotangents))
     results = [value for value, stand_in in stand_ins.items() if value == traced.output or stand_in.node in used]
     known = [*traced.inputs, *(stand_ins[value] for value in results)]
@@ -175,12 +175,3 @@ def _program(graph: Graph) -> Program:
     program = get_backend(DEVICES["cpu"].compiled).compile(optimized(graph))
     program.borrow_memory()  # hundreds of programs are kept
     return lambda *arrays: program.run(list(arrays))
-
-
-def _reading(values: list[Value], stand_ins: dict[Value, Value]) -> list[Value]:
-    """Copies of `values` that read the stand-ins, and do not compute what those stand for."""
-    new = dict(stand_ins)
-    for node in ancestors(values):
-        if Value(node) not in new and any(value in new for value in node.inputs):
-            new.update(zip(node.outputs, node.with_inputs([new.get(value, value) for value in node.inputs]).outputs))
-    return [new.get(value, value) for value in values]

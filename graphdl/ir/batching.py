@@ -7,13 +7,13 @@ with that axis too. An operand that all examples share arrives as a broadcast, w
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..base import dtypes
-from ..node import BROADCAST_TO, INPUT, Node, Shape, Value, broadcast, constant, leaf, make, make_node
+from ..node import BROADCAST_TO, INPUT, Node, Shape, Value, ancestors, broadcast, constant, leaf, make, make_node
 from .graph import Graph
 
 _LINEAR = frozenset(["add", "assemble", "negative", "permute_dims", "reshape", "slice", "subtract", "sum"])
@@ -91,18 +91,6 @@ def zeros_like(x: Value) -> Value:
     return broadcast(constant(0, x.dtype), x.shape)
 
 
-def computed_for(values: Iterable[Value], known: Container[Value], floor: int = 0) -> list[Node]:
-    """`ancestors`, but without those that only lead to values that are `known`."""
-    seen: set[Node] = set()
-    pending = list(values)
-    while pending:
-        x = pending.pop()
-        if x not in known and x.node not in seen and x.node.serial > floor:
-            seen.add(x.node)
-            pending += x.node.inputs
-    return sorted(seen, key=lambda node: node.serial)
-
-
 class Batch:
     """What the values of one example stand for among `size` examples. Those made up to serial `floor` are shared."""
 
@@ -131,7 +119,7 @@ class Batch:
 
     def extend(self, values: Iterable[Value]) -> None:
         """Work out these values, and all that they depend on."""
-        for node in computed_for(values, self._given, self._floor):
+        for node in ancestors(values, self._floor, self._given):
             if node in self._images:
                 continue
             is_mapped = any(x in self._mapped for x in node.inputs)
@@ -194,7 +182,7 @@ class Batch:
     def _summed_early(self, examples: Sequence[Value]) -> dict[Node, None]:
         """In order, the nodes whose totals come from their operands, and not from the sum of their results."""
         wanted, found = set(examples), []
-        for node in reversed(computed_for(examples, self._given, self._floor)):
+        for node in reversed(ancestors(examples, self._floor, self._given)):
             if Value(node) in wanted and any(map(self.is_mapped, node.inputs)):
                 linear = self._linear_operands(node)
                 if linear or (node.op.name == "matmul" and all(map(self.is_mapped, node.inputs))):

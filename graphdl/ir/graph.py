@@ -87,7 +87,7 @@ class Graph:
         return result
 
     def order(self, method: str = "kahn") -> list[Node]:
-        """The nodes, each after its inputs: by Kahn's algorithm ("kahn") or depth first from the results ("dfs")."""
+        """The nodes, each after its inputs. `method` is "kahn", or "dfs" to go depth first from the results."""
         import networkx
 
         if method == "kahn":

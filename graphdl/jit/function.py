@@ -24,7 +24,19 @@ from .variant import Outdated, Uncompilable, Variant
 
 
 class Compiled(Wrapper):
-    """A function that runs as a static graph. Made by `gd.compile`."""
+    """A function that runs as a static graph. Made by `gd.compile`, and called as the function itself is.
+
+    It keeps one program for each kind of call: the shapes and dtypes of the arrays, the other arguments, and the Python
+    values that the function reads. A call that fails changes no Variable. Calls in different threads run at the same
+    time, unless one assigns a Variable that the other uses.
+
+    Attributes
+    ----------
+    backend : str or None
+        The one that was named.
+    compilations : int
+        How many programs it has built.
+    """
 
     def __init__(self, function: Callable[..., Any], backend: str | None, static: Sequence[int | str]) -> None:
         super().__init__(function, backend, tuple(static))
@@ -32,7 +44,6 @@ class Compiled(Wrapper):
         if backend:
             get_backend(backend)
         self.compilations = 0
-        """How many programs it has built."""
         self._static = _positions_and_names(function, static)
         self._cache = Cache(getattr(function, "__name__", type(function).__name__))
 
@@ -79,7 +90,14 @@ class Compiled(Wrapper):
         """One call for each item of the leading axis of the array arguments, looping natively; the results stacked.
 
         Scalars and other arguments are the same at every step. If a step fails, those before it are kept, and the
-        exception's `completed_steps` says how many.
+        exception's `completed_steps` says how many. The results carry no gradient; `gd.scan` is the loop that does.
+
+        Examples
+        --------
+        >>> total = gd.Variable(0, trainable=False)
+        >>> add = gd.compile(lambda x: total.assign(total + x))
+        >>> add.scan(np.array([1, 2, 3])).tolist()
+        [1, 3, 6]
         """
         if modes.trace:
             raise located(TypeError, "step.scan cannot be traced; inside a compiled function use gd.scan")
@@ -113,11 +131,17 @@ class Compiled(Wrapper):
         return _stacked(step, steps)
 
     def graph(self, *args: Any, **kwargs: Any) -> Graph:
-        """The optimised graph for these arguments. Nothing runs."""
+        """The optimised `gd.Graph` for these arguments, to print or draw. Nothing runs."""
         return Graph.around(self._inspected(self._key(Arguments(), args, kwargs)).graph)
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
-        """The time of each kernel for these arguments, measured for about a second. No state changes."""
+        """The time of each kernel for these arguments, measured for about a second. No state changes.
+
+        Returns
+        -------
+        list
+            For each kernel, its `description`, `seconds`, `flops`, `bytes` and `sources`. Print the list for a table.
+        """
         call = Arguments()
         variant = self._inspected(self._key(call, args, kwargs))
         graph = variant.graph
@@ -233,9 +257,35 @@ def compile(*, backend: str | None = None, static: Static = ()) -> Callable[[Cal
 def compile(function: Callable[..., Any] | None = None, *, backend: str | None = None, static: Static = ()) -> Any:
     """Run `function` as one static graph, with its backward passes, updates and random draws.
 
-    `backend` is by default that of the device, "llvm" or "cupy"; "numpy" runs node by node. Float arguments are read
-    at run time, unless `static` gives their names or positions: then each value is traced by itself, and Python may
-    branch on it.
+    Its Python runs once for each kind of call, on tensors that have no data, and again only if a Python value that it
+    reads has changed. What cannot be guarded in this way runs define-by-run, with a `RetraceWarning`.
+
+    Parameters
+    ----------
+    function : callable
+        It takes and returns tensors, arrays and plain values, also in tuples, lists and dicts. Leave it out to get a
+        decorator with these options.
+    backend : str, optional
+        By default that of the device, "llvm" or "cupy". "numpy" runs node by node.
+    static : int, str, or a sequence of them
+        The positions or names of arguments whose floats and arrays are built into the program, and not read at run
+        time. Each value is then traced by itself, and Python may branch on it.
+
+    Returns
+    -------
+    Compiled
+
+    Examples
+    --------
+    >>> w = gd.Variable(4.0)
+    >>> @gd.compile
+    ... def step(rate):
+    ...     (slope,) = gd.gradients(w * w, [w])
+    ...     w.assign(w - rate * slope)
+    >>> step(0.25), step(0.125)
+    (None, None)
+    >>> w.item(), step.compilations
+    (1.5, 1)
     """
     if function is None:
         return functools.partial(compile, backend=backend, static=static)

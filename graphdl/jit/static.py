@@ -35,7 +35,17 @@ _NO_GRADIENT = "the results of Graph.compile() have no gradient; use gd.compile,
 
 
 def placeholder(shape: int | Shape, dtype: Any = "float32", name: str | None = None) -> Tensor:
-    """A tensor with no data, to be an input of a `Graph`."""
+    """A tensor with no data, to be an input of a `Graph`. Ops on it build a graph, and compute nothing.
+
+    Parameters
+    ----------
+    shape : int or tuple of int
+        A number for every axis, since shapes are static.
+    dtype : dtype
+        One of floats carries a gradient, so `gd.gradients` can differentiate with respect to it.
+    name : str, optional
+        What the graph's text and picture call it.
+    """
     if isinstance(shape, tuple | list) and any(size is None or size < 0 for size in shape):
         raise located(ValueError, f"placeholder: shapes are static, so {shape} needs a number for every axis")
     value = leaf(INPUT, as_shape(shape), dtypes.supported(dtype), waiting_checks=[], **({"name": name} if name else {}))
@@ -47,7 +57,28 @@ def placeholder(shape: int | Shape, dtype: Any = "float32", name: str | None = N
 class Graph(ir.Graph):
     """Computes `outputs` from the placeholders `inputs` and the current Variables, then applies all `updates` at once.
 
-    `nodes` lists what they depend on, inputs first. `checks` are the values that can raise.
+    Parameters
+    ----------
+    inputs : sequence of Tensor
+        Made by `gd.placeholder`.
+    outputs : sequence of Tensor
+    updates : dict, optional
+        The next value of each Variable.
+
+    Attributes
+    ----------
+    nodes : tuple
+        The ops that the outputs and updates depend on, inputs first.
+    checks : tuple
+        The values that can raise.
+
+    Examples
+    --------
+    >>> x, total = gd.placeholder(2), gd.Variable(0.0)
+    >>> add = gd.Graph([x], [2 * x], updates={total: total + x.sum()}).compile()
+    >>> (doubled,) = add([1.0, 2.0])
+    >>> doubled.tolist(), total.item()
+    ([2.0, 4.0], 3.0)
     """
 
     def __init__(
@@ -76,7 +107,10 @@ class Graph(ir.Graph):
         return Graph.around(optimized(self))
 
     def compile(self, backend: str | None = None) -> Callable[..., tuple[Tensor, ...]]:
-        """A function that takes an array for each input, applies the updates and returns the outputs."""
+        """A function that takes an array for each input, applies the updates and returns the outputs.
+
+        They come as a tuple, and carry no gradient. `backend` is as in `gd.compile`.
+        """
         chosen = get_backend(backend_for(claims_of(self.variables), backend, modes.device))
         program = chosen.compile(optimized(self))
         trainable = any(isinstance(w, Variable) and w.trainable for w in self.variables)
@@ -98,7 +132,10 @@ class Graph(ir.Graph):
         return drawing.graph_to_dot(self, backend)
 
     def draw(self, path: str | os.PathLike[str], backend: str | None = None) -> None:
-        """Write that picture, in the format of the file's ending: .svg, .png, .pdf, or .dot for the source."""
+        """Write that picture, in the format of the file's ending: .svg, .png, .pdf, or .dot for the source.
+
+        `backend` is as in `to_dot`.
+        """
         drawing.draw(self.to_dot(backend), path)
 
     def _repr_svg_(self) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..autodiff.tensors import outside_gradient
 from ..base.errors import GradientError, TraceError, located
 from ..base.source import phase
-from ..core import Tensor, Trace, asarray, is_symbolic, modes, record, symbolic, value_of
+from ..core import Tensor, Trace, asarray, is_symbolic, modes, note_assignment, record, symbolic, value_of
 from ..ir.graph import Graph
 from ..node import CONSTANT, INPUT, Node, Op, Value, ancestors, leaf, make_node, substitute
 from .assignments import lost_gradients
@@ -46,7 +46,7 @@ def trace_loop(step: Step, first: list[Tensor], xs: list[Tensor], extent: Extent
     lost = lost_gradients(traced, xs) if traced.cut and extent.capacity != 1 else {}
     if lost:  # later steps read what earlier ones assigned
         for w, x in lost.items():
-            w._note_assignment(x)
+            note_assignment(w, x)
         traced = trace_step(step, first, xs)
     if traced.ys and extent.capacity is None:
         raise located(TraceError, "scan: ys need a fixed size; with a traced length pass xs, such as gd.arange(most)")
@@ -100,7 +100,7 @@ def add_loop(op: Op, traced: TracedStep, xs: list[Tensor], extent: Extent) -> tu
     for w, value in zip(written, outputs[len(first) :]):
         w.assign(value)
     for w, x in lost.items():
-        w._note_assignment(x)
+        note_assignment(w, x)
     return outputs[: len(first)], outputs[len(carried) : len(results)]
 
 

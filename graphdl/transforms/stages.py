@@ -13,7 +13,7 @@ from ..autodiff.walk import Tape
 from ..core import slot
 from ..devices.discovery import DEVICES, get_backend, optimized
 from ..devices.interface import Program
-from ..ir.batching import Batch, computed_for
+from ..ir.batching import Batch
 from ..ir.graph import Graph
 from ..ir.rewrites import scalar_of
 from ..node import CONSTANT, INPUT, Value, ancestors, leaf
@@ -153,7 +153,7 @@ def _batch_of(
 
 def _needed(outputs: Sequence[Value], known: Sequence[Value]) -> list[Value]:
     """The values that `outputs` need, if those `known` need not be computed."""
-    nodes = computed_for(outputs, set(known))
+    nodes = ancestors(outputs, known=set(known))
     return list(dict.fromkeys([*outputs, *(x for node in nodes for x in node.inputs)]))
 
 
