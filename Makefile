@@ -9,7 +9,7 @@ endif
 BIN := $(VENV)/bin
 FUZZ_MINUTES ?= 20
 
-.PHONY: demo test test-slow lint docs fuzz bench test-cuda-host test-gpu bench-gpu gpu-setup
+.PHONY: demo test test-slow lint docs fuzz bench test-aarch64 test-cuda-host test-gpu bench-gpu gpu-setup
 
 demo: $(VENV)/.has-base
 	$(BIN)/python examples/engine/demo.py
@@ -38,6 +38,9 @@ fuzz: $(VENV)/.has-test
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/engine/steps.py --runs 3
 	$(BIN)/python benchmarks/engine/eager.py --runs 3
+
+test-aarch64: | $(BIN)/python
+	tests/support/aarch64.sh $(BIN)/python
 
 # See docs/engine/gpu.md for these three.
 test-cuda-host: $(VENV)/.has-cuda-host
