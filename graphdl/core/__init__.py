@@ -30,7 +30,7 @@ from .recording import (
 )
 from .rollback import AllOrNothing, at_once
 from .tape import ALIAS, REFUSAL, Record
-from .tensor import Operand, Tensor, awaits_gradient, is_from_variable, is_placed, is_symbolic, placed, symbolic
+from .tensor import Operand, Tensor, is_from_variable, is_placed, is_symbolic, placed, symbolic
 from .trace import Trace, parameter, rows_to_pass
 from .variable import Variable, Write
 
@@ -59,7 +59,6 @@ __all__ = [
     "asarray",
     "assignments_set_aside",
     "at_once",
-    "awaits_gradient",
     "beside",
     "carries_gradient",
     "check_passable",

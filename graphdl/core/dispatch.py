@@ -96,7 +96,7 @@ def asarray(x: Operand, dtype: Any = None, *, device: str | None = None, copy: b
     x : array_like
         Lists may hold tensors, which are stacked.
     dtype : dtype, optional
-        By default an array keeps its own, and Python's floats and integers become float32 and int64.
+        As in NumPy, by default an array keeps its own, and Python's floats and integers become float64 and int64.
     device : str, optional
         Where the result must be. Without one, host data follows the tensors that it meets.
     copy : bool, optional

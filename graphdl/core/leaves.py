@@ -26,7 +26,7 @@ def tensor(data: Operand, dtype: Any = None, *, requires_grad: bool = False, dev
     data : array_like
         A number, nested lists, an array or a tensor.
     dtype : dtype, optional
-        By default an array keeps its own, and Python's floats and integers become float32 and int64.
+        As in NumPy, by default an array keeps its own, and Python's floats and integers become float64 and int64.
     requires_grad : bool
         Whether it is a new leaf, on whose ``.grad`` a backward pass leaves a gradient.
     device : str, optional
@@ -34,7 +34,7 @@ def tensor(data: Operand, dtype: Any = None, *, requires_grad: bool = False, dev
 
     Examples
     --------
-    >>> gd.tensor([[1.0, 2.0]])
+    >>> gd.tensor([[1.0, 2.0]], "float32")
     Tensor([[1., 2.]], dtype=float32)
     """
     result = asarray(data, dtype)

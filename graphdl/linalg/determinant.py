@@ -6,12 +6,14 @@ from ..core import Operand, Tensor, asarray
 from ..ops import reductions
 from ..ops.creation import eye, zeros_like
 from ..ops.elementwise import chain, exp, where
+from ..ops.products import matmul_precision
 from ..transforms.branch import cond
 from .factors import svd
 from .operands import float_matrices
 from .solving import inv, slogdet
 
 
+@matmul_precision("float32")
 def det(x: Operand, /) -> Tensor:
     """The determinant. Its gradient is the matrix of cofactors."""
     x = float_matrices(x, "det", square=True)

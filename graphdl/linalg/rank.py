@@ -8,6 +8,7 @@ from ..core import Operand, Tensor, asarray, frozen
 from ..ops import reductions
 from ..ops.creation import zeros
 from ..ops.elementwise import where
+from ..ops.products import matmul_precision
 from .factors import svd, svdvals
 from .operands import common_floats, float_matrices
 
@@ -37,6 +38,7 @@ def _pseudo_inverse(a: Tensor, rtol: Operand | None) -> tuple[Tensor, Tensor, Te
     return _as_inverse_of(a, frozen(inverse)), singular, counts
 
 
+@matmul_precision("float32")
 def pinv(x: Operand, /, *, rtol: Operand | None = None) -> Tensor:
     """The pseudo-inverse. Singular values up to `rtol` times the largest are zero; by default max(m, n) * eps."""
     return _pseudo_inverse(float_matrices(x, "pinv"), rtol)[0]
@@ -48,6 +50,7 @@ def matrix_rank(x: Operand, /, *, rtol: Operand | None = None) -> Tensor:
     return reductions.sum(_counts(svdvals(x), x, rtol), -1)
 
 
+@matmul_precision("float32")
 def lstsq(a: Operand, b: Operand, rcond: float | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The least-squares solution of smallest norm, its squared residuals, the rank and the singular values.
 

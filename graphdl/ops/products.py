@@ -25,9 +25,10 @@ from .sparse import is_sparse, sparse_product
 def matmul_precision(precision: str) -> Changed:
     """A block, or a decorated function, in which matrix products round their float32 operands to `precision`.
 
-    Sums and results stay float32. It applies to `@`, `matmul`, `dot`, `tensordot` and `einsum` on dense tensors, and
-    so to linear, recurrent and attention layers and to convolutions. A product's gradients keep its precision, wherever
-    the backward pass runs. Every mode and backend rounds alike, to the nearest and ties to even.
+    It applies to `@`, `matmul`, `dot`, `tensordot` and `einsum` on dense tensors, and so to the layers that use those.
+    Sums and results stay float32. Other dtypes, and the solvers and factorisations of `gd.linalg`, are left alone.
+    A product's gradients keep its precision, wherever the backward pass runs. Every mode and backend rounds alike, to
+    the nearest and ties to even.
 
     Parameters
     ----------
@@ -37,7 +38,7 @@ def matmul_precision(precision: str) -> Changed:
 
     Examples
     --------
-    >>> x = gd.tensor([[1.001]])
+    >>> x = gd.tensor([[1.001]], "float32")
     >>> with gd.matmul_precision("bfloat16"):
     ...     (x @ x).item()
     1.0

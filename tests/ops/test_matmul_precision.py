@@ -116,6 +116,18 @@ def test_a_convolution_is_that_of_rounded_operands(run, channels):
             assert_close(got, wanted.numpy())
 
 
+def test_solvers_and_factorisations_keep_their_accuracy(run):
+    def results(a):
+        answers = gd.linalg.lstsq(a, a[0])[0], gd.linalg.pinv(a), gd.linalg.det(a), gd.linalg.solve(a, a[0])
+        return sum(gd.sum(x) for x in (*answers, gd.linalg.svdvals(a)))
+
+    a = gd.tensor(normal(5, 5))
+    expected = run(gd.value_and_grad(results))(a)
+    with bfloat16():
+        for got, wanted in zip(run(gd.value_and_grad(results))(a), expected):
+            np.testing.assert_array_equal(got.numpy(), wanted.numpy())
+
+
 def test_each_tensor_is_rounded_once_and_every_product_says_so():
     def loss(w, kernel, x):
         rows = nn.conv2d(x, kernel, padding=1).reshape(-1, 8)
