@@ -19,7 +19,7 @@ from .patches import Sweep, patches_of, windows_of
 Sweeps = tuple[Sweep, ...]
 
 _POSITIONS_A_BLOCK = 1024
-_WIDE, _MANY = 64, 512  # the channels and positions from which fewer products repay more passes over memory
+_WIDE, _MANY = 64, 192  # the channels and positions from which fewer products repay more passes over memory
 
 
 def _rule(g: Tensor, out: Tensor, x: Tensor, w: Tensor, sweeps: Sweeps, groups: int) -> list[Tensor | None]:
