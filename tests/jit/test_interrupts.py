@@ -86,10 +86,15 @@ def test_a_handler_that_returns_lets_the_loop_finish_and_keeps_what_it_read():
     assert seen[0].tolist() == [1, 1, 1]
 
 
+def one_turn():
+    """With a wider one inside it."""
+    return turns.in_turn(turns.reading(np), turns.in_turn, turns.EVERYTHING, contextlib.nullcontext)
+
+
 @pytest.mark.parametrize(
     "block",
-    [gd.no_grad, gd.stop_at_non_finite, backward_pass, lambda: clock.lock],
-    ids=["no_grad", "watching", "backward", "lock"],
+    [gd.no_grad, gd.stop_at_non_finite, backward_pass, lambda: clock.lock, one_turn],
+    ids=["no_grad", "watching", "backward", "lock", "turn"],
 )
 def test_an_interrupt_at_any_moment_undoes_a_block(block):
     def enter_and_leave():
