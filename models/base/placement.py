@@ -21,7 +21,7 @@ from .validation import refuse_dask
 _CONDITIONAL = type(available_if(bool)(print))
 _STARTS_ANEW = "fit", "fit_transform"
 _ROW_BY_ROW = {
-    *("predict", "predict_proba", "predict_log_proba", "decision_function"),
+    *("predict", "predict_proba", "predict_log_proba", "predict_click_rate", "decision_function"),
     *("transform", "reconstruct", "score_samples", "free_energy"),
 }
 

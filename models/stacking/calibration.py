@@ -22,12 +22,12 @@ KNEES = (0.003, 0.1, 3.0)
 
 _FIRST_GUESS, _LEAST = (0.2, 0.7, 3.0), (0.0, 0.0, 0.01)
 _MOST_PASSES, _TOLERANCE = 40, 1e-7
+_ENOUGH_ROWS = 5000
 _CLEAR_GAP = 2  # nats, summed over the rows
 
 
-def logits(outputs: gd.Tensor, blend: np.ndarray) -> gd.Tensor:
-    """What the softmax takes."""
-    return gd.sum(_curves(outputs) * blend, 2)
+def probabilities(outputs: gd.Tensor, blend: np.ndarray) -> gd.Tensor:
+    return gd.softmax(gd.sum(_curves(outputs) * blend, 2), 1)
 
 
 def _curves(outputs: gd.Tensor) -> gd.Tensor:
@@ -43,10 +43,10 @@ def calibrate(parts: Sequence[Shards], coding: Coding) -> np.ndarray:
     """The blend for the latest outputs of the training rows and any development rows, which are the last of `parts`.
 
     A few development rows give a rough blend, and training rows alone one that is too sure. So all rows are pooled,
-    unless the development rows clearly fit their own blend better.
+    unless the development rows are many, or clearly fit their own blend better.
     """
     own = _best_blend(parts[-1:], coding)
-    if len(parts) == 1:
+    if len(parts) == 1 or parts[-1].total(count) >= _ENOUGH_ROWS:
         return own
     pooled = _best_blend(parts, coding)
     gap = _mean_loss(parts[-1:], coding, pooled, 0)[0] - _mean_loss(parts[-1:], coding, own, 0)[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -10,10 +11,12 @@ import numpy as np
 from scipy import sparse
 
 import graphdl as gd
+from graphdl.base import tree
 
-from ..base import Rows, Statistics, bucket, check_rows, check_weights, encode_labels, gather, plan_rows
-from ..base.shards import Local, Shards, is_dask
-from ..base.validation import as_labels
+from ..base import Rows, Statistics, bucket, check_rows, check_weights, encode_labels, gather
+from ..base.chunked import first_look
+from ..base.shards import Local, Shards, concatenate, is_dask
+from ..base.validation import as_labels, row_name
 from .model import Block
 
 _GOLDEN = (5**0.5 - 1) / 2
@@ -34,18 +37,20 @@ class Chunk(NamedTuple):
     lower: tuple[np.ndarray, ...] = ()
     """The outputs of the modules below."""
 
-    def blocks(self, w: np.ndarray, densify: bool = False) -> Iterator[tuple[Block, int]]:
-        """Each block for a module with these lower weights, and how many of its rows are real."""
-        stays_sparse = sparse.issparse(self.X) and not densify
+    def blocks(self, w: np.ndarray, densify: bool = False, padded: bool = False) -> Iterator[Block]:
+        """The rows for a module with these lower weights. `padded` blocks have one shape, so one program serves all."""
+        stays_sparse, rows = sparse.issparse(self.X) and not densify, len(self.rows)
         row_bytes = w.itemsize * (w.shape[1] if stays_sparse else max(w.shape))
         size = min(bucket(_BLOCK_BYTES // row_bytes + 1, 2 * _FEWEST_ROWS) // 2, _MOST_ROWS)
-        for start in range(0, len(self.rows), size):
-            real = np.arange(start, min(start + size, len(self.rows)))
-            (plan,) = plan_rows(real, bucket(len(real), _FEWEST_ROWS))
-            x = gather(self.X, np.where(plan < 0, -1, self.rows[plan]))
+        if padded:  # the least multiple of an eighth of the size that takes no more blocks
+            size = math.ceil(8 * rows / math.ceil(rows / size) / size) * size // 8
+        for start in range(0, rows, size):
+            plan = np.arange(start, start + size if padded else min(start + size, rows))
+            real, plan = plan < rows, plan.clip(max=rows - 1)
+            x = gather(self.X, np.where(real, self.rows[plan], -1))
             x = self.X[self.rows[plan]].toarray().astype(x.dtype) if sparse.issparse(self.X) and densify else x
-            known = (None, None) if self.y is None else (self.y[plan], self.weights[plan] * (plan >= 0))
-            yield Block(x, tuple(outputs[plan] for outputs in self.lower), *known), len(real)
+            known = (None, None) if self.y is None else (self.y.take(plan, 0), self.weights[plan] * real)
+            yield Block(x, tuple(outputs.take(plan, 0) for outputs in self.lower), *known)
 
     def scored(self) -> Iterator[tuple[gd.Tensor, gd.Tensor, gd.Tensor]]:
         """The latest outputs as float64, the targets and the weights, a block at a time."""
@@ -58,15 +63,14 @@ def open_shards(model: Any, data: tuple[Any, ...], reset: bool) -> Shards:
     """The rows, checked, less those of weight 0. With `reset` the model records the columns."""
     X, y, sample_weight, qid = data
     if is_dask(X):
-        from ..base import cluster
+        from ..base.cluster import open_rows
 
-        check_rows(model, cluster.blank_row(X), reset=reset)
-        shards: Shards = cluster.open_rows(
-            partial(_check_remotely, type(model)), X, y=y, sample_weight=sample_weight, qid=qid
-        )
+        check_rows(model, first_look(X), reset=reset)
+        # A new model for each chunk checks its rows, and leaves nothing behind.
+        check = partial(lambda kind, *columns: _check(kind(), True, *columns), type(model))
+        shards: Shards = open_rows(check, X, y=y, sample_weight=sample_weight, qid=qid)
     else:
-        columns = (x.compute() if is_dask(x) else x for x in (y, sample_weight, qid))
-        shards = Local([_check(model, check_rows(model, X, reset=reset), *columns)])
+        shards = Local([_check(model, reset, *(x.compute() if is_dask(x) else x for x in data))])
     if not shards.total(count):
         raise ValueError("sample_weight is zero in every row, so there is nothing to learn from")
     if sample_weight is not None:  # only ratios count, and float32 has a short range
@@ -75,20 +79,14 @@ def open_shards(model: Any, data: tuple[Any, ...], reset: bool) -> Shards:
     return shards
 
 
-def _check_remotely(kind: Any, X: Any, *columns: Any) -> Chunk:
-    model = kind()
-    return _check(model, check_rows(model, X, reset=True), *columns)
-
-
-def _check(model: Any, X: Rows, y: Any, sample_weight: Any, qid: Any) -> Chunk:
+def _check(model: Any, reset: bool, X: Any, y: Any, sample_weight: Any, qid: Any) -> Chunk:
+    X = check_rows(model, X, reset=reset)
     rows = X.shape[0]
     y = model._check_y(y, rows)
     weights = check_weights(sample_weight, rows, partial=True)
-    if qid is not None:
-        qid = check_queries(qid, rows)
-        if (y < 0).any():
-            raise ValueError(f"relevance cannot be negative, but y is {y.min():g} in row {y.argmin()}")
-    chunk = Chunk(X, np.arange(rows), y, weights, qid)
+    chunk = Chunk(X, np.arange(rows), y, weights, None if qid is None else check_queries(qid, rows))
+    if qid is not None and (y < 0).any():
+        raise ValueError(f"relevance cannot be negative, but y is {y.min():g} in {row_name(y.argmin())}")
     return chunk if weights.all() else _subset(chunk, weights > 0)
 
 
@@ -150,6 +148,11 @@ def hold_out(shards: Shards, fraction: float | str, phase: float) -> Shards | No
     return development if development.total(count) else None
 
 
+def share_of(shards: Shards, fraction: float, phase: float) -> Shards | None:
+    """That share of each class, whatever the queries. Phases that are `fraction` apart give different rows."""
+    return hold_out(shards.copy().update(lambda chunk: chunk._replace(queries=None)), fraction, phase)
+
+
 def _strata(chunk: Chunk) -> np.ndarray:
     return chunk.y if chunk.y.ndim == 1 else np.zeros(len(chunk.rows), np.int64)
 
@@ -170,8 +173,7 @@ def _split(
 
 
 def _subset(chunk: Chunk, chosen: np.ndarray) -> Chunk:
-    queries = None if chunk.queries is None else chunk.queries[chosen]
-    return Chunk(chunk.X, chunk.rows[chosen], chunk.y[chosen], chunk.weights[chosen], queries)
+    return Chunk(chunk.X, *tree.map_leaves(lambda x: x if x is None else x[chosen], chunk[1:]))
 
 
 def sample(shards: Shards, size: int, generator: np.random.Generator) -> Rows:
@@ -179,10 +181,7 @@ def sample(shards: Shards, size: int, generator: np.random.Generator) -> Rows:
     edges = np.cumsum([0, *shards.collect(count)])
     chosen = np.sort(generator.choice(edges[-1], min(size, edges[-1]), replace=False))
     places = [part - start for part, start in zip(np.split(chosen, np.searchsorted(chosen, edges[1:-1])), edges)]
-    parts = shards.collect(lambda chunk, places: chunk.X[chunk.rows[places]], places)
-    if any(map(sparse.issparse, parts)):
-        return sparse.vstack([sparse.csr_array(part) for part in parts], "csr")
-    return np.concatenate(parts) if len(parts) > 1 else parts[0]
+    return concatenate(shards.collect(lambda chunk, places: chunk.X[chunk.rows[places]], places))
 
 
 def column_statistics(shards: Shards) -> Statistics:

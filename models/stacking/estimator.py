@@ -1,49 +1,29 @@
-"""DSNClassifier and DSNRegressor, and what they share with DSNRanker."""
+"""What the three deep stacking estimators share: their arguments, the course of a fit, and running the stack."""
 
 from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from itertools import islice
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin, clone
 from sklearn.utils.validation import check_is_fitted
 
 import graphdl as gd
 
 from .. import base
 from ..base import rules
-from ..base.labels import distinct_labels
-from ..base.scores import accuracy, r_squared
 from ..base.shards import Shards, is_dask
 from ..boltzmann import RBM
-from . import calibration, data, learning, model, passes, starts
+from . import data, learning, model, passes
 from .learning import Module
 from .metrics import error_sums
 from .model import Coding
-
-_RBM_EPOCHS = 15
-
-ARGUMENTS = """
-
-    n_components, n_modules, n_steps: the hidden units of a module, the most modules, and the most L-BFGS steps of each.
-    alpha: the L2 penalty on the upper weights. "auto" estimates the best one if early stopping is at work.
-    weight_decay: the L2 penalty on the lower weights. "auto" tries up to three if early stopping is at work.
-    gamma: the weight of a term that asks the hidden units to give back X too.
-    rbm, rbm_rows: whether an RBM, or which, gives the first lower weights; and on how many rows it trains.
-    init: later modules start from the "previous" one, the "rbm", at "random", or "mixed".
-    mix, mix_by: the shares of those three in "mixed", as a "blend" or as odds for each "module" or "unit".
-    n_stacked: a module sees only so many of the latest outputs.
-    early_stopping, validation_fraction, patience: whether held-out rows choose the steps and the depth, their share,
-        and after how many modules without a gain the stack ends.
-    scale, dtype: whether to scale the columns, and "float64" or "float32".
-    random_state, device, verbose: the seed, where to compute, and whether to show progress.
-"""
+from .starts import STRATEGIES, Starts
 
 
 def _are_shares(x: Any) -> bool:
@@ -52,7 +32,70 @@ def _are_shares(x: Any) -> bool:
 
 @dataclass(repr=False, eq=False)
 class DeepStackingNetwork(base.Estimator, ABC):
-    """The arguments and methods that the three estimators share."""
+    """A stack of modules, each of which sees the input and the outputs of the modules below.
+
+    Parameters
+    ----------
+    n_components : int
+        The number of hidden units in a module.
+    n_modules : int
+        The most modules that are trained.
+    n_steps : int
+        The most L-BFGS steps on a module's lower weights. 0 leaves only the closed form for the upper ones.
+    alpha : float or "auto"
+        The L2 penalty on the upper weights. With early stopping, "auto" picks one from 1e-4 to 100 by generalised
+        cross-validation of the first module. Otherwise it is 1e-4.
+    weight_decay : float or "auto"
+        The L2 penalty on the lower weights. With early stopping, "auto" lets the first module try 2, 0.2 and 0 divided
+        by the number of rows. Otherwise it is 0.
+    gamma : float
+        The weight of a term that asks the hidden units to give back the scaled `X` too, through a linear decoder that
+        is then dropped. Sparse rows are made dense for it, a block at a time.
+    rbm : bool or RBM
+        Where the first module's lower weights come from. True trains an RBM for 15 epochs, and False draws random
+        numbers. A given `RBM` is cloned, and trained with this model's width and seed.
+    rbm_rows : int
+        The size of the random sample on which the RBM trains.
+    init : {"previous", "rbm", "random", "mixed"}
+        Where later modules start: from the tuned weights of the module below, from the first module's RBM, from random
+        numbers, or from a mix of the three. The weights on lower outputs are always random.
+    mix : tuple of three floats
+        The shares of "previous", "rbm" and "random" in `init="mixed"`.
+    mix_by : {"blend", "module", "unit"}
+        Whether the shares weigh an average, or are the odds of a draw for each module or for each hidden unit.
+    n_stacked : int or None
+        The number of the latest outputs that a module sees. None is all of them.
+    early_stopping : bool
+        Whether development rows choose the number of steps and the depth. Without such rows it has no effect. With
+        them and at least 30,000 training rows, each module's steps may read only a share of those.
+    validation_fraction : float, "auto" or None
+        The share of each class, or of the queries, that is held out as development rows unless `fit` gets `X_val`.
+        "auto" aims at 200 rows, but takes at least a tenth and at most a fifth. None holds out nothing.
+    patience : int
+        The number of modules without a gain after which the stack stops growing.
+    scale : bool
+        Whether to scale the columns, by statistics that follow `sample_weight`. They are centred in any case.
+    dtype : {"float64", "float32"}
+        The type of the weights and of the products within a block of rows. "float32" is about twice as fast. Sums
+        over blocks and the linear solve are always in float64.
+
+    Attributes
+    ----------
+    n_modules_ : int
+        The depth that was kept.
+    modules_ : list of (ndarray, ndarray)
+        A copy of each module's lower weights, which apply to the scaled columns and then to the outputs below, and of
+        its upper weights. The last row of each is the bias.
+    n_outputs_ : int
+        The number of outputs of a module: one for each class or target.
+    history_ : list of dict
+        One record for each `module` that was trained, cut ones included. `error` and `validation_error` are in the
+        measure that chooses the depth, and `loss` and `validation_loss` are squared errors on the scaled targets.
+        `losses` is the objective at the start and after each step that was kept, and `evaluations` says how often it
+        was evaluated. `alpha` and `weight_decay` are the penalties that were used.
+    n_features_in_
+    feature_names_in_
+    """
 
     n_components: int = 100
     n_modules: int = 10
@@ -84,7 +127,7 @@ class DeepStackingNetwork(base.Estimator, ABC):
         "gamma": rules.number(0),
         "rbm": rules.FLAG | rules.instance(RBM, "an RBM"),
         "rbm_rows": rules.integer(1),
-        "init": rules.one_of(*starts.STRATEGIES, "mixed"),
+        "init": rules.one_of(*STRATEGIES, "mixed"),
         "mix": rules.Rule("three shares of at least 0, for previous, rbm and random", _are_shares),
         "mix_by": rules.one_of("blend", "module", "unit"),
         "n_stacked": rules.one_of(None) | rules.integer(1),
@@ -105,7 +148,19 @@ class DeepStackingNetwork(base.Estimator, ABC):
         y_val: Any = None,
         sample_weight_val: Any = None,
     ) -> Self:
-        """Train a new stack. Development rows are `X_val` if given, else `validation_fraction` of `X`."""
+        """Train a new stack. Ctrl-C keeps the modules that are finished.
+
+        Parameters
+        ----------
+        X : array, sparse matrix, data frame or Dask collection of shape (n_rows, n_features)
+            The training rows.
+        y : array of shape (n_rows,) or (n_rows, n_targets)
+            Their labels or targets.
+        sample_weight : array of shape (n_rows,), optional
+            How much each row counts. Only the ratios matter.
+        X_val, y_val, sample_weight_val : optional
+            Development rows of your own, in place of `validation_fraction` of `X`.
+        """
         return self._fit((X, y, sample_weight, None), (X_val, y_val, sample_weight_val, None))
 
     @abstractmethod
@@ -116,9 +171,13 @@ class DeepStackingNetwork(base.Estimator, ABC):
     def _encode(self, shards: Shards, reset: bool) -> Shards:
         """The shards with labels and queries as positions. With `reset`, also set `n_outputs_` and its like."""
 
+    @abstractmethod
     def _target_scale(self, shards: Shards) -> tuple[np.ndarray, np.ndarray]:
-        targets = data.target_statistics(shards)
-        return targets.mean, np.where(factor := targets.factor(damp_rare=False), factor, 1)
+        """The mean and the factor of each output."""
+
+    @abstractmethod
+    def _predictions(self, outputs: np.ndarray) -> np.ndarray:
+        """What `predict` gives for these outputs of a module."""
 
     def _errors(self, shards: Shards, coding: Coding) -> tuple[float, float]:
         """The mean squared error of the latest outputs, and the error by which the depth is chosen."""
@@ -174,27 +233,18 @@ class DeepStackingNetwork(base.Estimator, ABC):
             factor = columns.factor() if self.scale else np.ones(self.n_features_in_)
             coding = Coding(columns.mean, factor, *self._target_scale(rows))
             spread = float(np.linalg.norm(np.sqrt(columns.variance) * factor))
-            fresh = partial(starts.at_random, len(factor), width, spread, self._generator)
-            bottom = starts.from_rbm(*self._fit_rbm(rows, host), coding, fresh) if self.rbm else fresh()
-            self._grow(rows, held, coding, partial(self._start, bottom, fresh))
+            self._grow(rows, held, coding, Starts(self, rows, coding, spread, host))
         return self
 
-    def _grow(self, rows: Shards, held: Shards | None, coding: Coding, start: Callable[..., np.ndarray]) -> None:
-        """Ctrl-C keeps the modules that are finished."""
-        patience, best = int(self.patience) if held and self.early_stopping else None, None
-        alpha = float(self.alpha) if self.alpha != "auto" else None if patience else learning.LEAST_AUTO_ALPHA
-        tried = [prior / rows.total(data.count) for prior in learning.AUTO_PRIORS] if patience and self.n_steps else [0]
-        decays = tuple(map(float, tried if self.weight_decay == "auto" else [self.weight_decay]))
-        sizes, stacked = (int(self.n_modules), int(self.n_steps)), int(self.n_stacked or 0)
-        recipe = learning.Recipe(*sizes, alpha, decays, float(self.gamma), stacked, patience, self.verbose)
+    def _grow(self, rows: Shards, held: Shards | None, coding: Coding, starts: Starts) -> None:
+        best: Any = None
         try:
-            for best in learning.grow(rows, held, coding, recipe, start, self._errors, self.history_):  # noqa: B007
+            for best in learning.grow(self, rows, held, coding, starts):  # noqa: B007
                 pass
         except KeyboardInterrupt:
             if best:
                 self._adopt(coding, *best)
             raise
-        assert best
         self._adopt(coding, *best)
 
     def _open_development(self, validation: tuple[Any, ...], y: Any) -> Shards:
@@ -204,26 +254,6 @@ class DeepStackingNetwork(base.Estimator, ABC):
             return self._encode(data.open_shards(self, validation, reset=False), reset=False)
         except ValueError as error:
             raise ValueError(f"in the development rows (X_val, y_val): {error}") from None
-
-    def _fit_rbm(self, rows: Shards, host: np.random.Generator) -> tuple[RBM, base.Rows]:
-        rbm = clone(self.rbm) if isinstance(self.rbm, RBM) else RBM(epochs=_RBM_EPOCHS, noise=1)
-        if rbm.hidden != "binary":
-            raise ValueError(f"rbm must have binary hidden units, as the modules are sigmoids, not {rbm.hidden!r} ones")
-        seed = int(host.integers(2**63))
-        rbm.set_params(n_components=self.n_components, random_state=seed, device=self.device, verbose=self.verbose)
-        sample = data.sample(rows, int(self.rbm_rows), host)
-        return rbm.fit(sample), sample
-
-    def _start(self, bottom: gd.Tensor, fresh: Callable[[], gd.Tensor], below: list[Module]) -> np.ndarray:
-        weights = bottom
-        if below:
-            candidates = [starts.without_outputs(below[-1][0], self.n_features_in_), bottom, fresh()]
-            if self.init == "mixed":
-                weights = starts.mix(candidates, self.mix, self.mix_by, self._generator)
-            else:
-                weights = candidates[starts.STRATEGIES.index(self.init)]
-            weights = starts.with_outputs(weights, self._stacked(len(below)), self._generator)
-        return gd.astype(weights, self.dtype).numpy()
 
     def _adopt(self, coding: Coding, stack: list[Module], outputs: list[Shards]) -> None:
         self.n_modules_: int = len(stack)
@@ -240,140 +270,37 @@ class DeepStackingNetwork(base.Estimator, ABC):
         check_is_fitted(self)
         return [(w.numpy(), u.numpy()) for w, u in zip(self._lower, self._upper)]
 
+    def predict(self, X: Any) -> Any:
+        """The label with the highest output, or the expected `y`, of each row. A Dask `X` gives a lazy Dask array."""
+        return self._predictions(self._outputs(X))
+
+    def staged_predict(self, X: Any) -> Iterator[Any]:
+        """An iterator over what `predict` would give after each module."""
+        check_is_fitted(self)
+        if is_dask(X):
+            return iter([self._cut_to(depth + 1).predict(X) for depth in range(self.n_modules_)])
+        return (self._predictions(outputs) for outputs in self._stages(X))
+
+    def _cut_to(self, depth: int) -> Self:
+        twin = copy.copy(self)
+        twin.n_modules_, twin._lower, twin._upper = depth, self._lower[:depth], self._upper[:depth]
+        return twin
+
     def _stages(self, X: Any) -> Iterator[np.ndarray]:
         """Each module's outputs, in the units of y."""
+        check_is_fitted(self)
         X = base.check_rows(self, X, reset=False)
         chunk, coding = data.Chunk(X, np.arange(X.shape[0])), Coding(*(part.numpy() for part in self._coding))
         for w, u in zip(self._lower, self._upper):
             chunk = passes.advance(chunk, coding, w.numpy(), u.numpy(), self._keep)
-            yield model.unscaled(gd.tensor(chunk.lower[-1]), coding).numpy()
+            yield model.unscaled(chunk.lower[-1], coding)
+
+    def _outputs(self, X: Any) -> np.ndarray:
+        return deque(self._stages(X), maxlen=1).pop()
 
     def _dense_scores(self, x: gd.Tensor) -> gd.Tensor:
+        """`_outputs` as one graph, for export."""
         lower: tuple[gd.Tensor, ...] = ()
         for w, u in zip(self._lower, self._upper):
             lower = (*lower, model.output(x, lower, self._coding, w, u))[-self._keep :]
         return model.unscaled(lower[-1], self._coding)
-
-    def _apply(self, finish: Callable[[Any, np.ndarray], np.ndarray], X: Any, depth: int | None = None) -> Any:
-        """`finish(self, outputs)` at some depth, by default the full one. A Dask input gives a lazy Dask array."""
-        check_is_fitted(self)
-        if is_dask(X):
-            from ..base.cluster import map_lazily
-
-            # The copy holds on to this fit, whatever happens to the estimator before the result is computed.
-            return map_lazily(partial(copy.copy(self)._apply, finish, depth=depth), X)
-        return finish(self, next(islice(self._stages(X), (depth or self.n_modules_) - 1, None)))
-
-    def _staged(self, finish: Callable[[Any, np.ndarray], np.ndarray], X: Any) -> Iterator[Any]:
-        check_is_fitted(self)
-        if is_dask(X):
-            return (self._apply(finish, X, depth + 1) for depth in range(self.n_modules_))
-        return (finish(self, outputs) for outputs in self._stages(X))
-
-    def _predictions_beside(self: Any, X: Any, *columns: Any) -> list[Any]:
-        """`predict(X)` and the columns that a score compares it with, on this machine."""
-        if not is_dask(X):
-            return [self.predict(X), *columns]
-        from ..base.cluster import fetch
-
-        return fetch(self.predict(X), *columns)
-
-
-@dataclass(repr=False, eq=False)
-class DSNClassifier(ClassifierMixin, DeepStackingNetwork):
-    __doc__ = f"""A deep stacking network on one-hot targets.{ARGUMENTS}\
-    class_weight: a dict from labels to weights, or "balanced".
-    """
-
-    _: KW_ONLY
-    weight_decay: float | str = "auto"
-    class_weight: dict[Any, float] | str | None = None
-
-    def _check_y(self, y: Any, rows: int) -> np.ndarray:
-        distinct_labels(y := base.check_labels(self, y, rows))  # names the row of a missing label
-        return y
-
-    def _encode(self, shards: Shards, reset: bool) -> Shards:
-        if reset:
-            self.classes_ = base.find_classes(data.distinct(shards, "y"))
-            self.n_outputs_ = len(self.classes_)
-        shards = data.encode(shards, "y", self.classes_)
-        if reset:
-            totals = shards.total(lambda chunk, size=self.n_outputs_: np.bincount(chunk.y, chunk.weights, size))
-            self.class_weight_ = base.class_weights(self.class_weight, self.classes_, np.arange(len(totals)), totals)
-            if np.count_nonzero(self.class_weight_) < 2:
-                raise ValueError("a classifier needs at least two classes, but the weights leave at most one class")
-        return shards if self.class_weight is None else data.weigh_classes(shards, self.class_weight_)
-
-    def _target_scale(self, shards: Shards) -> tuple[np.ndarray, np.ndarray]:
-        return np.zeros(self.n_outputs_), np.ones(self.n_outputs_)
-
-    def _calibrate(self, outputs: list[Shards], coding: Coding) -> None:
-        self.calibration_ = calibration.calibrate(outputs, coding)
-
-    def _labels(self, outputs: np.ndarray) -> np.ndarray:
-        return self.classes_[outputs.argmax(1)]
-
-    def _margins(self, outputs: np.ndarray) -> np.ndarray:
-        return outputs[:, 1] - outputs[:, 0] if self.n_outputs_ == 2 else outputs
-
-    def _probabilities(self, outputs: np.ndarray) -> np.ndarray:
-        return gd.softmax(calibration.logits(gd.tensor(outputs), self.calibration_), 1).numpy()
-
-    def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
-        return gd.softmax(calibration.logits(self._dense_scores(x), self.calibration_), 1)
-
-    def predict(self, X: Any) -> Any:
-        """The label with the highest output."""
-        return self._apply(DSNClassifier._labels, X)
-
-    def staged_predict(self, X: Any) -> Iterator[Any]:
-        """The labels after each module."""
-        return self._staged(DSNClassifier._labels, X)
-
-    def decision_function(self, X: Any) -> Any:
-        """The last module's outputs; for two classes their difference, which is positive for the second."""
-        return self._apply(DSNClassifier._margins, X)
-
-    def predict_proba(self, X: Any) -> Any:
-        """The probability of each of `classes_`, calibrated on the development rows."""
-        return self._apply(DSNClassifier._probabilities, X)
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of rows that get their label."""
-        return accuracy(self, *self._predictions_beside(X, y, sample_weight))
-
-
-class RealOutputs(RegressorMixin, DeepStackingNetwork):
-    def _values(self, outputs: np.ndarray) -> np.ndarray:
-        return outputs[:, 0] if self.n_outputs_ == 1 else outputs
-
-    def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
-        return self._dense_scores(x)[:, 0] if self.n_outputs_ == 1 else self._dense_scores(x)
-
-    def predict(self, X: Any) -> Any:
-        """The expected y of each row; with several targets, one column for each."""
-        return self._apply(RealOutputs._values, X)
-
-    def staged_predict(self, X: Any) -> Iterator[Any]:
-        """What `predict` would give after each module."""
-        return self._staged(RealOutputs._values, X)
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R^2, averaged over the targets."""
-        return r_squared(self, *self._predictions_beside(X, y, sample_weight))
-
-
-@dataclass(repr=False, eq=False)
-class DSNRegressor(MultiOutputMixin, RealOutputs):
-    __doc__ = "A deep stacking network on standardised real targets." + ARGUMENTS
-
-    def _check_y(self, y: Any, rows: int) -> np.ndarray:
-        return base.check_targets(self, y, rows).reshape(rows, -1)
-
-    def _encode(self, shards: Shards, reset: bool) -> Shards:
-        outputs = shards.collect(lambda chunk: chunk.y.shape[1])[0]
-        if not reset and outputs != self.n_outputs_:
-            raise ValueError(f"y_val has {outputs} columns, but y has {self.n_outputs_}")
-        self.n_outputs_ = outputs
-        return shards

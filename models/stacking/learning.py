@@ -1,6 +1,10 @@
-"""How a stack is trained: L-BFGS on each module's lower weights, with the upper ones solved anew at every point."""
+"""How a stack is trained: L-BFGS on each module's lower weights, with the upper ones solved anew at every point.
+
+`model` is the estimator, whose arguments the training follows.
+"""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,18 +17,16 @@ from graphdl import optim
 from ..base import Patience
 from ..base.shards import Shards, local_memory
 from . import passes
-from .data import Chunk, count
+from .data import Chunk, count, share_of
 from .metrics import error_sums
 from .model import Coding, Solution, best_alpha, solve
 
-LEAST_AUTO_ALPHA = 1e-4
-_AUTO_ALPHAS = np.geomspace(LEAST_AUTO_ALPHA, 100, 25)
+_AUTO_ALPHAS = np.geomspace(1e-4, 100, 25)
 _MOST_JOINT_PENALTY = 0.01  # the penalties of the two layers multiply, and alpha is chosen before the decay has acted
-AUTO_PRIORS = (2.0, 0.2, 0.0)
-"""Weight decays to try, times the number of rows."""
-
+_AUTO_PRIORS = 2.0, 0.2, 0.0  # weight decays to try, times the number of rows
 # Outputs below look more exact on the training rows than they will on new ones, so leaning on them costs more.
 _OUTPUT_DECAY = 25
+_LEAST_SHARE, _FEWEST_TUNING_ROWS, _ROWS_A_WEIGHT = 0.2, 15_000, 3
 _HISTORY = 10
 _FIRST_GAIN, _LARGEST_FIRST_MOVE = 0.2, 0.5
 _STEPS_WITHOUT_GAIN = 5
@@ -33,55 +35,48 @@ Module = tuple[np.ndarray, np.ndarray]
 """Lower and upper weights."""
 
 
-class Recipe(NamedTuple):
-    modules: int
-    steps: int
-    alpha: float | None  # None is chosen at the first module's start
-    decays: tuple[float, ...]  # the first module chooses among them; the strongest is first
-    gamma: float
-    stacked: int  # how many of the latest outputs a module sees; 0 for all
-    patience: int | None  # None keeps every step and module
-    verbose: bool | int
-
-
 class Point(NamedTuple):
     lower: np.ndarray
     solution: Solution
 
 
+@dataclass
 class Objective:
-    """The loss as a function of the lower weights alone. It remembers its latest point."""
+    """The loss as a function of the lower weights alone. An `alpha` of None is chosen at the first point."""
 
-    def __init__(self, shards: Shards, coding: Coding, alpha: float | None, gamma: float, decay: float = 0.0) -> None:
-        self.shards, self.coding, self.alpha, self.gamma, self.decay = shards, coding, alpha, gamma, decay
-        self.evaluations = 0
-        self._point: Point | None = None
-        self._gradient: np.ndarray | None = None
+    shards: Shards
+    coding: Coding
+    alpha: float | None
+    gamma: float
+    decay: float = 0.0
+    evaluations: int = 0
+    _latest: Point | None = None
 
     def at(self, w: np.ndarray) -> Point:
-        if self._point is not None and np.array_equal(self._point.lower, w):
-            return self._point
+        if self._latest and np.array_equal(self._latest.lower, w):
+            return self._latest
         self.evaluations += 1
-        # Sums about a value near the mean keep the digits that the covariance needs.
-        if self._point is None:
-            rows, total = self.shards.total(partial(passes.typical_hidden, coding=self.coding, w=w))
-        shift = (total / rows if self._point is None else self._point.solution.mean).astype(w.dtype)
-        sums = self.shards.total(partial(passes.moments, coding=self.coding, w=w, shift=shift, gamma=self.gamma))
+        # The columns are centred, so this is near the mean. Sums about it keep the digits that the covariance needs.
+        shift = gd.sigmoid(w[-1]).numpy()
+        sums = self._total(passes.moments, w=w, shift=shift)
         if self.alpha is None:
             rows = self.shards.total(count)
             allowed = max(1, np.count_nonzero(_AUTO_ALPHAS * self.decay * rows <= _MOST_JOINT_PENALTY))
             self.alpha = best_alpha(sums, rows, _AUTO_ALPHAS[:allowed])
         solution = solve(sums, shift, self.alpha)
-        solution = solution._replace(loss=solution.loss + float((self._decayed(w) * w).sum()))
-        self._point, self._gradient, self._weight = Point(w, solution), None, float(sums.weight)
-        return self._point
+        self._latest = Point(w, solution._replace(loss=solution.loss + float((self._decayed(w) * w).sum())))
+        self._gradient: np.ndarray | None = None
+        self._weight = float(sums.weight)
+        return self._latest
 
     def gradient(self, w: np.ndarray) -> np.ndarray:
         u = self.at(w).solution.upper.astype(w.dtype)
         if self._gradient is None:
-            total = self.shards.total(partial(passes.gradient, coding=self.coding, w=w, u=u, gamma=self.gamma))
-            self._gradient = total / self._weight + 2 * self._decayed(w)
+            self._gradient = self._total(passes.gradient, w=w, u=u) / self._weight + 2 * self._decayed(w)
         return self._gradient
+
+    def _total(self, function: Callable[..., Any], **arguments: Any) -> Any:
+        return self.shards.total(partial(function, coding=self.coding, gamma=self.gamma or None, **arguments))
 
     def _decayed(self, w: np.ndarray) -> np.ndarray:
         columns = len(self.coding.mean)
@@ -117,19 +112,20 @@ def descend(objective: Objective, start: np.ndarray, steps: int) -> Iterator[Poi
         yield point
 
 
-def tune(objective: Objective, held: Shards | None, start: np.ndarray, recipe: Recipe, name: str) -> tuple[Module, Any]:
+def tune(model: Any, objective: Objective, held: Shards | None, start: np.ndarray) -> tuple[Module, dict[str, Any]]:
     """A module at its last step, or with early stopping its best; and its record for the history."""
     coding, losses, patience = objective.coding, [], Patience(_STEPS_WITHOUT_GAIN)
-    with tqdm(total=recipe.steps, desc=name, unit=" steps", disable=not recipe.verbose) as bar:
-        for step, (lower, solution) in enumerate(descend(objective, start, recipe.steps)):
-            upper = solution.upper[:, : len(coding.target_mean)].astype(lower.dtype)  # the rest is the decoder
+    name, steps = f"module {len(model.history_) + 1}", int(model.n_steps)
+    with tqdm(total=steps, desc=name, unit=" steps", disable=not model.verbose) as bar:
+        for step, (w, solution) in enumerate(descend(objective, start, steps)):
+            u = solution.upper[:, : model.n_outputs_].astype(w.dtype)  # the rest is the decoder
             losses.append(solution.loss)
             shown = {}
-            if held and (recipe.patience or recipe.verbose):
-                weight, squared, _ = held.total(partial(_errors_after, coding, lower, upper))
+            if held and (model.early_stopping or model.verbose):
+                weight, squared, _ = held.total(partial(_errors_after, coding, w, u))
                 shown["validation_loss"] = squared / weight
-            if not recipe.patience or patience.is_best(shown["validation_loss"]):
-                best, record = (lower, upper), shown | {"losses": list(losses), "alpha": solution.alpha}
+            if not (held and model.early_stopping) or patience.is_best(shown["validation_loss"]):
+                best, record = (w, u), shown | {"losses": list(losses), "alpha": solution.alpha}
             bar.set_postfix(shown, objective=solution.loss, refresh=False)
             bar.update(step > 0)
             if patience.exhausted:
@@ -137,13 +133,11 @@ def tune(objective: Objective, held: Shards | None, start: np.ndarray, recipe: R
     return best, record | {"weight_decay": objective.decay, "evaluations": objective.evaluations}
 
 
-def tune_best(
-    rows: Shards, held: Shards | None, coding: Coding, start: np.ndarray, recipe: Recipe, name: str
-) -> tuple[Module, Any]:
-    """`tune` under ever weaker decays, while each lowers the summed squared error of `held` by more than 1."""
+def tune_best(model: Any, objectives: list[Objective], held: Shards | None, start: np.ndarray) -> Any:
+    """`tune` on one objective after another, while each lowers the summed squared error of `held` by more than 1."""
     best: Any = None
-    for decay in recipe.decays:
-        module, record = tune(Objective(rows, coding, recipe.alpha, recipe.gamma, decay), held, start, recipe, name)
+    for objective in objectives:
+        module, record = tune(model, objective, held, start)
         if best and held and record["validation_loss"] > best[1]["validation_loss"] - 1 / held.total(count):
             break
         best = module, record
@@ -151,28 +145,41 @@ def tune_best(
 
 
 def grow(
-    rows: Shards,
-    held: Shards | None,
-    coding: Coding,
-    recipe: Recipe,
-    start: Callable[[list[Module]], np.ndarray],
-    errors: Callable[[Shards, Coding], tuple[float, float]],
-    history: list[dict[str, Any]],
+    model: Any, rows: Shards, held: Shards | None, coding: Coding, start: Callable[[list[Module]], np.ndarray]
 ) -> Iterator[tuple[list[Module], list[Shards]]]:
     """Add modules until the development error has turned. Yields each best stack so far, with its outputs."""
+    stops, patience = bool(held and model.early_stopping), Patience(int(model.patience))
+    alpha = float(model.alpha) if model.alpha != "auto" else None if stops else float(_AUTO_ALPHAS[0])
+    tried = [prior / rows.total(count) for prior in _AUTO_PRIORS] if stops and model.n_steps else [0.0]
+    decays = tried if model.weight_decay == "auto" else [float(model.weight_decay)]
     stack: list[Module] = []
-    patience = Patience(recipe.patience or 1)
-    while len(stack) < recipe.modules and not patience.exhausted:
-        (w, u), record = tune_best(rows, held, coding, start(stack), recipe, f"module {len(stack) + 1}")
-        alpha = record["alpha"] if recipe.alpha is None else recipe.alpha
-        stack, recipe = [*stack, (w, u)], recipe._replace(alpha=alpha, decays=(record["weight_decay"],))
+    growth = 1
+    while len(stack) < model.n_modules and not patience.exhausted:
+        w = start(stack)
+        share = growth * _tuning_share(rows.total(count), w.size) if stops else 1.0
+        # Each module gets other rows, so that the stack still learns from all of them.
+        sample = share_of(rows, share, share * len(stack)) if share <= 0.5 else None
+        objectives = [Objective(sample or rows, coding, alpha, float(model.gamma), decay) for decay in decays]
+        (w, u), record = tune_best(model, objectives, held, w)
+        if sample:
+            u = Objective(rows, coding, record["alpha"], 0).at(w).solution.upper.astype(w.dtype)
+        # The first module chooses the penalties for all.
+        alpha, decays = record["alpha"] if alpha is None else alpha, [record["weight_decay"]]
+        stack = [*stack, (w, u)]
         for prefix, shards in ("", rows), ("validation_", held):
             if shards:
-                shards.update(partial(passes.advance, coding=coding, w=w, u=u, keep=recipe.stacked))
-                record[f"{prefix}loss"], record[f"{prefix}error"] = errors(shards, coding)
-        history.append({"module": len(stack)} | record)
-        if not recipe.patience or patience.is_best((record["validation_error"], record["validation_loss"])):
+                shards.update(partial(passes.advance, coding=coding, w=w, u=u, keep=int(model.n_stacked or 0)))
+                record[f"{prefix}loss"], record[f"{prefix}error"] = model._errors(shards, coding)
+        model.history_.append({"module": len(stack)} | record)
+        if not stops or patience.is_best((record["validation_error"], record["validation_loss"])):
             yield stack, [shards.copy().update(_latest_outputs) for shards in (rows, held) if shards]
+        else:
+            growth *= 2  # the share may have been too small to show more
+
+
+def _tuning_share(rows: int, weights: int) -> float:
+    """The share of the rows that is enough for the steps of a module with so many lower weights."""
+    return max(_LEAST_SHARE, max(_FEWEST_TUNING_ROWS, _ROWS_A_WEIGHT * weights) / rows)
 
 
 def _latest_outputs(chunk: Chunk) -> Chunk:

@@ -18,6 +18,21 @@ def ndcg(relevance: Any, scores: Any, qid: Any, k: int = 10) -> float:
     """NDCG@k with gains of 2^relevance - 1, as the mean over queries. The rows of a query need not be adjacent.
 
     A query with nothing relevant counts as 0. Rows with equal scores share their ranks, so their order has no effect.
+
+    Parameters
+    ----------
+    relevance, scores : array of shape (n_rows,)
+        The true grade of each row, which is at least 0, and the score by which it is ranked, the highest first.
+    qid : array of shape (n_rows,)
+        The query of each row, as a number or a string.
+    k : int
+        The number of ranks that count.
+
+    Examples
+    --------
+    >>> from graphdl.models.stacking.metrics import ndcg
+    >>> round(ndcg([1, 0, 1, 0], [0.9, 0.1, 0.2, 0.8], ["a", "a", "b", "b"]), 3)
+    0.815
     """
     relevance, scores = (np.asarray(unmasked(x), np.float64) for x in (relevance, scores))
     if not rules.integer(1).accepts(k):

@@ -30,7 +30,7 @@ class Coding(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Some rows of a chunk, filled up with rows of weight 0 so that few shapes occur."""
+    """Some rows of a chunk. Any that only fill it up have a weight of 0."""
 
     x: Any
     lower: tuple[Any, ...]
@@ -58,8 +58,6 @@ class Solution(NamedTuple):
     """The mean squared error with its penalty."""
     alpha: float
     """The penalty that was used."""
-    mean: np.ndarray
-    """Of the hidden values."""
 
 
 def hidden(x: Any, lower: tuple[Any, ...], coding: Coding, w: gd.Tensor) -> gd.Tensor:
@@ -86,7 +84,7 @@ def targets(y: gd.Tensor, coding: Coding) -> gd.Tensor:
     return (values - coding.target_mean) * coding.target_factor
 
 
-def unscaled(outputs: gd.Tensor, coding: Coding) -> gd.Tensor:
+def unscaled(outputs: Any, coding: Coding) -> Any:
     """Outputs in the units of y."""
     return outputs / coding.target_factor + coding.target_mean
 
@@ -118,7 +116,7 @@ def add_moments(
         sums.hidden + gd.sum(root * h, 0),
         sums.targets + gd.sum(root * t, 0),
         sums.squares + gd.sum(gd.astype(t, gd.float64) ** 2),
-        sums.cross + h.T @ t,
+        sums.cross + (t.T @ h).T,  # transposing h would copy it
         tuple(old + new for old, new in zip(sums.gram, strips)),
     )
 
@@ -146,7 +144,7 @@ def solve(sums: Moments, shift: np.ndarray, alpha: float) -> Solution:
         alpha *= 4
     upper = gd.linalg.solve(gd.where(identity, covariance + alpha, covariance), cross)
     mean, loss = sums.hidden / sums.weight + shift, variance - gd.sum(upper * cross).item()
-    return Solution(gd.concat([upper, (sums.targets / sums.weight - mean @ upper)[None]]).numpy(), loss, alpha, mean)
+    return Solution(gd.concat([upper, (sums.targets / sums.weight - mean @ upper)[None]]).numpy(), loss, alpha)
 
 
 def best_alpha(sums: Moments, rows: float, choices: np.ndarray) -> float:

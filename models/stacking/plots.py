@@ -7,7 +7,19 @@ from sklearn.utils.validation import check_is_fitted
 
 
 def plot_depth(model: Any, ax: Any = None) -> Any:
-    """Draw the training and development error after each module, and mark the depth that was kept. Gives the axes."""
+    """Draw the training and development error after each module, and mark the depth that was kept.
+
+    Parameters
+    ----------
+    model : DSNClassifier, DSNRegressor or DSNRanker
+        A fitted network.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default a new figure is made.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
     from matplotlib import pyplot, ticker
 
     check_is_fitted(model)

@@ -41,8 +41,30 @@ def boost(presence: gd.SparseMatrix, signs: gd.Tensor, weights: gd.Tensor, smoot
 class StumpSelector(SelectorMixin, Estimator):
     """Keeps the columns that `n_stumps` rounds of boosting pick. A feature is present where its value is not 0.
 
-    binary: whether `transform` gives 0 and 1, or the values as they were.
-    device, verbose: where to compute, and whether to show progress.
+    The method is real AdaBoost.MH. It runs on one machine, and holds a weight for each row and class.
+
+    Parameters
+    ----------
+    n_stumps : int
+        The number of rounds. A column may be picked more than once, so fewer columns may be kept.
+    binary : bool
+        Whether `transform` gives 0 and 1, or the values as they were.
+
+    Attributes
+    ----------
+    picks_ : ndarray of shape (n_stumps,)
+        The column that each round picked.
+    history_ : list of dict
+        One record a round, with its number `stump` and the `criterion` of its column, for which lower is better.
+    n_features_in_
+    feature_names_in_
+
+    Examples
+    --------
+    >>> from graphdl.models import StumpSelector
+    >>> counts, labels = [[1, 0, 2], [0, 0, 1], [1, 3, 0], [0, 1, 1]], ["no", "no", "yes", "yes"]
+    >>> StumpSelector(1).fit_transform(counts, labels).tolist()
+    [[0], [0], [1], [1]]
     """
 
     n_stumps: int = 400
@@ -51,10 +73,19 @@ class StumpSelector(SelectorMixin, Estimator):
     device: str | None = None
     verbose: bool | int = False
 
+    _accepts_sparse = True
     _rules = {"n_stumps": rules.integer(1), "binary": rules.FLAG}
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Boost, and record in `picks_` the column of each round."""
+        """Boost, and record in `picks_` the column of each round.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n_rows, n_features)
+            Counts or other values, of which it matters only whether they are 0.
+        y : array of shape (n_rows,)
+            The labels.
+        """
         with self._fitting():
             presence = sparse.csr_array(check_rows(self, X, reset=True) != 0)
             labels = check_labels(self, y, presence.shape[0])
@@ -86,6 +117,6 @@ class StumpSelector(SelectorMixin, Estimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = tags.target_tags.required = True
+        tags.target_tags.required = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags

@@ -147,6 +147,21 @@ def test_the_stack_is_cut_back_to_the_best_depth():
     assert lines[2].get_xdata()[0] == model.n_modules_
 
 
+def test_with_many_rows_the_steps_read_shares_and_the_upper_weights_fit_all(monkeypatch):
+    monkeypatch.setattr(learning, "_FEWEST_TUNING_ROWS", 10)
+    read, descend = [], learning.descend
+    monkeypatch.setattr(learning, "descend", lambda f, *rest: read.append(f.shards.chunks[0].rows) or descend(f, *rest))
+    errors = iter(np.repeat([3, 2, 2.5, 2.5, 1], 2))  # of the training and the development rows
+    monkeypatch.setattr(DSNRegressor, "_errors", lambda *_: (0, next(errors)))
+    y, options = np.sin(X[:, 0]), {"n_steps": 2, "alpha": 0.01, "patience": 3, "rbm": False, "random_state": 0}
+    w, u = DSNRegressor(3, 5, **options).fit(X, y, X_val=X[:50], y_val=y[:50]).modules_[0]
+    np.testing.assert_allclose(list(map(len, read)), [120, 120, 120, 240, 600], atol=3)
+    assert not set(read[0]) & set(read[1])
+    G = np.c_[expit(np.c_[(X - X.mean(0)) / X.std(0), np.ones(600)] @ w), np.ones(600)]
+    expected = np.linalg.solve(G.T @ G + 600 * 0.01 * np.diag([1, 1, 1, 0]), G.T @ (y - y.mean()) / y.std())
+    np.testing.assert_allclose(u[:, 0], expected, atol=1e-10)
+
+
 def test_held_rows_are_a_share_of_each_class_whatever_the_chunks():
     labels, found = np.r_[np.arange(599) % 2, 2], []
     for cuts in (), (3, 3, 410):
@@ -183,8 +198,12 @@ def test_calibration_finds_the_least_log_loss(noise):
     assert loss(blend) < minimize(loss, np.ones(3), bounds=[(0, None), (0, None), (0.01, None)]).fun + 1e-6
 
 
-@pytest.mark.parametrize("development_noise, is_pooled", [(0.25, True), (0.6, False)])
-def test_training_rows_join_the_calibration_unless_their_outputs_are_better(development_noise, is_pooled):
+@pytest.mark.parametrize(
+    "development_noise, enough, is_pooled", [(0.25, 51, True), (0.6, 51, False), (0.25, 50, False)]
+)
+def test_training_rows_join_few_and_similar_rows_in_the_calibration(monkeypatch, development_noise, enough, is_pooled):
+    monkeypatch.setattr(calibration, "_ENOUGH_ROWS", enough)
+
     def part(rows, noise):
         outputs = np.eye(3)[LABELS] + noise * X[:, 2:]
         return Chunk(None, rows, LABELS[rows], np.ones(len(rows)), None, (outputs[rows],))

@@ -162,7 +162,9 @@ def test_a_width_too_large_for_a_worker_is_refused(client, monkeypatch):
         DSNClassifier(20_000).fit(da.from_array(X), LABELS)
 
 
-def test_without_a_cluster_the_chunks_are_read_in_turn():
+def test_without_a_cluster_the_chunks_are_read_in_turn(monkeypatch):
+    monkeypatch.setattr(learning, "_FEWEST_TUNING_ROWS", 100)  # the shares must not depend on the chunks either
+    monkeypatch.setattr(learning, "_ROWS_A_WEIGHT", 0)
     model = DSNClassifier(**SMALL).fit(X, LABELS)
     assert_same_model(clone(model).fit(da.from_array(X, (UNEQUAL, 4)), LABELS), model)
     np.testing.assert_array_equal(model.predict(da.from_array(X, (150, 4))).compute(), model.predict(X))
