@@ -23,7 +23,7 @@ if options.quick:
     sizes, pretraining_epochs, epochs = (128, 64, 6), 50, 100
 else:
     (X, _), (X_test, _) = load_mnist()
-    sizes, pretraining_epochs, epochs = (1000, 500, 250, 30), 5, 8
+    sizes, pretraining_epochs, epochs = (1000, 500, 250, 30), 5, 30
 
 
 def report(name: str, model: DBN | PCA, published: str = "") -> np.ndarray:

@@ -10,15 +10,11 @@ from scipy import sparse
 
 import graphdl as gd
 
-from ..base import Batches, Rows, Scaler, spaced_rows
+from ..base import Batches, Rows, Scaler
 from ..base.blocks import Blocks, Epoch
 from .units import ON, UNITS, Gaussian, Mixed
 
 _ROUNDING = 1e-6
-_ROWS_FOR_CONTRAST = 1024
-_FEWEST_ONES, _FEWEST_OF_A_PAIR = 5, 10
-_FEWEST_PIXELS = 32
-_LEAST_CONTRAST = 0.4  # bits have 1, MNIST 0.8, and values spread evenly over [0, 1] a third
 
 
 class Data(NamedTuple):
@@ -38,15 +34,15 @@ class Data(NamedTuple):
     def rows(self) -> int:
         return len(self.blocks or self.y)
 
-    def run(self, step: gd.Compiled, *constants: Any, batch_size: int, shuffle: Any, arrays: int = 3) -> Epoch:
-        """One epoch of a step that takes batches of so many of the first fields."""
+    def run(self, step: gd.Compiled, *constants: Any, batch_size: int, shuffle: Any) -> Epoch:
+        """One epoch of `step(x, y, known, share, *constants)`."""
         if self.blocks:
-            return self.blocks.run(partial(_batches_of_block, batch_size, arrays), step, *constants, generator=shuffle)
-        return Batches(*self[:arrays], batch_size=batch_size).run(step, *constants, shuffle=shuffle)
+            return self.blocks.run(partial(_batches_of_block, batch_size), step, *constants, generator=shuffle)
+        return Batches(*self[:3], batch_size=batch_size).run(step, *constants, shuffle=shuffle)
 
 
-def _batches_of_block(batch_size: int, arrays: int, X: Rows, y: np.ndarray, weights: np.ndarray) -> Batches:
-    return Batches(*Data.of(X, y)[:arrays], batch_size=batch_size)
+def _batches_of_block(batch_size: int, X: Rows, y: np.ndarray, weights: np.ndarray) -> Batches:
+    return Batches(*Data.of(X, y)[:3], batch_size=batch_size)
 
 
 def dense(x: Any) -> gd.Tensor:
@@ -54,26 +50,6 @@ def dense(x: Any) -> gd.Tensor:
     if not isinstance(x, gd.SparseMatrix):
         return gd.asarray(x)
     return gd.zeros(x.shape, x.dtype).at[x.rows, x.columns].add(x.values)
-
-
-def suitable_units(X: Rows, generative: bool) -> str:
-    """Binary units for a table of just two values, such as 0 and 255, or of grey levels; else Gaussian ones.
-
-    A `generative` model must also get each column right: flags among other columns, and fractions that are no image.
-    """
-    if _has_two_values(X):
-        return "binary"
-    if generative and _has_a_flag(X):
-        return "mixed"
-    could_be_pixels = X.shape[1] >= _FEWEST_PIXELS or not generative
-    return "binary" if could_be_pixels and _are_grey_levels(X) else "gaussian"
-
-
-def binary_columns(X: Rows) -> np.ndarray:
-    """Whether each column holds nothing but 0 and 1, or two other values too often for chance."""
-    low, high, rarer = _two_valued_columns(X)
-    are_bits = np.isin(low, (0, 1)) & np.isin(high, (0, 1)) & ((rarer > 0) | (low == high))
-    return are_bits | (rarer >= _FEWEST_OF_A_PAIR)
 
 
 class InputScale(Scaler):
@@ -105,10 +81,10 @@ class InputScale(Scaler):
             self.count.assign(X.shape[0])
             if self.units.support != (0, 1):
                 self._set_widths(np.maximum(column_means(X), high / 20))  # a rare value must not come out huge
-            elif _has_two_values(X):
+            elif has_two_values(X):
                 self.mean.assign(np.full_like(low, low.min()))
                 self._set_widths(np.full_like(low, high.max() - low.min()))
-            elif not _is_unit_range(low.min(), high.max()):
+            elif not is_unit_range(low, high):
                 self.mean.assign(low)
                 self._set_widths(high - low)
 
@@ -162,34 +138,18 @@ def _column(values: Any) -> np.ndarray:
     return np.array(values.toarray() if sparse.issparse(values) else values, np.float64).ravel()
 
 
-def _is_unit_range(low: float, high: float) -> bool:
-    return low >= -_ROUNDING and high <= 1 + _ROUNDING
+def is_unit_range(low: np.ndarray, high: np.ndarray) -> bool:
+    return bool(low.min() >= -_ROUNDING and high.max() <= 1 + _ROUNDING)
 
 
-def _are_grey_levels(X: Rows) -> bool:
-    """Whether `X` is in [0, 1] and varies much as bits would. Less drowns in the noise of binary units."""
-    if not _is_unit_range(float(X.min()), float(X.max())):
-        return False
-    rows = spaced_rows(X, _ROWS_FOR_CONTRAST).astype(np.float64)
-    mean, squares = column_means(rows), column_means(rows.power(2) if sparse.issparse(rows) else rows**2)
-    variance_of_bits = mean @ (1 - mean) * (1 - 1 / rows.shape[0])  # a lone row is no evidence against them
-    return bool(np.sum(squares - mean**2) >= _LEAST_CONTRAST * variance_of_bits)
-
-
-def _has_two_values(X: Rows) -> bool:
+def has_two_values(X: Rows) -> bool:
     low, high = column_range(X)
     if not (low < high).any() or len(np.unique([low, high])) > 2:
         return False
-    return bool((_two_valued_columns(X)[2] > 0)[low < high].all())
+    return bool((two_valued_columns(X)[2] > 0)[low < high].all())
 
 
-def _has_a_flag(X: Rows) -> bool:
-    low, high, rarer = _two_valued_columns(X)
-    fewest_ones = min(_FEWEST_ONES, X.shape[0] / 10)  # a lone 1 among many zeros is as likely a count
-    return bool((rarer >= np.where((low == 0) & (high == 1), fewest_ones, _FEWEST_OF_A_PAIR)).any())
-
-
-def _two_valued_columns(X: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def two_valued_columns(X: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The ends of each column's range, and how often the rarer one occurs if there is no third value; else 0."""
     low, high = column_range(X)
 

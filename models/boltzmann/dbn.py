@@ -13,55 +13,85 @@ import graphdl as gd
 from graphdl.random import Generator
 
 from ..base import check_labels, check_rows, encode_labels, find_classes, map_finite, rules
+from ..base.descent import Classes
 from ..base.predictors import Classifier
 from ..base.shards import is_dask
-from . import training
+from . import auto, starts, training
 from .data import Data
-from .estimator import GENERATIVE_ARGUMENTS, LAYER_ARGUMENTS, RATE, Generative, Layers
-from .learning import Settings
-from .model import Machine
-from .stack import Stack
-from .steps import Learner
+from .estimator import RATE, Layers
+from .generative import Generative, count
+from .learning import Learner, Settings, WakeSleep, reconstruction_loss
+from .model import Machine, Stack
 from .units import UNITS, Labelled
+
+_HOW_TO_LABEL = "fit it with label_units=True, or pass y to add_layer"
 
 
 def _has_labels(model: DBN) -> bool:
     if not (hasattr(model, "classes_") if model.__sklearn_is_fitted__() else model.label_units):
-        raise AttributeError("this DBN has no label units; fit it with label_units=True, or pass y to add_layer")
+        raise AttributeError(f"this DBN has no label units; {_HOW_TO_LABEL}")
     return True
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class DBN(Layers, Generative):
-    __doc__ = f"""A deep belief network: a stack of restricted Boltzmann machines.
+    """A deep belief network: a stack of restricted Boltzmann machines, trained a layer at a time.
 
-    {LAYER_ARGUMENTS}
-    label_units, fine_tuning, fine_tune_epochs
-        Whether the top machine also sees y; None, "wake_sleep" or "autoencoder" to end `fit` with, and for how long.
-    {GENERATIVE_ARGUMENTS}
+    With label units it also classifies and draws rows of a given class. It can be fine-tuned as an autoencoder.
+
+    Parameters
+    ----------
+    label_units : bool
+        Whether the top machine also sees `y`, as a group of units of which one is on.
+    label_weight : float
+        With label units, so many times the gradient of log p(y | layer below) is added to contrastive divergence.
+        0 gives the published algorithm, which classifies less well.
+    fine_tuning : {None, "wake_sleep", "autoencoder"}
+        Whether `fit` ends with `wake_sleep` or `fine_tune_autoencoder`, at the defaults of that method.
+    fine_tune_epochs : int
+        The number of passes over the rows in fine-tuning.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The labels, in sorted order. It exists only with label units.
+    n_untied_ : int
+        How many of the lowest layers have downward weights of their own. `coefs_` holds the upward ones.
+
+    Examples
+    --------
+    >>> from graphdl.models import DBN
+    >>> X, y = [[1, 1, 0, 0], [0, 0, 1, 1]] * 200, ["left", "right"] * 200
+    >>> model = DBN((8, 8), label_units=True, random_state=0).fit(X, y)
+    >>> model.predict([[1, 1, 0, 0]]).tolist()
+    ['left']
+    >>> model.sample(y="right", mean=True).round().tolist()
+    [[0.0, 0.0, 1.0, 1.0]]
     """
 
     label_units: bool = False
+    label_weight: float = 10.0
     fine_tuning: str | None = None
     fine_tune_epochs: int = 50
 
     _rules = {
         "label_units": rules.FLAG,
+        "label_weight": rules.number(0),
         "fine_tuning": rules.one_of(None, "wake_sleep", "autoencoder"),
         "fine_tune_epochs": rules.integer(1),
     }
 
     _check_y, _encoder = Classifier._check_y, Classifier._encoder
 
-    def _build(self) -> None:
-        self._adopt(self._new_stack(len(getattr(self, "classes_", ()))))
-        self._untie(self.n_untied_)
+    def _build(self, classes: int = 0) -> None:
+        super()._build(len(getattr(self, "classes_", ())))
+        self._restack(self._stack.machines, self.n_untied_)
 
-    def _untie(self, count: int) -> None:
-        """Give the lowest `count` machines downward weights of their own."""
-        self.n_untied_: int = count
-        machines = self._stack.machines
-        self._adopt(Stack(self._stack.scale, [*(machine.untied() for machine in machines[:count]), *machines[count:]]))
+    def _restack(self, machines: Any, untied: int) -> None:
+        """Take on `machines`, of which the lowest `untied` ones have downward weights of their own."""
+        self.n_untied_: int = untied
+        self._stack = Stack(self._stack.scale, [m.untied() if i < untied else m for i, m in enumerate(machines)])
+        self._forget()
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Train each layer for `epochs` passes, then fine-tune if asked to. `y` is used only with `label_units`."""
@@ -71,45 +101,62 @@ class DBN(Layers, Generative):
             if is_dask(X):
                 data = self._spread(X, y, has_targets=bool(self.label_units))
             else:
-                X = check_rows(self, X, reset=True)
-                data = Data.of(X, self._codes(y, X.shape[0], new=True) if self.label_units else None)
+                data = self._labelled(check_rows(self, X, reset=True), y, self.label_units)
             self.n_untied_ = 0
             self._start(data.X, *self._layer_plan(), data.blocks)
-            self._contrast(data, range(len(self._stack.machines)), self.epochs, self.learning_rate)
-            if self.fine_tuning == "wake_sleep":
-                training.wake_sleep(self, data, self.fine_tune_epochs)
-            elif self.fine_tuning == "autoencoder":
-                training.autoencode(self, data, self.fine_tune_epochs)
+            self._contrast(data, self.epochs, self.learning_rate)
+            if self.fine_tuning:
+                (self._up_down if self.fine_tuning == "wake_sleep" else self._autoencode)(data, self.fine_tune_epochs)
         return self
 
-    def _codes(self, y: Any, rows: int, new: bool) -> np.ndarray:
-        y = check_labels(self, y, rows)
-        if new:
+    def _labelled(self, X: Any, y: Any, has_labels: bool) -> Data:
+        """Checked rows, with the positions of their labels if there are to be any."""
+        if not has_labels:
+            return Data.of(X)
+        y = check_labels(self, y, X.shape[0])
+        if not hasattr(self, "classes_"):
             self.classes_ = find_classes(y)
-        return self._positions(y)
+        return Data.of(X, encode_labels(y, self.classes_, cure=""))
 
-    def _positions(self, labels: np.ndarray) -> np.ndarray:
-        return encode_labels(labels, self.classes_, cure="")
+    def _more_data(self, X: Any, y: Any) -> Data:
+        self._require_support(X := self._rows(X))
+        return self._labelled(X, y, y is not None or hasattr(self, "classes_"))
 
-    def _contrast(self, data: Data, layers: range, epochs: Any, rate: float | str, centered: bool = False) -> None:
+    def _settings(self, machine: Machine, rate: float | str, **others: Any) -> Settings:
+        settings = training.settings_for(self, machine, rate, **others)
+        return settings._replace(supervised_rate=float(self.label_weight) * settings.rate)
+
+    def _target(self, machine: Machine) -> Classes | None:
+        return Classes(machine.visible.classes) if isinstance(machine.visible, Labelled) and self.label_weight else None
+
+    def _contrast(self, data: Data, epochs: int | str, rate: float | str, first: int = 0) -> None:
         def learner_for(layer: int, generator: Generator) -> tuple[Learner, Settings]:
             machine = self._stack.machines[layer]
-            return training.contrastive_learner(self, machine, generator), training.settings_for(self, machine, rate)
+            learner = training.contrastive_learner(self, machine, generator, self._target(machine))
+            return learner, self._settings(machine, rate)
 
-        epochs = training.epochs_for(self, epochs, data.rows)
-        training.train_layers(self, data, layers, learner_for, epochs, centered=centered)
+        training.train_layers(self, data, learner_for, auto.epochs(self, epochs, data.rows), first)
 
-    def _require_belief_network(self, action: str) -> None:
+    def _up_down(self, data: Data, epochs: int, rate: float | str = "auto", gibbs_steps: int = 3) -> None:
+        self._restack(self._stack.machines, len(self._stack.machines) - 1)
+        stack, chain = self._stack, {"gibbs_steps": gibbs_steps, "sample_visible": True}
+        settings = [
+            self._settings(m, auto.rate_of_units(m) / 10 if rate == "auto" else rate, **chain) for m in stack.machines
+        ]
+        step = gd.compile(WakeSleep(stack, self._target(stack.top), self._generator).step)
+        training.run_stage(self, step, data, settings, epochs, self._generator, "wake-sleep", training.WARM_UP_EPOCHS)
+
+    def _autoencode(self, data: Data, epochs: int, rate: float | str = "auto") -> None:
+        self._restack(self._stack.machines, len(self._stack.machines))
+        rate = float(np.clip(3 / max(self.layer_sizes_), 0.001, 0.01) if rate == "auto" else rate)
+        training.Backpropagation(self._stack, reconstruction_loss).run(self, data, epochs, rate, stage="autoencoder")
+
+    def _require_belief_network(self, action: str, y: Any = None) -> None:
         check_is_fitted(self)
         if self.n_untied_ == len(self._stack.machines):
-            raise ValueError(
-                f"an autoencoder has no associative memory, so it cannot {action}; fine-tune a copy instead"
-            )
-
-    def _more_rows(self, X: Any) -> Any:
-        X = self._rows(X)
-        self._require_support(X)
-        return X
+            raise ValueError(f"an autoencoder has no associative memory, so it cannot {action}; fine-tune a copy")
+        if y is not None and not hasattr(self, "classes_"):
+            raise ValueError(f"this DBN has no label units for y; {_HOW_TO_LABEL}")
 
     def add_layer(
         self,
@@ -122,15 +169,27 @@ class DBN(Layers, Generative):
         epochs: int | None = None,
         learning_rate: float | str | None = None,
     ) -> Self:
-        """Train one more layer on top, with label units if `y` is given. The layers below stay as they are.
+        """Train one more layer on top. The layers below stay as they are, and a later `fit` drops the new one.
 
-        `init="transpose"` starts from the present top machine upside down, which keeps p(x); "auto" does so if it fits.
+        Parameters
+        ----------
+        n_components : int
+            The number of units in the new layer.
+        y : array of shape (n_samples,)
+            The labels, if the new top machine is to have label units.
+        hidden : str
+            The type of the new units. None takes that of the top layer, or the one that "transpose" needs.
+        init : {"auto", "transpose", "random"}
+            "transpose" starts from the top machine upside down, which keeps p(x). It needs at least as many units as
+            that machine has visible ones, of the same type. "auto" does so where it can.
+        epochs, learning_rate
+            None takes the estimator's own.
         """
         self._require_belief_network("take another layer")
-        size = int(rules.check("n_components", n_components, rules.integer(1)))
+        size = count("n_components", n_components)
         rules.check("hidden", hidden, rules.one_of(None, *UNITS))
         rules.check("init", init, rules.one_of("auto", "transpose", "random"))
-        epochs = rules.check("epochs", self.epochs if epochs is None else epochs, rules.AUTO | rules.integer(0))
+        passes = rules.check("epochs", self.epochs if epochs is None else epochs, rules.AUTO | rules.integer(0))
         rate = rules.check("learning_rate", self.learning_rate if learning_rate is None else learning_rate, RATE)
         if hasattr(self, "classes_"):
             raise ValueError("label units belong to the top layer, so nothing can go above them; add them last")
@@ -141,88 +200,96 @@ class DBN(Layers, Generative):
         if init == "transpose" and not fits:
             raise ValueError(f"init='transpose' needs at least {self.layer_sizes_[-2]} {self.units_[-2]} units")
         with self._fitting(resume=True):
-            X, below, depth = self._more_rows(X), self._stack.top, len(self._stack.machines)
-            data = Data.of(X, None if y is None else self._codes(y, X.shape[0], new=True))
+            data, below, depth = self._more_data(X, y), self._stack.top, len(self._stack.machines)
             visible = type(below.hidden)(below.hidden.size)
             machine = Machine(visible if y is None else Labelled(visible, len(self.classes_)), UNITS[hidden](size))
             self.layer_sizes_, self.units_ = (*self.layer_sizes_, size), (*self.units_, hidden)
-            self._adopt(Stack(self._stack.scale, [*self._stack.machines, machine]))
-            machine.randomize(self._generator)
-            training.center(self._stack, depth, data)
+            self._restack([*self._stack.machines, machine], self.n_untied_)
+            starts.randomize(machine, self._generator)
+            starts.center(self._stack, depth, data)
             if fits and init != "random":
-                machine.mirror(below)
-            self._contrast(data, range(depth, depth + 1), epochs, rate, centered=True)
+                starts.mirror(machine, below)
+            self._contrast(data, passes, rate, depth)
         return self
 
     def wake_sleep(
-        self,
-        X: Any,
-        y: Any = None,
-        *,
-        epochs: int | None = None,
-        learning_rate: float | str = "auto",
-        gibbs_steps: int = 3,
+        self, X: Any, y: Any = None, *, epochs: int | None = None, learning_rate: Any = "auto", gibbs_steps: int = 3
     ) -> Self:
-        """Fine-tune by the up-down algorithm, with `gibbs_steps` in the associative memory. Label units need `y`."""
-        self._require_belief_network("run wake-sleep")
-        epochs = rules.check("epochs", self.fine_tune_epochs if epochs is None else epochs, rules.integer(1))
-        rules.check("learning_rate", learning_rate, RATE)
-        rules.check("gibbs_steps", gibbs_steps, rules.integer(1))
-        if y is not None and not hasattr(self, "classes_"):
-            raise ValueError("this DBN has no label units for y; fit it with label_units=True, or pass y to add_layer")
+        """Fine-tune by the up-down algorithm. Below the top machine, upward and downward weights part ways.
+
+        Parameters
+        ----------
+        y : array of shape (n_samples,)
+            The labels, which a network with label units needs.
+        epochs : int
+            The number of passes over the rows. None takes `fine_tune_epochs`.
+        learning_rate : float or "auto"
+            "auto" is a tenth of the rate that suits the units of each machine.
+        gibbs_steps : int
+            The length of the chains in the top machine. Longer ones give better samples.
+        """
+        self._require_belief_network("run wake-sleep", y)
+        epochs, steps = self._tuning_epochs(epochs, learning_rate), count("gibbs_steps", gibbs_steps)
         with self._fitting(resume=True):
-            X = self._more_rows(X)
-            data = Data.of(X, self._codes(y, X.shape[0], new=False) if hasattr(self, "classes_") else None)
-            training.wake_sleep(self, data, epochs, learning_rate, gibbs_steps)
+            self._up_down(self._more_data(X, y), epochs, learning_rate, steps)
         return self
 
     def fine_tune_autoencoder(self, X: Any, *, epochs: int | None = None, learning_rate: float | str = "auto") -> Self:
-        """Untie the layers, and train `reconstruct` with Adam. The model then no longer defines p(x)."""
+        """Untie all layers, and train `reconstruct` with Adam. The model then no longer defines p(x), nor draws rows.
+
+        Parameters
+        ----------
+        epochs : int
+            The number of passes over the rows. None takes `fine_tune_epochs`.
+        learning_rate : float or "auto"
+            "auto" is 3 divided by the size of the widest layer, and from 0.001 to 0.01.
+        """
         check_is_fitted(self)
-        epochs = rules.check("epochs", self.fine_tune_epochs if epochs is None else epochs, rules.integer(1))
-        rules.check("learning_rate", learning_rate, RATE)
+        epochs = self._tuning_epochs(epochs, learning_rate)
         if hasattr(self, "classes_"):
             raise ValueError("an autoencoder has no use for labels; fit a DBN without label units")
         with self._fitting(resume=True):
-            training.autoencode(self, Data.of(self._more_rows(X)), epochs, learning_rate)
+            self._autoencode(self._more_data(X, None), epochs, learning_rate)
         return self
+
+    def _tuning_epochs(self, epochs: int | None, learning_rate: Any) -> int:
+        rules.check("learning_rate", learning_rate, RATE)
+        return count("epochs", self.fine_tune_epochs if epochs is None else epochs)
 
     def sample(
         self, n_samples: int = 1, *, y: Any = None, steps: int = 1000, mean: bool = False, random_state: Any = None
     ) -> np.ndarray:
-        """Rows from independent chains of `steps` Gibbs steps in the top machine, each followed by a pass down.
+        """Draw rows by Gibbs sampling in the top machine and a pass down.
 
-        With `y`, a label or a list of them, there are `n_samples` rows for each in turn. With `mean` the last draw is
-        replaced by its mean.
+        Parameters
+        ----------
+        y : label or list of labels
+            The class to draw, which needs label units. With several, there are `n_samples` rows for each in turn.
+        n_samples, steps, mean, random_state
+            As in `RBM.sample`.
         """
-        self._require_belief_network("generate")
-        if y is not None and not hasattr(self, "classes_"):
-            raise ValueError("this DBN has no label units, so it cannot generate by class; fit with label_units=True")
-        labels = np.array([-1]) if y is None else self._positions(np.ravel(y))
+        self._require_belief_network("generate", y)
+        labels = [-1] if y is None else encode_labels(np.ravel(y), self.classes_, cure="")
         if not len(labels):
             raise ValueError("y names no class to generate")
-        return self._generate(
-            labels.repeat(rules.check("n_samples", n_samples, rules.integer(1))), steps, mean, random_state
-        )
+        return self._generate(labels, n_samples, steps, mean, random_state)
 
     def lower_bound(self, X: Any, *, draws: int = 10, random_state: Any = 0) -> np.ndarray:
-        """The variational lower bound on log p(x) of each row in nats, estimated from `draws` upward passes."""
+        """The variational lower bound on log p(x) of each row in nats, estimated from `draws` upward samples."""
         self._require_belief_network("give a likelihood")
-        X, stack, generator = self._rows(X), self._stack, self._draws(random_state)
-        draws = int(rules.check("draws", draws, rules.integer(1)))
+        X, stack, generator, draws = self._rows(X), self._stack, self._draws(random_state), count("draws", draws)
 
         def mean_weight(x: Any) -> gd.Tensor:
             return gd.mean(gd.scan(lambda _, __: (None, stack.log_weight(x, generator)), None, length=draws)[1], 0)
 
-        return self._log_weights(mean_weight, X) - self.log_partition().value
+        return self._log_weights(gd.compile(mean_weight), X) - self.log_partition().value
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean of `lower_bound`; for an autoencoder, minus the squared error of a row. `y` is not used."""
         check_is_fitted(self)
         if self.n_untied_ < len(self._stack.machines):
             return float(self.lower_bound(X).mean())
-        X, stack = self._rows(X), self._stack
-        return -float(map_finite(stack.squared_errors, X, 32).mean())
+        return -float(map_finite(self._compiled(self._stack.squared_errors), self._rows(X), 32).mean())
 
     def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
         return gd.exp(self._stack.label_log_probabilities(x)) if hasattr(self, "classes_") else self._stack.encode(x)
@@ -231,7 +298,7 @@ class DBN(Layers, Generative):
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithm of `predict_proba`."""
         X = self._rows(X)
-        return map_finite(self._stack.label_log_probabilities, X, 32)
+        return map_finite(self._compiled(self._stack.label_log_probabilities), X, 32)
 
     @available_if(_has_labels)
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -240,6 +307,6 @@ class DBN(Layers, Generative):
 
     @available_if(_has_labels)
     def predict(self, X: Any) -> np.ndarray:
-        """The label of the lowest free energy."""
+        """The label with the lowest free energy, for each row of `X`."""
         best = self.predict_log_proba(X).argmax(1)
         return self.classes_[best]

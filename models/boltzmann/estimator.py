@@ -1,65 +1,74 @@
-"""What the estimators of this family share: arguments, the stack, and what a model of the rows can do."""
+"""The arguments and the stack that the estimators of this family share."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-import numpy as np
-from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils.validation import check_array, check_is_fitted
-
-import graphdl as gd
-from graphdl.random import Generator
-
-from ..base import (
-    Estimator,
-    Rows,
-    check_rows,
-    is_reordered,
-    make_generator,
-    map_finite,
-    map_rows,
-    rules,
-    spaced_rows,
-    warn,
-)
+from ..base import Estimator, Rows, rules, warn
 from ..base.blocks import Blocks
-from ..base.chunked import open_table
 from ..base.predictors import HiddenLayers
-from . import likelihood
-from .data import Data, InputScale, binary_columns, suitable_units
-from .model import Machine
-from .stack import Stack
-from .training import USUAL_EPOCHS
+from . import auto, starts
+from .data import InputScale
+from .model import Machine, Stack
 from .units import UNITS, Labelled, Mixed, Units
 
 RATE = rules.AUTO | rules.POSITIVE
-_ROWS_FOR_DENSITY = 1024
 _UNIT = rules.one_of(*UNITS)
 _UNITS = rules.Rule("a tuple of them", lambda x: isinstance(x, tuple | list) and all(map(_UNIT.accepts, x)))
-
-MACHINE_ARGUMENTS = """visible, hidden
-        "binary", "gaussian", "exponential" or "truncated_exponential" units. Visible ones may be "mixed", or "auto".
-    scale, noise, learn_variance
-        Whether to scale the columns; the share of their variance that is Gaussian units' own; whether to learn it.
-    gibbs_steps, persistent, n_chains, sample_visible
-        The k of CD-k; persistent CD, with so many chains; whether chains sample the visible units.
-    momentum, weight_decay, schedule, batch_size
-        Of contrastive divergence. The schedule is "cosine" or "constant"."""
-GENERATIVE_ARGUMENTS = f"""learning_rate, epochs, ais_chains, ais_steps
-        The rate and passes of each layer, and the size of the annealing run that estimates log Z.
-    {MACHINE_ARGUMENTS}
-    random_state, device, verbose
-        The seed, where to compute, and whether to show progress."""
-LAYER_ARGUMENTS = """hidden_layer_sizes, simultaneous, propagate
-        The units of each layer; whether all learn at once; whether each sees the "mean" or a "sample" of the last."""
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class Boltzmann(Estimator):
-    """An estimator that holds a stack of machines. `layer_sizes_` and `units_` describe it, from the input up."""
+    """An estimator that holds a stack of machines.
+
+    Parameters
+    ----------
+    visible : {"auto", "binary", "gaussian", "mixed", "exponential", "truncated_exponential"}
+        The type of the visible units. "mixed" has bits for the binary columns and Gaussian units for the others.
+        "auto" chooses among binary, mixed and Gaussian units by the values in `X`.
+    hidden : {"binary", "gaussian", "exponential", "truncated_exponential"}
+        The type of the hidden units.
+    scale : bool
+        Whether to bring the columns into the range that suits the visible units.
+    noise : float or "auto"
+        The variance of Gaussian visible units, where that of a standardised column is 1. Hidden units learn only what
+        stands out from it. "auto" aims at good features; for the best likelihood, set `learn_variance`.
+    learn_variance : bool
+        Whether Gaussian units learn their own variances, starting from `noise`.
+    gibbs_steps : int
+        The number of Gibbs steps in a chain of contrastive divergence: the k of CD-k.
+    persistent : bool
+        Whether the chains go on from step to step (persistent CD). It gives better samples and likelihoods.
+    n_chains : int
+        The number of persistent chains.
+    sample_visible : bool
+        False puts the visible means into the chain, for less noise and more bias. Persistent chains and learned
+        variances always sample.
+    momentum : float
+        The momentum of contrastive divergence. It is at most 0.5 in the first five epochs.
+    weight_decay : float
+        The decay of the weights, but not of the biases, in contrastive divergence.
+    schedule : {"cosine", "constant"}
+        Whether the rate falls towards 0 in each stage of training, or stays.
+
+    Attributes
+    ----------
+    layer_sizes_ : tuple of int
+        The number of units in each layer, from the visible one upwards.
+    units_ : tuple of str
+        The type of the units in each layer, from the visible one upwards.
+    noise_ : float
+        The value of `noise` that is in use.
+    binary_columns_ : ndarray of shape (n_features_in_,)
+        Whether each column is taken for a bit. It exists only with mixed units.
+    history_ : list of dict
+        One record an epoch, with its number `epoch`, its `loss` and, in a stack, the name of its `stage`. The loss of
+        contrastive divergence is the squared error of a scaled row's reconstruction, which is not the likelihood.
+    n_features_in_
+    feature_names_in_
+    """
 
     visible: str = "auto"
     hidden: Any = "binary"
@@ -84,48 +93,28 @@ class Boltzmann(Estimator):
         "noise": rules.AUTO | rules.POSITIVE,
         "visible": rules.one_of("auto", "mixed", *UNITS),
         "hidden": _UNIT,
-        "gibbs_steps": rules.integer(1),
-        "persistent": rules.FLAG,
-        "n_chains": rules.integer(1),
-        "sample_visible": rules.FLAG,
-        "learn_variance": rules.FLAG,
         "momentum": rules.number(0, 1),
         "weight_decay": rules.number(0),
         "schedule": rules.one_of("cosine", "constant"),
         "learning_rate": RATE,
+        **dict.fromkeys(["gibbs_steps", "n_chains"], rules.integer(1)),
+        **dict.fromkeys(["persistent", "sample_visible", "learn_variance"], rules.FLAG),
     }
 
     def _start(self, X: Rows, sizes: Sequence[int], hidden: Sequence[str], blocks: Blocks | None = None) -> None:
         """A new model with random weights, scaled for `X`, or for the `blocks` of which it is a sample."""
-        X = blocks.with_extremes(X) if blocks else X
+        whole = blocks.with_extremes(X) if blocks else X
         self.layer_sizes_ = (X.shape[1], *map(int, sizes))
-        self.units_ = (suitable_units(X, self._generates) if self.visible == "auto" else self.visible, *hidden)
+        self.units_ = (auto.visible_units(whole, self._generates) if self.visible == "auto" else self.visible, *hidden)
         if self.units_[0] == "mixed":
-            self.binary_columns_ = binary_columns(X)
-        self.noise_ = self._suited_noise(X) if self.noise == "auto" else float(self.noise)
+            self.binary_columns_ = auto.binary_columns(whole)
+        self.noise_ = auto.noise(self, X) if self.noise == "auto" else float(self.noise)
         self._build()
-        self._observe(X, blocks)
+        self._observe(whole, blocks)
         for machine in self._stack.machines:
-            machine.randomize(self._generator)
-        if self._has_few_bits():  # many units would share them out in weights too small to give features
-            weights = self._stack.machines[0].weights
-            weights.assign(self._generator.normal(weights.shape, 0, 4 / len(weights) ** 0.5, dtype=weights.dtype))
-
-    def _has_few_bits(self) -> bool:
-        return False
-
-    def _has_real_columns(self) -> bool:
-        return self.units_[0] in ("gaussian", "mixed")
-
-    def _suited_noise(self, X: Rows) -> float:
-        """Hidden units learn only what stands out from the noise, and rare columns are scaled to vary little."""
-        if not self._has_real_columns() or self.units_[1] != "binary" or self.learn_variance or not self.scale:
-            return 1.0
-        density = (spaced_rows(X, _ROWS_FOR_DENSITY) != 0).mean().item() or 1
-        return self._usual_noise() * min(1.0, 4 * density)
-
-    def _usual_noise(self) -> float:
-        return 1.0
+            starts.randomize(machine, self._generator)
+        if auto.has_few_bits(self):
+            starts.randomize(self._stack.machines[0], self._generator, spread=4 / X.shape[1] ** 0.5)
 
     def _observe(self, X: Rows, blocks: Blocks | None = None) -> None:
         if self.scale:
@@ -139,10 +128,7 @@ class Boltzmann(Estimator):
         if complaint:
             warn(f"{complaint}, so it counts as the nearer of the two; {cure}")
 
-    def _build(self) -> None:
-        self._adopt(self._new_stack())
-
-    def _new_stack(self, classes: int = 0) -> Stack:
+    def _build(self, classes: int = 0) -> None:
         bits, depth = getattr(self, "binary_columns_", None), len(self.layer_sizes_) - 1
 
         def layer(i: int) -> Units:  # made anew for each machine, which learns its own variances
@@ -151,29 +137,38 @@ class Boltzmann(Estimator):
         lower = [Machine(layer(i), layer(i + 1)) for i in range(depth - 1)]
         top = Machine(Labelled(layer(depth - 1), classes) if classes else layer(depth - 1), layer(depth))
         scale = InputScale(self.layer_sizes_[0], self.units_[0], getattr(self, "noise_", 1.0), bits)
-        return Stack(scale, [*lower, top])
-
-    def _adopt(self, stack: Stack) -> None:
-        self._stack, self._encode = stack, gd.compile(stack.encode)
+        self._stack = Stack(scale, [*lower, top])
 
     def _state(self) -> dict[str, Any]:
-        return self._stack.state()
+        return {"input_scaler": self._stack.scale, "layers": [machine.state() for machine in self._stack.machines]}
+
+    def _rate_name(self) -> str:
+        """What to lower if a machine diverges."""
+        return "learning_rate"
 
 
 @dataclass(repr=False, eq=False)
 class Layers(HiddenLayers):
-    """The arguments of a stack with several hidden layers."""
+    """The arguments of a stack with several hidden layers.
+
+    Parameters
+    ----------
+    hidden : str or tuple of str
+        The type of the hidden units, or one type for each layer: "binary", "gaussian", "exponential" or
+        "truncated_exponential".
+    simultaneous : bool
+        False trains each layer to the end before the next. True updates all on every batch, from the bottom up.
+    propagate : {"auto", "mean", "sample"}
+        Whether a layer learns from the means of the layer below, or from samples of it. "auto" takes samples in a `DBN`
+        with a `noise_` below 1 or on a few bits, where means would lose detail.
+    """
 
     hidden_layer_sizes: tuple[int, ...] | int = (100, 100)
     _: KW_ONLY
     simultaneous: bool = False
     propagate: str = "auto"
 
-    _rules = {
-        "hidden": _UNIT | _UNITS,
-        "simultaneous": rules.FLAG,
-        "propagate": rules.one_of("auto", "mean", "sample"),
-    }
+    _rules = {"hidden": _UNIT | _UNITS, "simultaneous": rules.FLAG, "propagate": rules.one_of("auto", "mean", "sample")}
 
     def _layer_plan(self) -> tuple[list[int], Sequence[str]]:
         """The size and the type of unit of each hidden layer."""
@@ -184,119 +179,3 @@ class Layers(HiddenLayers):
         if len(hidden) != len(sizes):
             raise ValueError(f"hidden names {len(hidden)} types of unit, but there are {len(sizes)} hidden layers")
         return sizes, hidden
-
-
-@dataclass(kw_only=True, repr=False, eq=False)
-class Generative(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Boltzmann):
-    """A model of the rows themselves: it gives features, reconstructions, samples and likelihoods."""
-
-    learning_rate: float | str = "auto"
-    epochs: int | str = "auto"
-    ais_chains: int = 100
-    ais_steps: int = 5000
-
-    _generates = True
-    _rules = {"epochs": rules.AUTO | rules.integer(1), "ais_chains": rules.integer(10), "ais_steps": rules.integer(1)}
-
-    def _adopt(self, stack: Stack) -> None:
-        super()._adopt(stack)
-        self._partitions: dict[Any, likelihood.LogPartition] = {}
-
-    def _usual_noise(self) -> float:
-        """No fine-tuning will sharpen the features, and the more units share a column, the less of it each gets."""
-        return min(1.0, 0.35 * (self.layer_sizes_[0] / self.layer_sizes_[1]) ** 0.5)
-
-    def _has_few_bits(self) -> bool:
-        is_narrow = 2 * self.layer_sizes_[0] <= min(self.layer_sizes_[1], 100)
-        return is_narrow and self.units_[:2] == ("binary", "binary") and self.noise == "auto"
-
-    def _train(self, *arguments: Any, **options: Any) -> None:
-        self._partitions = {}
-        super()._train(*arguments, **options)
-
-    def _spread(self, X: Any, y: Any = None, **options: Any) -> Data:
-        """The rows of a Dask collection, read with the `options` of `open_table`."""
-        epochs = USUAL_EPOCHS if self.epochs == "auto" else int(self.epochs)
-        blocks = Blocks.mixed(open_table(self, X, y, **options), self.batch_size, epochs, self._generator)
-        return Data.of(*blocks.sample()[:2])._replace(blocks=blocks)
-
-    def _rows(self, X: Any) -> Rows:
-        check_is_fitted(self)
-        return check_rows(self, X, reset=False)
-
-    def _whole_rows(self, X: Any) -> Rows:
-        return self._rows(X)
-
-    def _raw_layers(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each machine's upward weights (without those of labels) and biases, with the input's scaling folded in."""
-        check_is_fitted(self)
-        layers = [
-            (m.weights.numpy()[: m.visible.plain.size].astype(float), m.hidden_bias.numpy().astype(float))
-            for m in self._stack.machines
-        ]
-        return [self._stack.scale.fold(*layers[0]), *layers[1:]]
-
-    @property
-    def _n_features_out(self) -> int:
-        return self.layer_sizes_[-1]
-
-    def transform(self, X: Any) -> np.ndarray:
-        """The means of the top hidden units, as float32."""
-        X = self._whole_rows(X)
-        return map_finite(self._encode, X)
-
-    def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
-        return self._stack.encode(x)
-
-    def inverse_transform(self, X: Any) -> np.ndarray:
-        """The mean of the visible units for these values of the top hidden units, in the units of the data."""
-        check_is_fitted(self)
-        if is_reordered(X, self.get_feature_names_out()):
-            raise ValueError("the columns of X must be in the same order as transform gave them")
-        X = check_array(X, input_name="X")
-        if X.shape[1] != self.layer_sizes_[-1]:
-            raise ValueError(f"X has {X.shape[1]} columns, but the top layer has {self.layer_sizes_[-1]} units")
-        return map_finite(self._stack.decode, X, 32)
-
-    def reconstruct(self, X: Any) -> np.ndarray:
-        """`inverse_transform(transform(X))`."""
-        X = self._whole_rows(X)
-        return map_finite(self._stack.reconstruct, X, 32)
-
-    def log_partition(self, method: str = "auto") -> likelihood.LogPartition:
-        """log Z of the top machine with its standard error: "exact", by "ais", or exact if it can be."""
-        check_is_fitted(self)
-        self._check_arguments()
-        top = self._stack.top
-        if rules.check("method", method, rules.one_of("auto", "exact", "ais")) == "auto":
-            method = "exact" if likelihood.can_enumerate(top) else "ais"
-        key = () if method == "exact" else (int(self.ais_chains), int(self.ais_steps))
-        if key not in self._partitions:
-            # A fixed seed: scores do not depend on the order of calls, and scoring leaves training's stream alone.
-            found = likelihood.by_annealing(top, *key, Generator(0)) if key else likelihood.by_enumeration(top)
-            self._partitions[key] = found
-        return self._partitions[key]
-
-    def _log_weights(self, function: Callable[..., gd.Tensor], X: Rows) -> np.ndarray:
-        if self.units_[0] == "mixed":
-            self._require_support(X)
-        elif complaint := self._stack.scale.complaint(X):
-            warn(f"{complaint}, so such rows have probability 0")
-            return map_rows(gd.compile(function), X, block=32)
-        return map_finite(function, X, 32)
-
-    def _draws(self, random_state: Any) -> Generator:
-        """The stream of a method that samples: the model's own, unless a seed is given."""
-        check_is_fitted(self)
-        rules.check("random_state", random_state, rules.COMMON["random_state"])
-        return self._generator if random_state is None else make_generator(random_state)
-
-    def _generate(self, labels: np.ndarray, steps: int, mean: bool, random_state: Any) -> np.ndarray:
-        generator, stack = self._draws(random_state), self._stack
-        steps, mean = int(rules.check("steps", steps, rules.integer(1))), bool(rules.check("mean", mean, rules.FLAG))
-        return map_rows(gd.compile(lambda labels: stack.generate(labels, steps, mean, generator)), labels)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float32"]
-        return tags

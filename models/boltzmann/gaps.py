@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,10 +11,10 @@ import graphdl as gd
 from graphdl.random import Generator
 
 from ..base import Rows, map_rows
-from .data import InputScale
-from .model import Machine
+from ..base.validation import row_name
+from .model import Machine, Stack
 
-PASSES = 5
+_PASSES = 5
 
 
 def has_gaps(X: Rows) -> bool:
@@ -35,15 +33,17 @@ def gap_inputs(machine: Machine, v: gd.Tensor, generator: Generator | None = Non
     def step(a: gd.Tensor, _: None) -> tuple[gd.Tensor, None]:
         return inputs(value(machine.visible, a)), None
 
-    return gd.scan(step, inputs(machine.average), length=PASSES - 1)[0]
+    return gd.scan(step, inputs(machine.average), length=_PASSES - 1)[0]
 
 
-def mean_field(machine: Machine, v: gd.Tensor) -> gd.Tensor:
-    return machine.visible.mean(gap_inputs(machine, v))
+def mean_field(stack: Stack, x: Any) -> gd.Tensor:
+    """A guess at every value of the raw rows `x`, by a stack of one machine."""
+    return stack.scale.inverse(stack.top.visible.mean(gap_inputs(stack.top, stack.scale.states(x))))
 
 
-def gibbs_average(machine: Machine, v: gd.Tensor, steps: int, generator: Generator) -> gd.Tensor:
-    """The visible means over `steps` Gibbs steps, after a quarter as many to settle."""
+def gibbs_average(stack: Stack, x: Any, steps: int, generator: Generator) -> gd.Tensor:
+    """The same from the visible means over `steps` Gibbs steps, after a quarter as many to settle."""
+    machine, v = stack.top, stack.scale.states(x)
     missing, nothing = gd.isnan(v), gd.zeros(v.shape, gd.float64)
 
     def step(state: tuple[gd.Tensor, gd.Tensor], _: None) -> tuple[Any, None]:
@@ -51,16 +51,7 @@ def gibbs_average(machine: Machine, v: gd.Tensor, steps: int, generator: Generat
         return (gd.where(missing, machine.visible.sample(a, generator), v), state[1] + machine.visible.mean(a)), None
 
     (settled, _), _ = gd.scan(step, (gd.where(missing, machine.average, v), nothing), length=steps // 4)
-    return gd.scan(step, (settled, nothing), length=steps)[0][1] / steps
-
-
-def filler(scale: InputScale, means: Callable[[gd.Tensor], gd.Tensor]) -> gd.Compiled:
-    """The function from raw rows to raw guesses, where `means` does that for the states of the visible units."""
-    return gd.compile(functools.partial(_raw_means, scale, means))
-
-
-def _raw_means(scale: InputScale, means: Callable[[gd.Tensor], gd.Tensor], x: gd.Tensor) -> gd.Tensor:
-    return scale.inverse(means(scale.states(x)))
+    return stack.scale.inverse(gd.scan(step, (settled, nothing), length=steps)[0][1] / steps)
 
 
 def filled(X: Rows, guess: gd.Compiled, low: Any = -np.inf, high: Any = np.inf) -> np.ndarray:
@@ -70,7 +61,7 @@ def filled(X: Rows, guess: gd.Compiled, low: Any = -np.inf, high: Any = np.inf) 
     if (rows := np.flatnonzero(missing.any(1))).size:
         X[missing] = map_rows(guess, X, rows=rows).clip(low, high)[missing[rows]]
     if (wrong := np.flatnonzero(np.isnan(X).any(1))).size:
-        raise ValueError(f"the values in row {wrong[0]} of X are so large that the model overflows")
+        raise ValueError(f"the values in {row_name(wrong[0])} of X are so large that the model overflows")
     return X
 
 

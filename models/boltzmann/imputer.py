@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
@@ -12,12 +11,14 @@ from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 import graphdl as gd
-from graphdl import nn, optim
+from graphdl import nn
+from graphdl.random import Generator
 
-from ..base import Batches, Estimator, check_rows, pace, rules
-from . import gaps
-from .data import InputScale, binary_columns, column_means, column_range
-from .model import Machine
+from ..base import Estimator, check_rows, rules
+from . import auto, gaps, starts
+from .data import Data, InputScale, column_range
+from .model import Machine, Stack
+from .training import Backpropagation
 from .units import Binary, Mixed
 
 _NOISE = 0.25
@@ -28,14 +29,40 @@ _PRIOR = 3.0
 
 @dataclass(repr=False, eq=False)
 class RBMImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
-    """Fills missing values by mean field in a machine of binary and Gaussian units, which learns by doing just that.
+    """Fills missing values by mean field in a machine of binary and Gaussian units.
 
-    n_components
-        The number of hidden units.
-    epochs, learning_rate, batch_size, alpha
-        Of Adam, and the L2 penalty on the weights. "auto" suits them to the number of rows.
-    random_state, device, verbose
-        The seed, where to compute, and whether to show progress.
+    It learns by withholding up to half of each row's known values and predicting them, so it gives no samples or
+    likelihoods. It assumes that whether a value is missing says nothing about the value.
+
+    Parameters
+    ----------
+    n_components : int
+        The number of binary hidden units.
+    epochs : int or "auto"
+        The number of passes over the rows. "auto" is enough for 2,000 steps, and from 10 to 500.
+    learning_rate : float
+        The rate of Adam at the start. It falls on a cosine schedule.
+    alpha : float or "auto"
+        The strength of an L2 penalty on the weights. "auto" is 3 / rows.
+
+    Attributes
+    ----------
+    binary_columns_ : ndarray of shape (n_features_in_,)
+        Whether each column is taken for a bit.
+    data_min_ : ndarray of shape (n_features_in_,)
+        The least value of each column in `fit`. No gap gets a smaller one.
+    data_max_ : ndarray of shape (n_features_in_,)
+        The greatest value of each column in `fit`. No gap gets a larger one.
+    n_features_in_
+    feature_names_in_
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from graphdl.models import RBMImputer
+    >>> X = [[25, 0], [30, 0], [70, 1], [np.nan, 1], [75, 1]] * 20  # age, and whether retired
+    >>> RBMImputer(8, random_state=0).fit(X).transform([[72, np.nan], [28, np.nan]]).round().tolist()
+    [[72.0, 1.0], [28.0, 0.0]]
     """
 
     n_components: int = 100
@@ -53,39 +80,32 @@ class RBMImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
     _rules = {"epochs": rules.AUTO | rules.integer(1), "alpha": rules.AUTO | rules.number(0)}
 
     def _build(self) -> None:
-        self._scale = InputScale(self.n_features_in_, "mixed", _NOISE, self.binary_columns_)
-        self._machine = Machine(Mixed(self.binary_columns_), Binary(int(self.n_components)))
-        self._guess = gaps.filler(self._scale, functools.partial(gaps.mean_field, self._machine))
+        scale = InputScale(self.n_features_in_, "mixed", _NOISE, self.binary_columns_)
+        self._stack = Stack(scale, [Machine(Mixed(self.binary_columns_), Binary(int(self.n_components)))])
+        self._guess = gd.compile(functools.partial(gaps.mean_field, self._stack))
 
     def _state(self) -> dict[str, Any]:
-        return {"input_scaler": self._scale, "machine": self._machine.state()}
+        return {"input_scaler": self._stack.scale, "machine": self._stack.top.state()}
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn from rows that may have gaps themselves. `y` is not used."""
         with self._fitting():
             X = check_rows(self, X, reset=True, allow_nan=True)
             whole, rows = gaps.with_stand_ins(X), X.shape[0]
-            self.binary_columns_, (self.data_min_, self.data_max_) = binary_columns(whole), column_range(whole)
+            self.binary_columns_, (self.data_min_, self.data_max_) = auto.binary_columns(whole), column_range(whole)
             self._build()
-            self._scale.learn(whole)
-            self._machine.randomize(self._generator)
-            self._machine.center_on(self._scale(column_means(whole)), rows)
-
-            batches, optimizer = Batches(X, batch_size=self.batch_size), optim.Adam(self._machine.parameters())
-            step = gd.compile(_Practice(self._scale, self._machine, optimizer, self._generator).step)
+            self._stack.scale.learn(whole)
+            starts.randomize(self._stack.top, self._generator)
+            starts.center(self._stack, 0, Data.of(whole))
             alpha = _PRIOR / rows if self.alpha == "auto" else float(self.alpha)
             enough = np.clip(_STEPS // -(-rows // self.batch_size), _FEWEST_EPOCHS, _MOST_EPOCHS)
             epochs = int(enough if self.epochs == "auto" else self.epochs)
-
-            def run_epoch(epoch: int) -> Iterator[tuple[int, float]]:
-                optimizer.lr = self.learning_rate * pace("cosine", epoch, epochs)
-                return batches.run(step, alpha, shuffle=self._generator)
-
-            self._train(run_epoch, epochs=epochs, rows=rows)
+            descent = Backpropagation(self._stack, functools.partial(_surprise, self._generator))
+            descent.run(self, Data.of(X), epochs, self.learning_rate, alpha)
         return self
 
     def transform(self, X: Any) -> np.ndarray:
-        """`X` as float64 with each NaN replaced by its expected value, within the range of its column in `fit`."""
+        """`X` as float64 with each NaN replaced by its expected value: in a 0/1 column, the probability of a 1."""
         check_is_fitted(self)
         X = check_rows(self, X, reset=False, allow_nan=True)
         return gaps.filled(X, self._guess, self.data_min_, self.data_max_)
@@ -96,20 +116,10 @@ class RBMImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         return tags
 
 
-class _Practice(nn.Module):
-    """Descent on -log p of some known values, as mean field gives it from the others."""
-
-    def __init__(
-        self, scale: InputScale, machine: Machine, optimizer: optim.Optimizer, generator: gd.random.Generator
-    ) -> None:
-        self.scale, self.machine, self.optimizer, self.generator = scale, machine, optimizer, generator
-
-    def step(self, x: Any, share: gd.Tensor, alpha: float) -> gd.Tensor:
-        v, units, uniform = self.scale.states(x), self.machine.visible, self.generator.uniform
-        withheld = (uniform(v.shape) < _MOST_HIDDEN * uniform((len(v), 1))) & ~gd.isnan(v)
-        a, wanted = gaps.gap_inputs(self.machine, gd.where(withheld, np.nan, v)), gd.where(withheld, v, 0)
-        surprise = units.log_partition(a) + units.energy(wanted) - a * wanted
-        loss = gd.sum(share[:, None] * gd.where(withheld, surprise, 0))
-        (loss + nn.l2_penalty([self.machine.weights], alpha)).backward()
-        self.optimizer.step()
-        return loss
+def _surprise(generator: Generator, stack: Stack, x: Any, share: gd.Tensor, alpha: float) -> tuple[Any, Any]:
+    """-log p of some known values, as mean field gives it from the others; with the penalty, and without."""
+    v, units, uniform = stack.scale.states(x), stack.top.visible, generator.uniform
+    withheld = (uniform(v.shape) < _MOST_HIDDEN * uniform((len(v), 1))) & ~gd.isnan(v)
+    a, wanted = gaps.gap_inputs(stack.top, gd.where(withheld, np.nan, v)), gd.where(withheld, v, 0)
+    loss = gd.sum(share[:, None] * gd.where(withheld, units.log_partition(a) + units.energy(wanted) - a * wanted, 0))
+    return loss + nn.l2_penalty([stack.top.weights], alpha), loss

@@ -1,15 +1,20 @@
-"""The learning rules: contrastive divergence, wake and sleep, and the tied autoencoder that they are compared with."""
+"""How machines learn: contrastive divergence, greedy training of a stack, and the up-down algorithm."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import graphdl as gd
 from graphdl import nn
 from graphdl.random import Generator
 
-from .model import Machine
+from ..base.descent import Target, blank_layer
+from .gaps import gap_inputs
+from .model import Machine, Stack
+from .units import Labelled
+
+_AVERAGING = 0.02
 
 Moves = dict[gd.Variable, gd.Tensor]
 """A direction, or a step, for each of some Variables."""
@@ -31,7 +36,7 @@ class Lesson(NamedTuple):
     """What a rule makes of a batch: where to move, the loss of each row, and where its chain ended."""
 
     directions: Moves
-    losses: gd.Tensor
+    losses: Any = None
     end: Any = None
 
 
@@ -57,50 +62,115 @@ class ContrastiveDivergence(nn.Module):
 
     _not_averaged = ("chains",)
 
-    def __init__(self, machine: Machine, generator: Generator, chains: int = 0, must_sample: bool = False) -> None:
-        self.machine, self.generator, self.must_sample = machine, generator, bool(must_sample or chains)
-        self.chains = gd.Variable(gd.zeros((chains, machine.visible.size), gd.float32), False) if chains else None
+    def __init__(self, generator: Generator, chains: tuple[int, int] | None = None, must_sample: bool = False) -> None:
+        self.generator, self.must_sample = generator, bool(must_sample or chains)
+        self.chains = gd.Variable(gd.zeros(chains, gd.float32), trainable=False) if chains else None
         self.updates = gd.Variable(0, trainable=False)
 
-    def forward(self, v: gd.Tensor, share: gd.Tensor, settings: Settings) -> Lesson:
-        """The loss is the squared error of a reconstruction from sampled hidden units."""
-        machine, generator = self.machine, self.generator
+    def forward(self, machine: Machine, v: gd.Tensor, share: gd.Tensor, settings: Settings) -> Lesson:
+        units, generator, k = machine.visible, self.generator, settings.gibbs_steps
+
+        def draw(a: gd.Tensor, generator: Generator) -> gd.Tensor:
+            return units.fantasy(a, generator) if settings.sample_visible or self.must_sample else units.mean(a)
+
         with gd.no_grad():
-            a = machine.relabelled_sweep(v, generator)
+            a = machine.sweep(v, generator)
             if self.chains is None:
-                end, end_share = self._gibbs(self._visible(a, settings), settings.gibbs_steps - 1, settings), share
+                end, end_share = machine.chain(draw(a, generator), k - 1, draw, generator), share
             else:
-                fresh = machine.visible.sample(gd.broadcast_to(machine.base_bias(), self.chains.shape), generator)
-                end = self._gibbs(gd.where(self.updates == 0, fresh, self.chains), settings.gibbs_steps, settings)
+                fresh = units.sample(gd.broadcast_to(machine.base_bias(), self.chains.shape), generator)
+                end = machine.chain(gd.where(self.updates == 0, fresh, self.chains), k, draw, generator)
                 end_share = gd.broadcast_to(gd.sum(share) / len(end), (len(end),))
                 self.chains.assign(end)
             self.updates.assign(self.updates + 1)
             data, model = statistics(machine, v, share), statistics(machine, end, end_share)
-            return Lesson({w: data[w] - model[w] for w in data}, gd.sum(gd.square(v - machine.visible.mean(a)), 1), end)
-
-    def _gibbs(self, v: gd.Tensor, steps: int, settings: Settings) -> gd.Tensor:
-        def step(v: gd.Tensor, _: None) -> tuple[gd.Tensor, None]:
-            return self._visible(self.machine.sweep(v, self.generator), settings), None
-
-        return gd.scan(step, v, length=steps)[0] if steps else v
-
-    def _visible(self, a: gd.Tensor, settings: Settings) -> gd.Tensor:
-        units = self.machine.visible
-        return units.fantasy(a, self.generator) if settings.sample_visible or self.must_sample else units.mean(a)
+            return Lesson({w: data[w] - model[w] for w in data}, _squared_errors(machine, v, a), end)
 
 
-class TiedAutoencoder(nn.Module):
-    """Descent on -log p(v | the hidden means of v)."""
+def tied_autoencoder(machine: Machine, v: gd.Tensor, share: gd.Tensor, settings: Settings) -> Lesson:
+    """A rule to compare contrastive divergence with: descent on -log p(v | the hidden means of v)."""
+    a = machine.down(machine.hidden.mean(machine.up(v)))
+    loss = -gd.sum(share * machine.visible.log_probability(v, a))
+    return Lesson(_downhill(loss, machine.parameters()), _squared_errors(machine, v, a))
 
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
 
-    def forward(self, v: gd.Tensor, share: gd.Tensor, settings: Settings) -> Lesson:
-        machine = self.machine
-        a = machine.down(machine.hidden.mean(machine.up(v)))
-        loss = -gd.sum(share * machine.visible.log_probability(v, a))
-        parameters = machine.weights, machine.visible_bias, machine.hidden_bias
-        return Lesson(downhill(loss, parameters), gd.sum(gd.square(v - machine.visible.mean(a)), 1))
+class Momentum(nn.Module):
+    """step = momentum * step + move, for each of some Variables."""
+
+    def __init__(self, variables: Sequence[gd.Variable]) -> None:
+        self.variables = tuple(variables)
+        self.steps = tuple(gd.Variable(gd.zeros_like(w), trainable=False) for w in variables)
+
+    def forward(self, moves: Moves, momentum: float) -> None:
+        with gd.no_grad():
+            for w, step in zip(self.variables, self.steps):
+                step.assign(momentum * step + moves.get(w, 0))
+                w.assign(w + step)
+
+
+class Learner(nn.Module):
+    """Moves a machine as its `rule` says, with momentum and weight decay.
+
+    With a `target` it also learns to predict that: by its label units, or else by a `head` on its hidden means.
+    """
+
+    def __init__(
+        self, machine: Machine, rule: Callable[..., Lesson] | None, target: Any = None, learn_variance: bool = False
+    ) -> None:
+        self.machine, self.rule, self.target = machine, rule, target
+        has_head = target is not None and not isinstance(machine.visible, Labelled)
+        self.head: Any = blank_layer(machine.hidden.size, target.size) if has_head else None
+        self.weights = (*machine.parameters(), *(() if self.head is None else self.head.parameters()))
+        self.momentum = Momentum(
+            [*self.weights, *(units.d for units in machine.gaussians().values() if learn_variance)]
+        )
+
+    def step(self, g: gd.Tensor, share: gd.Tensor, settings: Settings, y: Any = None, known: Any = None) -> Lesson:
+        """One update on the visible values `g`. `known` is 1 or 0 for whether each row's `y` is known."""
+        machine, head, W = self.machine, self.head, self.machine.weights
+        v = machine.visible.attach(g, y)
+        directions, losses, end = Lesson({}) if self.rule is None else self.rule(machine, v, share, settings)
+        moves = {w: settings.rate * (d - settings.decay * w if w is W else d) for w, d in directions.items()}
+        if self.target is not None:
+            scores = machine.label_scores(g) if head is None else head(machine.hidden.mean(machine.up(v)))
+            errors = known * self.target.losses(scores, y)
+            losses = errors if losses is None else losses
+            for w, d in _downhill(gd.sum(share * errors), self.weights).items():
+                # A head's scores move in proportion to its width.
+                damping = max(1, machine.hidden.size / 32) if head is not None and w is head.weight else 1
+                moves[w] = moves.get(w, 0) + settings.supervised_rate / damping * d
+        self.momentum(moves, settings.momentum)
+        machine.constrain()
+        machine.average.assign(machine.average + _AVERAGING * gd.sum(share[:, None] * (v - machine.average), 0))
+        return Lesson(moves, losses.detach(), end)
+
+
+class Pretraining(nn.Module):
+    """Learners for the layers of `stack` from number `first` on. The layers below only pass the data up."""
+
+    def __init__(
+        self, stack: Stack, first: int, learners: Sequence[Learner], streams: Sequence[Generator], by_samples: bool
+    ) -> None:
+        self.stack, self.first, self.by_samples = stack, first, by_samples
+        self.learners, self.streams = tuple(learners), tuple(streams)
+
+    def step(self, x: Any, y: Any, known: Any, share: gd.Tensor, most: float, settings: Sequence[Settings]) -> Any:
+        """One update of each layer from the bottom up, and their summed loss.
+
+        No row counts for more than `most`, as the few rows of an epoch's last batch otherwise would.
+        """
+        v, loss, depth = self.stack.scale.states(x), gd.zeros((), gd.float32), 0
+        for layer, (learner, generator, setting) in enumerate(zip(self.learners, self.streams, settings), self.first):
+            with gd.no_grad():
+                if setting.has_gaps:  # like hidden units, they are drawn given the rest of the row
+                    drawn = learner.machine.visible.sample(gap_inputs(learner.machine, v, generator), generator)
+                    v = gd.where(gd.isnan(v), drawn, v)
+                for below in self.stack.machines[depth:layer]:
+                    a = below.up(v)
+                    v = below.hidden.sample(a, generator) if self.by_samples else below.hidden.mean(a)
+            depth = layer
+            loss = loss + gd.sum(share * learner.step(v, gd.minimum(share, most), setting, y, known).losses)
+        return loss
 
 
 def wake_rule(machine: Machine, v: gd.Tensor, h: gd.Tensor, share: gd.Tensor) -> Moves:
@@ -115,5 +185,42 @@ def sleep_rule(machine: Machine, v: gd.Tensor, h: gd.Tensor, share: gd.Tensor) -
     return {machine.weights: v.T @ error, machine.hidden_bias: gd.sum(error, 0)}
 
 
-def downhill(loss: gd.Tensor, parameters: Sequence[gd.Variable]) -> Moves:
-    return {w: -g for w, g in zip(parameters, gd.gradients(loss, list(parameters)))}
+class WakeSleep(nn.Module):
+    """The up-down algorithm, for a stack whose machines below the top one are untied."""
+
+    def __init__(self, stack: Stack, target: Target | None, generator: Generator) -> None:
+        self.stack, self.generator = stack, generator
+        self.memory = Learner(stack.top, ContrastiveDivergence(generator), target)
+        self.momenta = tuple(Momentum(machine.parameters()) for machine in stack.machines[:-1])
+
+    def step(self, x: Any, y: Any, known: Any, share: gd.Tensor, most: float, settings: Sequence[Settings]) -> Any:
+        """One update. The loss is the squared error of the visible means given the first hidden layer's sample."""
+        *directed, top = self.stack.machines
+        wake, weight = [self.stack.scale.states(x)], gd.minimum(share, most)
+        for machine in directed:
+            wake.append(machine.hidden.sample(machine.up(wake[-1]), self.generator).detach())
+        _, losses, end = self.memory.step(wake[-1], weight, settings[-1], y, known)
+        with gd.no_grad():
+            h = end[:, : top.visible.plain.size]
+            for layer, machine in reversed(list(enumerate(directed))):
+                a = machine.down(h)
+                v = machine.visible.sample(a, self.generator) if layer else machine.visible.mean(a)
+                rules = wake_rule(machine, wake[layer], wake[layer + 1], weight) | sleep_rule(machine, v, h, weight)
+                losses = _squared_errors(machine, wake[layer], machine.down(wake[layer + 1]))
+                self.momenta[layer]({w: settings[layer].rate * d for w, d in rules.items()}, settings[layer].momentum)
+                h = v
+            return gd.sum(share * losses)
+
+
+def reconstruction_loss(stack: Stack, x: Any, share: gd.Tensor) -> tuple[gd.Tensor, gd.Tensor]:
+    """-log p(x | code) by the means up and down an untied stack; and the squared error."""
+    v, lowest, a = stack.scale.states(x), stack.machines[0], stack.bottom_input(stack.encode(x))
+    return -gd.sum(share * lowest.visible.log_probability(v, a)), gd.sum(share * _squared_errors(lowest, v, a))
+
+
+def _squared_errors(machine: Machine, v: gd.Tensor, a: gd.Tensor) -> gd.Tensor:
+    return gd.sum(gd.square(v - machine.visible.mean(a)), 1)
+
+
+def _downhill(loss: gd.Tensor, variables: Sequence[gd.Variable]) -> Moves:
+    return {w: -slope for w, slope in zip(variables, gd.gradients(loss, list(variables)))}

@@ -1,20 +1,21 @@
-"""Machine: the parameters and the distribution of one restricted Boltzmann machine."""
+"""The distributions of a restricted Boltzmann machine, and of a stack of them: a deep belief network."""
 
 from __future__ import annotations
 
 import copy
-import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import graphdl as gd
 from graphdl import nn
 from graphdl.random import Generator
 
+from .data import InputScale, dense
 from .units import MARGIN, Exponential, Gaussian, Labelled, Units
 
 _LARGEST_COUPLING = 0.998
-_SQUARINGS = 8
-_NEWTON_STEPS = 3
+_LEAST_D = 0.2
+_SQUARINGS, _NEWTON_STEPS = 8, 3
 
 
 class Machine(nn.Module):
@@ -32,7 +33,7 @@ class Machine(nn.Module):
         self.hidden_bias = gd.Variable(gd.full((hidden.size,), hidden.rest, dtype=dtype))
         self.generative = self.weights
         """The downward weights: a Variable of their own once the machine is untied."""
-        self.average = gd.Variable(self._resting_mean(), trainable=False)
+        self.average = gd.Variable(self.resting_mean(), trainable=False)
         """A running mean of the data, from which chains start."""
 
     def state(self) -> dict[str, gd.Variable]:
@@ -50,46 +51,11 @@ class Machine(nn.Module):
         pair.generative = gd.Variable(self.generative.detach())
         return pair
 
-    def copy_upward(self, source: Machine) -> None:
-        """Take on the way from the visible to the hidden units of `source`. Its labels count with their mean."""
-        n = self.visible.size
-        theirs = {name: gd.tensor(w.numpy()) for name, w in source.state().items()}  # it may be on another device
-        self.weights.assign(theirs["weights"][:n])
-        self.hidden_bias.assign(theirs["hidden_bias"] + theirs["average"][n:] @ theirs["weights"][n:])
-        for side, units in self.gaussians().items():
-            units.d.assign(theirs[f"{side}_d"])
-
-    def mirror(self, below: Machine) -> None:
-        """Become `below` upside down, which leaves the distribution of the layer between the two as it was.
-
-        Extra hidden units and label units keep a tenth of their weights: with none, the extra ones would stay alike.
-        """
-        n, m = below.hidden.size, below.visible.size
-        with gd.no_grad():
-            self.weights.assign((self.weights / 10).at[:n, :m].set(below.weights.T))
-            _assign_first(self.visible_bias, below.hidden_bias)
-            _assign_first(self.hidden_bias, below.visible_bias)
-            for side, units in self.gaussians().items():
-                _assign_first(units.d, below.gaussians()["hidden" if side == "visible" else "visible"].d)
-        self.constrain()
-
-    def randomize(self, generator: Generator) -> None:
-        bounded = self.visible.plain.support == self.hidden.support == (0, 1)
-        spread = 0.1 if bounded else min(0.1, 0.3 / math.sqrt(max(self.weights.shape)))
-        self.weights.assign(generator.normal(self.weights.shape, 0, spread, dtype=self.weights.dtype))
-        self.constrain()
-
-    def center_on(self, mean: gd.Tensor, rows: int) -> None:
-        """Give the visible biases the data's mean, or the hidden units would all have to learn it."""
-        self.average.assign(gd.astype((rows * mean + self._resting_mean()) / (rows + 1), self.average.dtype))
-        self.visible_bias.assign(self.visible.input_for(self.average))
-        self.constrain()
-
     def base_bias(self) -> gd.Tensor:
         """The biases of independent visible units with about the data's mean, under which no state is too rare."""
-        return self.visible.input_for(0.998 * self.average + 0.002 * self._resting_mean())
+        return self.visible.input_for(0.998 * self.average + 0.002 * self.resting_mean())
 
-    def _resting_mean(self) -> gd.Tensor:
+    def resting_mean(self) -> gd.Tensor:
         return self.visible.mean(gd.full_like(self.visible_bias, self.visible.plain.rest))
 
     def up(self, v: gd.Tensor) -> gd.Tensor:
@@ -104,19 +70,13 @@ class Machine(nn.Module):
         """The input of the visible units after the hidden ones are sampled from `v`."""
         return self.down(self.hidden.sample(self.up(v), generator))
 
-    def relabelled_sweep(self, v: gd.Tensor, generator: Generator) -> gd.Tensor:
-        """`sweep`, after any label is drawn anew given the other visible units. That too is a Gibbs step.
+    def chain(self, v: gd.Tensor, steps: int, draw: Callable[..., gd.Tensor], generator: Generator) -> gd.Tensor:
+        """Where so many Gibbs steps lead from `v`. `draw(a, generator)` gives the visible values for their input."""
 
-        The hidden units would hand the label straight back, and a short chain would learn nothing from a wrong guess.
-        """
-        if not isinstance(self.visible, Labelled):
-            return self.sweep(v, generator)
-        n = self.visible.plain.size
-        unlabelled = self.up(v) - v[:, n:] @ self.weights[n:]
-        logits = self._label_logits(unlabelled)
-        labels = generator.categorical(gd.where(gd.isfinite(logits), logits, 0))  # training reports a divergence
-        a = unlabelled + self.weights[n:][labels]
-        return self.down(self.hidden.sample(self.hidden.limit(a), generator))
+        def step(v: gd.Tensor, _: None) -> tuple[gd.Tensor, None]:
+            return draw(self.sweep(v, generator), generator), None
+
+        return gd.scan(step, v, length=steps)[0] if steps else v
 
     def free_energy(self, v: gd.Tensor) -> gd.Tensor:
         """-log p(v) - log Z of each row."""
@@ -129,35 +89,110 @@ class Machine(nn.Module):
 
     def label_scores(self, g: gd.Tensor) -> gd.Tensor:
         """log p(g, y) + log Z for each class y, where `g` holds the visible units that are not labels."""
-        assert isinstance(self.visible, Labelled)
         n = self.visible.plain.size
         own = gd.sum(g * self.visible_bias[:n] - self.visible.plain.energy(g), -1, keepdims=True)
-        return own + self._label_logits(g @ self.weights[:n] + self.hidden_bias)
-
-    def _label_logits(self, unlabelled: gd.Tensor) -> gd.Tensor:
-        """The terms of `label_scores` that depend on the class, from the hidden units' input without a label."""
-        n = self.visible.plain.size
-        inputs = self.hidden.limit(unlabelled[:, None, :] + self.weights[n:])
-        return self.visible_bias[n:] + gd.sum(self.hidden.log_partition(inputs), -1)
+        inputs = self.hidden.limit((g @ self.weights[:n] + self.hidden_bias)[:, None, :] + self.weights[n:])
+        return own + self.visible_bias[n:] + gd.sum(self.hidden.log_partition(inputs), -1)
 
     def constrain(self) -> None:
         """Move to the nearest parameters at which Z is finite. Only unbounded units ever need it."""
         visible, hidden, n = self.visible.plain, self.hidden, self.visible.plain.size
         with gd.no_grad():
+            for units in self.gaussians().values():
+                units.d.assign(gd.maximum(units.d, _LEAST_D))
             if isinstance(visible, Exponential):
                 weights, bias = _kept_negative(self.weights[:n].T, self.visible_bias[:n], hidden)
-                _assign_first(self.weights, weights.T)
-                _assign_first(self.visible_bias, bias)
+                assign_first(self.weights, weights.T)
+                assign_first(self.visible_bias, bias)
             if isinstance(hidden, Exponential):
                 weights, bias = _kept_negative(self.weights, self.hidden_bias, visible)
                 self.weights.assign(weights)
                 self.hidden_bias.assign(bias)
             if isinstance(visible, Gaussian) and isinstance(hidden, Gaussian):
                 coupling = _spectral_bound(self.weights[:n] / (2 * visible.d[:, None] * hidden.d))
-                _assign_first(self.weights, self.weights[:n] / gd.maximum(coupling / _LARGEST_COUPLING, 1))
+                assign_first(self.weights, self.weights[:n] / gd.maximum(coupling / _LARGEST_COUPLING, 1))
 
 
-def _assign_first(w: gd.Variable, rows: gd.Tensor) -> None:
+class Stack(nn.Module):
+    """The top machine is the associative memory. The others infer on the way up and generate on the way down.
+
+    `x` is always a batch of rows as users hold them, dense or sparse.
+    """
+
+    def __init__(self, scale: InputScale, machines: Sequence[Machine]) -> None:
+        self.scale, self.machines = scale, tuple(machines)
+
+    @property
+    def top(self) -> Machine:
+        return self.machines[-1]
+
+    def means(self, x: Any, depth: int) -> gd.Tensor:
+        """The mean-field values of hidden layer number `depth`, where 0 is the visible layer."""
+        first = self.machines[0]
+        if not depth or isinstance(first.visible, Labelled):
+            g, done = self.scale(x), 0
+        else:  # sparse rows stay sparse
+            g, done = first.hidden.mean(first.hidden.limit(self.scale.product(x, first.weights) + first.hidden_bias)), 1
+        for machine in self.machines[done:depth]:
+            if isinstance(machine.visible, Labelled):
+                g = gd.concat([g, gd.softmax(machine.label_scores(g), 1)], axis=1)
+            g = machine.hidden.mean(machine.up(g))
+        return g
+
+    def encode(self, x: Any) -> gd.Tensor:
+        return self.means(x, len(self.machines))
+
+    def bottom_input(self, g: gd.Tensor, generator: Generator | None = None) -> gd.Tensor:
+        """The input of the visible units, from the top layer's values `g`; by means unless a generator is given."""
+        for machine in reversed(self.machines[1:]):
+            a, units = machine.down(g)[:, : machine.visible.plain.size], machine.visible.plain
+            g = units.mean(a) if generator is None else units.sample(a, generator)
+        return self.machines[0].down(g)[:, : self.machines[0].visible.plain.size]
+
+    def decode(self, code: gd.Tensor) -> gd.Tensor:
+        return self.scale.inverse(self.machines[0].visible.plain.mean(self.bottom_input(code.astype(gd.float32))))
+
+    def reconstruct(self, x: Any) -> gd.Tensor:
+        return self.decode(self.encode(x))
+
+    def squared_errors(self, x: Any) -> gd.Tensor:
+        return gd.sum(gd.square(dense(x) - self.reconstruct(x)), 1)
+
+    def label_log_probabilities(self, x: Any) -> gd.Tensor:
+        return gd.log_softmax(self.top.label_scores(self.means(x, len(self.machines) - 1)).astype(gd.float64), 1)
+
+    def generate(self, labels: gd.Tensor, steps: int, mean: bool, generator: Generator) -> gd.Tensor:
+        """A row from a chain of its own for each of `labels`, where -1 leaves the class free."""
+        top, lowest = self.top, self.machines[0].visible.plain
+
+        def draw(a: gd.Tensor, generator: Generator) -> gd.Tensor:
+            v = top.visible.sample(a, generator)
+            return gd.where(labels[:, None] < 0, v, top.visible.attach(v[:, : top.visible.plain.size], labels))
+
+        start = draw(gd.broadcast_to(top.base_bias(), (len(labels), top.visible.size)), generator)
+        v = top.chain(start, steps - 1, draw, generator)
+        a = self.bottom_input(top.hidden.sample(top.up(v), generator), generator)
+        return self.scale.inverse(lowest.mean(a) if mean else lowest.sample(a, generator))
+
+    def log_weight(self, x: Any, generator: Generator | None = None) -> gd.Tensor:
+        """log p(x, g) - log q(g | x) + log Z in float64, for one draw g of all hidden layers but the top one.
+
+        Its expectation, less log Z, is a lower bound on log p(x); for one machine it is log p(x) itself.
+        """
+        g, total = self.scale.states(x).astype(gd.float64), self.scale.log_jacobian()
+        for machine in self.machines[:-1]:
+            assert generator is not None
+            a = machine.up(g)
+            h = machine.hidden.sample(a, generator)
+            total = total + machine.visible.log_probability(g, machine.down(h)) - machine.hidden.log_probability(h, a)
+            g = h
+        labelled = isinstance(self.top.visible, Labelled)
+        total = total + (gd.logsumexp(self.top.label_scores(g), 1) if labelled else -self.top.free_energy(g))
+        return gd.where(self.scale.is_supported(x), total, -float("inf"))
+
+
+def assign_first(w: gd.Variable, rows: gd.Tensor) -> None:
+    """Replace as many rows of `w` as there are `rows`."""
     w.assign(rows if len(rows) == len(w) else gd.concat([rows, w[len(rows) :]]))
 
 

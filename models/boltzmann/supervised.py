@@ -16,38 +16,69 @@ from graphdl.random import Generator
 from ..base import Rows, check_rows, rules, spaced_rows
 from ..base.blocks import Blocks
 from ..base.chunked import first_look
-from ..base.descent import OPTIMIZERS, Classes, Descent, Knobs, Numbers
-from ..base.predictors import SUPERVISED_ARGUMENTS, Classifier, Regressor, TablePredictor
+from ..base.descent import OPTIMIZERS, QUIET, Classes, Descent, Knobs, Noise, Numbers, blank_layer
+from ..base.predictors import Classifier, Regressor, TablePredictor
 from ..base.shards import is_dask
 from ..base.supervised import Chosen, Table, Training
+from . import starts
 from .data import Data
 from .dbn import DBN
-from .estimator import LAYER_ARGUMENTS, MACHINE_ARGUMENTS, RATE, Boltzmann, Layers
-from .learning import Settings, TiedAutoencoder
+from .estimator import RATE, Boltzmann, Layers
+from .learning import Learner, Settings, tied_autoencoder
+from .model import Stack
 from .rbm import RBM
-from .steps import Learner, Network
 from .training import contrastive_learner, settings_for, train_layers
 
 _PRIORS = 0.0, 0.1, 0.3, 1.0, 3.0, 10.0
-_PROBE_ROWS, _LEAST_SPREAD = 256, 0.1
+_PROBE_ROWS = 256
 _LAYER_NUMBERS = rules.Rule(
     "a tuple of layer numbers from 1", lambda x: isinstance(x, tuple | list) and all(map(rules.integer(1).accepts, x))
 )
 
-_ARGUMENTS = f"""{LAYER_ARGUMENTS}
-    pretraining, pretrain_epochs, pretrain_rate
-        Each layer first learns as an "rbm", an "autoencoder", a "supervised" network or, with None, not at all.
-    partial_supervision, supervised_rate
-        The layers ("first", "all" or numbers from 1) that also learn y in pre-training, and at what rate.
-    epochs, optimizer, learning_rate, alpha, dropout
-        Of fine-tuning, as in MLPClassifier. `alpha` is an L2 penalty, which "auto" suits to the data.
-    {MACHINE_ARGUMENTS}
-    {SUPERVISED_ARGUMENTS}"""
+
+class Network(nn.Module):
+    """The upward means of a stack, and an output layer on top."""
+
+    def __init__(self, stack: Stack, outputs: int) -> None:
+        self.stack, self.scaler, self.head = stack, stack.scale, blank_layer(stack.top.hidden.size, outputs)
+        self.weights = (*(machine.weights for machine in stack.machines), self.head.weight)
+        self.biases = (*(machine.hidden_bias for machine in stack.machines), self.head.bias)
+
+    def forward(self, x: Any, noise: Noise = QUIET) -> gd.Tensor:
+        h = noise.units(self.stack.means(x, 1))
+        for machine in self.stack.machines[1:]:
+            h = noise.units(machine.hidden.mean(machine.up(h)))
+        return self.head(h)
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class Pretrained(Layers, Boltzmann, TablePredictor):
-    """A stack that is pre-trained, and then given an output layer and trained like any other network."""
+    """A stack that is pre-trained, and then given an output layer and trained like any other network.
+
+    Parameters
+    ----------
+    pretraining : {"rbm", "autoencoder", "supervised", None}
+        How each layer first learns: as a machine, as a tied autoencoder, as a network of one hidden layer that predicts
+        `y`, or not at all.
+    pretrain_epochs : int
+        The number of passes over the rows in which each layer is pre-trained.
+    pretrain_rate : float or "auto"
+        The rate of pre-training. "auto" suits it to the units of each layer.
+    partial_supervision : {None, "first", "all"} or tuple of int
+        The layers, numbered from 1, that also learn to predict `y` in pre-training, through an output layer that is
+        then dropped. Use it when the target has little to do with the shape of the inputs.
+    supervised_rate : float
+        The rate of that prediction, and of "supervised" pre-training.
+    epochs : int
+        The number of passes over the rows in fine-tuning.
+    learning_rate : float or "auto"
+        The rate at the start of fine-tuning. "auto" suits it to the optimiser and to the widest layer, where the
+        inputs count only if they are not zero.
+    alpha : float or "auto"
+        The strength of an L2 penalty in fine-tuning. "auto" is `prior_ / max(rows, 1000)`.
+    dropout : float
+        The share of the hidden units that each step of fine-tuning leaves out.
+    """
 
     pretraining: str | None = "rbm"
     pretrain_epochs: int = 30
@@ -64,7 +95,7 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
         "supervised_rate": rules.number(0),
     }
 
-    def _build(self) -> None:
+    def _build(self, classes: int = 0) -> None:
         super()._build()
         target = self._new_target()
         self._use(Network(self._stack, target.size), target)
@@ -76,9 +107,16 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
     def fit(
         self, X: Any, y: Any, X_unlabeled: Any = None, pretrained: DBN | RBM | None = None, sample_weight: Any = None
     ) -> Self:
-        """Pre-train on `X` and `X_unlabeled`, or copy the layers of a fitted `pretrained`; then fine-tune on `X`.
+        """Pre-train the layers, and then fine-tune the network on `X` and `y`.
 
-        Weights act in fine-tuning. Pre-training takes all rows alike, except that those of weight 0 are left out.
+        Parameters
+        ----------
+        X_unlabeled : array of shape (n_rows, n_features)
+            More rows for pre-training.
+        pretrained : DBN or RBM
+            A fitted model whose layers, units and scaling are copied in place of pre-training. It is left as it is.
+        sample_weight : array of shape (n_samples,)
+            The weight of each row in fine-tuning. Pre-training takes all rows alike, but leaves out those of weight 0.
         """
         with self._fitting():
             self._check_sources(X, X_unlabeled, pretrained)
@@ -87,11 +125,7 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
             if not isinstance(rows, Blocks) and len(rows) < len(y):
                 X, y, weights, rows = X[rows], y[rows], weights[rows], np.arange(len(rows))
             rows, held = self._hold_out(rows, y)
-            data = (
-                Data.of(X, y)._replace(blocks=rows)
-                if isinstance(rows, Blocks)
-                else self._pooled(X, y, rows, X_unlabeled)
-            )
+            data = self._pooled(X, y, rows, X_unlabeled)
             if pretrained is None:
                 self._start(data.X, *self._layer_plan(), data.blocks)
             else:
@@ -102,7 +136,7 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
             if pretrained is None:
                 self._pretrain(data)
             if self.pretraining or pretrained is not None:
-                self._revive(X)
+                starts.revive(self._stack, X, self._generator)
             table = Table(X, y, weights, self.batch_size)
             self._fine_tune(table._replace(unit=table.weight_of(rows) / len(rows)), rows, held)
         return self
@@ -110,9 +144,7 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
     def _check_sources(self, X: Any, X_unlabeled: Any, pretrained: Any) -> None:
         """Refuse arguments that would have no effect."""
         if is_dask(X) and X_unlabeled is not None:
-            raise ValueError(
-                "X_unlabeled cannot join a Dask collection; fit a DBN on all rows, and pass it as pretrained"
-            )
+            raise ValueError("X_unlabeled cannot join a Dask collection; fit a DBN on all rows, to pass as pretrained")
         if pretrained is not None:
             if not isinstance(pretrained, DBN | RBM):
                 raise TypeError(f"pretrained must be a fitted DBN or RBM, not {type(pretrained).__name__}")
@@ -134,17 +166,17 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
                 name = "partial_supervision" if X_unlabeled is None else "X_unlabeled"
                 raise ValueError(f"{name} belongs to unsupervised pre-training, and with {reason} there is none")
 
-    def _pooled(self, X: Rows, y: np.ndarray, rows: np.ndarray, X_unlabeled: Any) -> Data:
+    def _pooled(self, X: Rows, y: np.ndarray, rows: Chosen, X_unlabeled: Any) -> Data:
         """All rows for pre-training. Only the targets of `rows` count as known."""
+        if isinstance(rows, Blocks):
+            return Data.of(X, y)._replace(blocks=rows)
         if X_unlabeled is not None:
             try:
                 more = check_rows(self, X_unlabeled, reset=False)
             except ValueError as error:
                 raise ValueError(f"in X_unlabeled: {error}") from None
-            if sparse.issparse(X) or sparse.issparse(more):
-                X = sparse.vstack([sparse.csr_array(X), sparse.csr_array(more)], format="csr")
-            else:
-                X = np.vstack([X, more])
+            is_sparse = sparse.issparse(X) or sparse.issparse(more)
+            X = sparse.vstack([*map(sparse.csr_array, (X, more))], format="csr") if is_sparse else np.vstack([X, more])
             y = np.concatenate([y, y[:1].repeat(more.shape[0], 0)])
         return Data(X, y, np.isin(np.arange(len(y)), rows).astype(np.float32))
 
@@ -155,7 +187,7 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
         self._build()
         self._stack.scale.load_state_dict({name: x.numpy() for name, x in source._stack.scale.state_dict().items()})
         for machine, theirs in zip(self._stack.machines, source._stack.machines):
-            machine.copy_upward(theirs)
+            starts.copy_upward(machine, theirs)
 
     def _pretrain(self, data: Data) -> None:
         machines = self._stack.machines
@@ -174,32 +206,17 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
             if self.pretraining == "rbm":
                 learner = contrastive_learner(self, machine, generator, target)
             else:
-                rule = TiedAutoencoder(machine) if self.pretraining == "autoencoder" else None
-                learner = Learner(machine, rule, generator, target=target)
+                learner = Learner(machine, tied_autoencoder if self.pretraining == "autoencoder" else None, target)
             if target is not None:
                 # From zero weights a head would wait at a saddle for any target that is not linear in the features.
                 nn.init.xavier_uniform_(learner.head.weight, generator=self._generator)
-            return learner, settings_for(self, machine, self.pretrain_rate, self.supervised_rate)
+            return learner, settings_for(self, machine, self.pretrain_rate, supervised_rate=float(self.supervised_rate))
 
-        rate_name = "supervised_rate, or pretrain_rate" if numbers else "pretrain_rate"
-        train_layers(self, data, range(len(machines)), learner_for, self.pretrain_epochs, rate_name)
+        train_layers(self, data, learner_for, self.pretrain_epochs)
 
-    def _revive(self, X: Rows) -> None:
-        """A layer that found no structure has nearly constant units, from which fine-tuning could not get away."""
-        stack, rows = self._stack, spaced_rows(X, _PROBE_ROWS)
-        x = gd.SparseMatrix.from_scipy(rows) if sparse.issparse(rows) else gd.tensor(rows)
-
-        def spread(depth: int, weights: gd.Tensor) -> float:
-            inputs = stack.means(x, depth) @ weights if depth else stack.scale.product(x, weights)
-            return gd.mean(gd.var(inputs, 0)).item() ** 0.5
-
-        with gd.no_grad():
-            for depth, machine in enumerate(stack.machines):
-                if spread(depth, machine.weights) < _LEAST_SPREAD:
-                    # Enough to reach the bends of the units.
-                    noise = self._generator.normal(machine.weights.shape, dtype=gd.float32)
-                    machine.weights.assign(machine.weights + noise / max(spread(depth, noise), 1))
-                    machine.constrain()
+    def _rate_name(self) -> str:
+        is_supervised = self.partial_supervision or self.pretraining == "supervised"
+        return "supervised_rate, or pretrain_rate" if is_supervised else "pretrain_rate"
 
     def _fine_tune(self, table: Table, rows: Chosen, held: Chosen) -> None:
         filled = (spaced_rows(table.X, _PROBE_ROWS) != 0).sum(1).mean().item()  # only these columns move a unit
@@ -224,13 +241,21 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class DBNClassifier(Classifier, Pretrained):
-    __doc__ = f"""A pre-trained network with a softmax on top.
+    """A network of sigmoid layers that are pre-trained as Boltzmann machines, with a softmax on top.
 
-    {_ARGUMENTS}
-    label_smoothing
+    Parameters
+    ----------
+    label_smoothing : float
         The share of each label that is spread over all classes.
-    class_weight
-        A dict from labels to weights, or "balanced".
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from graphdl.models import DBNClassifier
+    >>> X, y = load_digits(n_class=3, return_X_y=True)
+    >>> model = DBNClassifier((32,), random_state=0).fit(X[:30], y[:30], X_unlabeled=X[30:400])
+    >>> model.score(X[400:], y[400:]) > 0.8
+    True
     """
 
     label_smoothing: float = 0.0
@@ -245,7 +270,13 @@ class DBNClassifier(Classifier, Pretrained):
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class DBNRegressor(Regressor, Pretrained):
-    __doc__ = f"""A pre-trained network with a linear layer on top.
+    """A network of sigmoid layers that are pre-trained as Boltzmann machines, with a linear layer on top.
 
-    {_ARGUMENTS}
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from graphdl.models import DBNRegressor
+    >>> X = np.linspace(-3, 3, 300)[:, None]
+    >>> DBNRegressor((32,), random_state=0).fit(X, np.sin(X[:, 0])).score(X, np.sin(X[:, 0])) > 0.9
+    True
     """

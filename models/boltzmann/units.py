@@ -38,9 +38,7 @@ class Units(nn.Module):
         raise NotImplementedError
 
     def mean(self, a: gd.Tensor) -> gd.Tensor:
-        raise NotImplementedError
-
-    def variance(self, a: gd.Tensor) -> gd.Tensor:
+        """The derivative of `log_partition`."""
         raise NotImplementedError
 
     def sample(self, a: gd.Tensor, generator: Generator) -> gd.Tensor:
@@ -61,6 +59,10 @@ class Units(nn.Module):
         """The next state in the negative phase of learning."""
         return self.sample(a, generator)
 
+    def attach(self, y: gd.Tensor, labels: Any) -> gd.Tensor:
+        """States of the whole layer, from those of the plain units and the number of each row's class."""
+        return y
+
     def log_probability(self, y: gd.Tensor, a: gd.Tensor) -> gd.Tensor:
         """log p(y | a) of each row."""
         return gd.sum(a * y - self.energy(y) - self.log_partition(a), -1)
@@ -74,9 +76,6 @@ class Binary(Units):
 
     def mean(self, a: gd.Tensor) -> gd.Tensor:
         return gd.sigmoid(a)
-
-    def variance(self, a: gd.Tensor) -> gd.Tensor:
-        return gd.sigmoid(a) * gd.sigmoid(-a)
 
     def sample(self, a: gd.Tensor, generator: Generator) -> gd.Tensor:
         return generator.bernoulli(gd.sigmoid(a))
@@ -96,23 +95,20 @@ class Gaussian(Units):
         self.d = gd.Variable(gd.full((size,), math.sqrt(0.5), dtype=dtype), trainable=False)
 
     def log_partition(self, a: gd.Tensor) -> gd.Tensor:
-        variance = self.own_variance(a.dtype)
+        variance = self.variance(a.dtype)
         return (a * a * variance + gd.log(2 * math.pi * variance)) / 2
 
     def mean(self, a: gd.Tensor) -> gd.Tensor:
-        return a * self.own_variance(a.dtype)
+        return a * self.variance(a.dtype)
 
-    def variance(self, a: gd.Tensor) -> gd.Tensor:
-        return self.own_variance(a.dtype)
-
-    def own_variance(self, dtype: Any) -> gd.Tensor:
+    def variance(self, dtype: Any) -> gd.Tensor:
         return 0.5 / gd.square(gd.astype(self.d, dtype))
 
     def sample(self, a: gd.Tensor, generator: Generator) -> gd.Tensor:
-        return generator.normal(a.shape, self.mean(a), gd.sqrt(self.own_variance(a.dtype)), dtype=a.dtype)
+        return generator.normal(a.shape, self.mean(a), gd.sqrt(self.variance(a.dtype)), dtype=a.dtype)
 
     def input_for(self, mean: gd.Tensor) -> gd.Tensor:
-        return mean / self.own_variance(mean.dtype)
+        return mean / self.variance(mean.dtype)
 
     def energy(self, y: gd.Tensor) -> gd.Tensor:
         return gd.square(self.d * y)
@@ -136,9 +132,6 @@ class Mixed(Gaussian):
     def mean(self, a: gd.Tensor) -> gd.Tensor:
         return gd.where(self.bits, ON * self.binary.mean(ON * a), super().mean(a))
 
-    def variance(self, a: gd.Tensor) -> gd.Tensor:
-        return gd.where(self.bits, ON**2 * self.binary.variance(ON * a), super().variance(a))
-
     def sample(self, a: gd.Tensor, generator: Generator) -> gd.Tensor:
         return gd.where(self.bits, ON * self.binary.sample(ON * a, generator), super().sample(a, generator))
 
@@ -159,9 +152,6 @@ class Exponential(Units):
 
     def mean(self, a: gd.Tensor) -> gd.Tensor:
         return -1 / a
-
-    def variance(self, a: gd.Tensor) -> gd.Tensor:
-        return 1 / (a * a)
 
     def sample(self, a: gd.Tensor, generator: Generator) -> gd.Tensor:
         return gd.log1p(-generator.uniform(a.shape, dtype=a.dtype)) / a
@@ -193,10 +183,6 @@ class TruncatedExponential(Units):
         near, s, q, e = self._terms(a)
         lower = 1 / q - gd.exp(-q) / e
         return gd.where(near, 0.5 + a * (1 / 12 - s * (1 / 720 - s / 30240)), gd.where(a > 0, 1 - lower, lower))
-
-    def variance(self, a: gd.Tensor) -> gd.Tensor:
-        near, s, q, e = self._terms(a)
-        return gd.where(near, 1 / 12 - s * (1 / 240 - s * (1 / 6048 - s / 172800)), 1 / (q * q) - gd.exp(-q) / (e * e))
 
     def sample(self, a: gd.Tensor, generator: Generator) -> gd.Tensor:
         u, q = generator.uniform(a.shape, dtype=a.dtype), gd.maximum(gd.abs(a), 1e-20)
@@ -231,10 +217,8 @@ class Labelled(Units):
         return self._joined(a, self.units.mean, lambda a: gd.softmax(a, -1))
 
     def sample(self, a: gd.Tensor, generator: Generator) -> gd.Tensor:
-        def label(a: gd.Tensor) -> gd.Tensor:
-            return gd.astype(generator.categorical(a)[..., None] == gd.arange(self.classes), a.dtype)
-
-        return self._joined(a, lambda a: self.units.sample(a, generator), label)
+        n = self.units.size
+        return self.attach(self.units.sample(a[..., :n], generator), generator.categorical(a[..., n:]))
 
     def fantasy(self, a: gd.Tensor, generator: Generator) -> gd.Tensor:
         return self._joined(a, lambda a: self.units.sample(a, generator), lambda a: gd.softmax(a, -1))
@@ -248,8 +232,7 @@ class Labelled(Units):
     def limit(self, a: gd.Tensor) -> gd.Tensor:
         return self._joined(a, self.units.limit, gd.asarray) if isinstance(self.units, Exponential) else a
 
-    def attach(self, y: gd.Tensor, labels: gd.Tensor) -> gd.Tensor:
-        """States of the whole layer, from those of the other units and the number of each row's class."""
+    def attach(self, y: gd.Tensor, labels: Any) -> gd.Tensor:
         return gd.concat([y, gd.astype(labels[..., None] == gd.arange(self.classes), y.dtype)], axis=-1)
 
 

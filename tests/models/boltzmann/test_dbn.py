@@ -83,6 +83,12 @@ def test_up_down_improves_labels_and_draws_each_class(labelled):
     assert not np.allclose(below.weights.numpy(), below.generative.numpy(), atol=0.01)
 
 
+def test_the_weight_of_the_labels_lowers_the_error():
+    models = [DBN(**SMALL, label_units=True, **weight).fit(X, y) for weight in ({}, {"label_weight": 0})]
+    weighted, published = (np.mean(model.predict(X_TEST) != Y_TEST) for model in models)
+    assert weighted < 0.8 * published
+
+
 def test_wake_sleep_raises_the_bound_of_a_network_without_labels():
     rows = X > 0.5
     model = DBN((24, 16, 12), epochs=10, random_state=0).fit(rows)

@@ -8,12 +8,18 @@ import pytest
 from scipy import special, stats
 
 import graphdl as gd
-from graphdl.models.boltzmann import likelihood
+from graphdl.models.base.descent import Classes
+from graphdl.models.boltzmann import likelihood, starts
 from graphdl.models.boltzmann.data import InputScale
-from graphdl.models.boltzmann.learning import ContrastiveDivergence, Settings, sleep_rule, statistics, wake_rule
-from graphdl.models.boltzmann.model import Machine
-from graphdl.models.boltzmann.stack import Stack
-from graphdl.models.boltzmann.steps import Learner
+from graphdl.models.boltzmann.learning import (
+    ContrastiveDivergence,
+    Learner,
+    Settings,
+    sleep_rule,
+    statistics,
+    wake_rule,
+)
+from graphdl.models.boltzmann.model import Machine, Stack
 from graphdl.models.boltzmann.units import MARGIN, UNITS, Labelled
 from graphdl.random import Generator
 
@@ -115,14 +121,13 @@ def test_moments_match_quadrature(name):
     a = gd.tensor(a, requires_grad=True)
     close(units.log_partition(a), np.log(total))
     close(units.mean(a), mean)
-    close(units.variance(a) + 0 * a, variance)
     close(gd.gradients(gd.sum(units.mean(a)), [a])[0], variance, 1e-10)
 
 
 def test_truncated_exponential_values(run):
     units = UNITS["truncated_exponential"](2)
-    values = run(lambda a: (units.log_partition(a), units.mean(a), units.variance(a), units.sample(a, Given(0.5))))
-    expected = [[1.1614393616, 0], [0.6565176427, 1 / 2], [0.0689845848, 1 / 12], [0.7168904152, 1 / 2]]
+    values = run(lambda a: (units.log_partition(a), units.mean(a), units.sample(a, Given(0.5))))
+    expected = [[1.1614393616, 0], [0.6565176427, 1 / 2], [0.7168904152, 1 / 2]]
     close([x.numpy() for x in values(gd.tensor(np.array([2.0, 0.0])))], expected, 1e-10)
 
     a = np.logspace(-9, 4, 200, dtype=np.float32)
@@ -148,7 +153,8 @@ def test_samples_have_the_right_moments(name):
     if name == "gaussian":
         units.d.assign([1.3])
     y = units.sample(a, Generator(0)).numpy()
-    np.testing.assert_allclose([y.mean(), y.var()], [units.mean(a[0]).item(), units.variance(a[0]).item()], rtol=0.04)
+    mean, variance = gd.value_and_grad(lambda a: gd.sum(units.mean(a)))(a[0])
+    np.testing.assert_allclose([y.mean(), y.var()], [mean.item(), variance.item()], rtol=0.04)
 
 
 @each_pair
@@ -184,8 +190,8 @@ def test_a_step_is_cd_k_with_momentum_and_decay(steps, sample_visible, run):
     machine = machine_of(sizes=(4, 3))
     W, b, c = (w.numpy() for w in machine.parameters())
     v0, settings = draws(machine.visible, 6).numpy(), Settings(0.1, 0.5, 0.01, steps, sample_visible)
-    learner = Learner(machine, ContrastiveDivergence(machine, Generator(1)), Generator(0))
-    step, twin, moved = run(learner.step), Generator(1), [0, 0, 0]
+    learner = Learner(machine, ContrastiveDivergence(Generator(1)))
+    step, twin, moved = run(lambda *arguments: learner.step(*arguments).losses), Generator(1), [0, 0, 0]
 
     def flip(p):
         return (twin.uniform(p.shape, dtype=gd.float64).numpy() < p).astype(float)
@@ -254,7 +260,7 @@ def exact_likelihood(below, top, x):
 def test_a_transposed_layer_keeps_the_likelihood_and_makes_the_bound_tight(name, extra):
     below = machine_of(name, sizes=(1, 3))
     top = Machine(UNITS["binary"](3), UNITS[name](1 + extra, gd.float64), gd.float64)
-    top.mirror(below)
+    starts.mirror(top, below)
     x = draws(below.visible, 6).astype(gd.float32).numpy().astype(float)
     before = log_marginal(below, x) - log_z(below)
     close(exact_likelihood(below, top, x)[0], before, 1e-9)
@@ -280,13 +286,20 @@ def test_label_scores_sum_out_the_top_layer(visible, hidden):
     close(machine.label_scores(gd.tensor(g)), expected, 1e-9)
 
 
-def test_drawing_the_label_anew_keeps_the_distribution():
-    machine, generator = machine_of(sizes=(2, 3), classes=3, spread=1.0), Generator(0)
-    v = states(machine.visible)[0]
-    probabilities = special.softmax(log_marginal(machine, v))
-    start = gd.tensor(v[np.random.default_rng(0).choice(len(v), 20_000, p=probabilities)])
-    end = machine.visible.sample(machine.relabelled_sweep(start, generator), generator).numpy()
-    assert stats.chisquare((end[:, None] == v).all(2).sum(0), 20_000 * probabilities).pvalue > 1e-3
+@pytest.mark.parametrize("hidden", ["binary", "gaussian"])
+def test_label_units_learn_by_the_gradient_of_the_label_s_probability(hidden):
+    machine = machine_of(hidden=hidden, classes=3)
+    g, y = draws(machine.visible.plain, 4), np.array([0, 2, 1, 2])
+    pairs = np.hstack([g.numpy().repeat(3, 0), np.tile(np.eye(3), (4, 1))])
+
+    def log_probability():
+        return special.log_softmax(log_marginal(machine, pairs).reshape(4, 3), 1)[range(4), y].mean()
+
+    expected = [w.numpy() + 0.3 * differences(log_probability, w) for w in machine.parameters()]
+    share, settings = gd.full((4,), 0.25, dtype=gd.float64), Settings(0, 0, 0, supervised_rate=0.3)
+    Learner(machine, None, Classes(3)).step(g, share, settings, gd.tensor(y), 1)
+    for actual, wanted in zip(machine.parameters(), expected):
+        close(actual, wanted, 1e-8)
 
 
 @each_pair

@@ -7,7 +7,7 @@ from scipy import sparse, special
 from sklearn.base import clone
 from sklearn.datasets import load_iris
 from sklearn.impute import KNNImputer
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 
 from graphdl.models import DBN, RBM, DBNClassifier, RBMImputer, load
@@ -113,3 +113,12 @@ def test_an_upper_layer_keeps_the_detail_of_a_narrow_table():
     fits = [DBN(epochs=200, propagate=propagate, random_state=0).fit_transform(rows) for propagate in ("auto", "mean")]
     sampled, averaged = (LogisticRegression().fit(h, species).predict_log_proba(h)[range(150), species] for h in fits)
     assert sampled.mean() > averaged.mean()
+
+
+def test_features_keep_a_small_difference_of_correlated_columns():
+    random = np.random.default_rng(0)
+    level, difference = random.normal(size=(2, 1000))
+    rows = np.c_[level, level + 0.25 * difference, random.normal(size=1000)]
+    models = [RBM(noise=noise, random_state=0).fit(rows) for noise in ("auto", 0.35 * 0.03**0.5)]
+    chosen, blind = (Ridge().fit(h := model.transform(rows), difference).score(h, difference) for model in models)
+    assert chosen > max(blind, 0.8)
