@@ -36,8 +36,8 @@ fuzz: $(VENV)/.has-test
 	done
 
 bench: $(VENV)/.has-bench
-	$(BIN)/python benchmarks/engine/steps.py --runs 3
-	$(BIN)/python benchmarks/engine/eager.py --runs 3
+	$(BIN)/python benchmarks/engine/steps.py
+	$(BIN)/python benchmarks/engine/eager.py
 
 test-aarch64: | $(BIN)/python
 	tests/support/aarch64.sh $(BIN)/python
