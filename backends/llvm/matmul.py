@@ -97,7 +97,7 @@ class _Product:
         self.prefetches = not self.packs and bool(b_is_far)
         self.tile_width = self.panel
         wide = min(PANEL_BYTES // itemsize, zeros.VECTORS * self.lanes)
-        if self.packs and streams and self.panel < wide and self.columns % wide == 0:
+        if self.packs and self.panel < wide and (self.columns % wide == 0) & (streams | (self.columns >= 4 * wide)):
             self.panel, self.panels = wide, self.columns // wide
         self.looks_ahead = self.packs and self.ways == 1 and self.panel * itemsize == PANEL_BYTES and streams
 
@@ -187,9 +187,10 @@ class _Product:
             along = [0, k] if self.in_runs else [k]
             b, b_step, loaded = self.emitter.address(1, [*batch, 0, column, *along]), self.b_step, width
             if self.packs:
-                packing = Packing(dtype, self.lanes, width, depth, self.b_column, self.b_step, self.panel)
+                strips = self.panel // self.tile_width
+                packing = Packing(dtype, self.lanes, width, depth, self.b_column, self.b_step, self.tile_width, strips)
                 multiply(packing, [f"ptr {b}", f"ptr {self.packed}"])
-                b, b_step, loaded = self.packed, self.panel, vectors * self.lanes
+                b, b_step, loaded = self.packed, self.tile_width, vectors * self.lanes
             assert isinstance(loaded, int)
             steps, stretch = self.run if self.in_runs else depth, _TILES_A_PANEL * self.panel // self.tile_width
             stretch *= self.looks_ahead and ways == 1 and bool(steps % stretch == 0)
@@ -220,7 +221,7 @@ class _Product:
                 tables = [f"ptr {self.emitter.address(i, [*batch, row, 0, run])}" for i in (2, 3) if self.in_runs]
 
                 def across(j: Index) -> None:
-                    pointers = a, f.offset(b, dtype, j), f.offset(sums, dtype, j)
+                    pointers = a, f.offset(b, dtype, j * derived(max, depth, self.lanes)), f.offset(sums, dtype, j)
                     arguments = [*(f"ptr {x}" for x in pointers), str(f.index(k)), *tables]
                     if stretch:
                         turn = f.index(row - start) / self.tile_rows % _TILES_A_PANEL * self.panel + j

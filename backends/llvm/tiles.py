@@ -115,7 +115,7 @@ class Tile(NamedTuple):
 
 
 class Packing(NamedTuple):
-    """Copy b[:depth, :width] to consecutive rows, padded to whole vectors."""
+    """Copy b[:depth, :width] to one strip of columns after another, each in consecutive rows of whole vectors."""
 
     dtype: np.dtype
     lanes: int
@@ -123,7 +123,8 @@ class Packing(NamedTuple):
     depth: int
     b_column: int  # strides, in elements
     b_step: int
-    packed_row: int
+    strip_width: int
+    strips: int
 
     def parameters(self) -> str:
         return "ptr %b, ptr %packed"
@@ -131,12 +132,17 @@ class Packing(NamedTuple):
     def define(self, f: Function) -> None:
         dtype, lanes = self.dtype, self.lanes
 
+        def place(k: Index, j: Index) -> str:
+            within = j % self.strip_width if self.strips > 1 else j
+            strip = (j - within) * f.index(self.depth).intrinsic("smax", lanes) if self.strips > 1 else 0
+            return f.offset("%packed", dtype, strip + k * self.strip_width + within)
+
         def copy_row(k: Index) -> None:
-            for j in range(0, self.width if isinstance(self.width, int) else self.packed_row, lanes):
+            for j in range(0, self.width if isinstance(self.width, int) else self.strips * self.strip_width, lanes):
                 source = f.offset("%b", dtype, k * self.b_step + j * self.b_column)
                 at = None if self.b_column == 1 else f.steps(lanes, self.b_column)
                 vector = f.load(source, dtype, lanes, f.least(self.width - j, lanes), at)
-                f.store(f.offset("%packed", dtype, k * self.packed_row + j), vector)
+                f.store(place(k, j), vector)
                 if self.b_column == 1:
                     f.prefetch(f.offset(source, dtype, _STEPS_AHEAD * self.b_step))
 
@@ -146,8 +152,7 @@ class Packing(NamedTuple):
             def transpose(k: Index) -> None:
                 k = f.least(k, self.depth - square.width)  # the last square overlaps the one before it
                 source = f.offset("%b", dtype, k + j * self.b_column)
-                target = f.offset("%packed", dtype, k * self.packed_row + j)
-                square.call(f, source, self.b_column, target, self.packed_row)
+                square.call(f, source, self.b_column, place(k, j), self.strip_width)
 
             f.loop(0, self.depth, lanes, transpose)
 

@@ -61,7 +61,7 @@ class SparseRows(NamedTuple):
     def define(self, f: Function) -> None:
         dtype, lanes, rows = self.dtype, self.lanes, f.argument("rows")
         width, zero = VECTORS * lanes, f.constant(0, dtype).splat(lanes)
-        packing = Packing(dtype, lanes, width, STEPS, self.b_column, self.b_step, width)
+        packing = Packing(dtype, lanes, width, STEPS, self.b_column, self.b_step, width, 1)
 
         def places(start: str, row: Index) -> list[str]:
             first = f.offset(start, dtype, row * width)

@@ -12,7 +12,7 @@ from .views import Buffer, contiguous_strides
 PART_COUNTS = (2, 4, 8, 16, 32, 64)
 _MOST_CYCLES = 1_000_000  # for a part of one kernel; a larger one is shared out well enough by itself
 _FEWEST_TERMS = 8
-_ROWS_OF_A_HALF, _ROWS_OF_A_PART = 6, 32  # the fewest for a product
+_ROWS_OF_A_HALF, _ROWS_OF_A_PART = 6, 96  # the fewest for a product
 # Each part reads all of a product's right operand, which must be small for the rows that use it.
 _BYTES_A_ROW, _ROWS_FOR_ANY_SIZE = 4096, 192
 _BYTES_IN_A_LOOP = 1 << 20  # there it stays in the cache from step to step

@@ -25,7 +25,7 @@ _CYCLES_A_PART = 100_000
 _MOST_LOOP_CYCLES = 200_000_000  # Ctrl-C has to wait for a loop that runs in parts
 _MOST_PASSED_OVER = 32  # steps in a row
 _MOST_WAITING_BYTES = 1 << 22  # that steps which are put off keep alive
-_MOST_TOTALS_BYTES = 1 << 20
+_MOST_TOTALS_BYTES = 1 << 21
 _FAILURE = Buffer((), dtypes.bool_)  # a step that can fail writes this, and one that changes state reads it
 
 
