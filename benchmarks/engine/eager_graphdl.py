@@ -90,11 +90,16 @@ def cnn(task: CNN, p: Parameters, images: np.ndarray, y: np.ndarray) -> Tensor:
     return nn.cross_entropy(linear(p, "head", x.reshape(len(x), -1)), y)
 
 
-LAYERS = {x: getattr(nn, x.kind)(x.inputs, x.width) for name in ("lstm", "gru") for x in WORKLOADS[name].values()}
+LAYERS = {
+    (task, np.dtype(dtype)): getattr(nn, task.kind)(task.inputs, task.width, dtype=dtype)
+    for task in (*WORKLOADS["lstm"].values(), *WORKLOADS["gru"].values())
+    for dtype in ("float32", "float64")
+}
 
 
 def recurrent(task: Recurrent, p: Parameters, x: np.ndarray, y: np.ndarray) -> Tensor:
-    states, _ = nn.functional_call(LAYERS[task], {name: p[key] for name, key in RECURRENT_NAMES.items()}, x)
+    weights = {name: p[key] for name, key in RECURRENT_NAMES.items()}
+    states, _ = nn.functional_call(LAYERS[task, x.dtype], weights, x)
     return nn.cross_entropy(linear(p, "head", states.reshape(-1, task.width)), y)
 
 

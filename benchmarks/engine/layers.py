@@ -2,6 +2,7 @@
 
 python benchmarks/engine/layers.py                            everything
 python benchmarks/engine/layers.py cnn-small minilm-1         some workloads
+python benchmarks/engine/layers.py lstm-large-float64         a training step in float64
 
 The small and large workloads are training steps of `eager.py`. The others are forward passes of the pretrained models
 in examples/, at a batch size, and are downloaded. Every contender must give the same numbers.
@@ -26,9 +27,10 @@ PREDICTORS = ["graphdl", "onnxruntime", "torch", "torch.compile"]
 TOKENS = 80
 
 
-def training_step(contender: str, name: str, size: str) -> Callable[[], Any]:
+def training_step(contender: str, name: str, size: str, dtype: str = "float32") -> Callable[[], Any]:
     task = WORKLOADS[name][size]
-    weights, batch = task.weights(np.random.default_rng(0)), next(batches(task))
+    weights = {key: x.astype(dtype) for key, x in task.weights(np.random.default_rng(0)).items()}
+    batch = [x.astype(dtype) if x.dtype.kind == "f" else x for x in next(batches(task))]
     if contender == "jax":
         step = importlib.import_module("layers_jax").prepare(task, weights)
     else:
@@ -37,8 +39,8 @@ def training_step(contender: str, name: str, size: str) -> Callable[[], Any]:
     return lambda: step(*batch)
 
 
-def forward_pass(contender: str, name: str, count: int) -> Callable[[], Any]:
-    example, rng = importlib.import_module(f"pretrained_{name}"), np.random.default_rng(0)
+def forward_pass(contender: str, name: str, size: str) -> Callable[[], Any]:
+    example, rng, count = importlib.import_module(f"pretrained_{name}"), np.random.default_rng(0), int(size)
     tokens = rng.integers(1000, 20_000, (count, TOKENS)) * (np.arange(TOKENS) < TOKENS - 3)
     inputs = (tokens, tokens == 0) if name == "minilm" else (rng.standard_normal((count, 224, 224, 3), np.float32),)
     if contender != "graphdl":
@@ -47,15 +49,13 @@ def forward_pass(contender: str, name: str, count: int) -> Callable[[], Any]:
     return lambda: net(*inputs).numpy()
 
 
+def is_forward(workload: str) -> bool:
+    return workload.startswith(("minilm", "resnet"))
+
+
 def prepare(contender: str, workload: str) -> contest.Entry:
-    name, size = workload.split("-")
-    is_forward = name in ("minilm", "resnet")
-    return contest.Entry(
-        forward_pass(contender, name, int(size)) if is_forward else training_step(contender, name, size)
-    )
+    return contest.Entry((forward_pass if is_forward(workload) else training_step)(contender, *workload.split("-")))
 
 
 if __name__ == "__main__":
-    contest.main(
-        __doc__, TRAINING + FORWARD, lambda workload: TRAINERS if workload in TRAINING else PREDICTORS, prepare
-    )
+    contest.main(__doc__, TRAINING + FORWARD, lambda name: PREDICTORS if is_forward(name) else TRAINERS, prepare)

@@ -72,6 +72,7 @@ LOSSES: dict[type, Callable[..., Any]] = {Transformer: transformer, CNN: cnn, Re
 
 def prepare(task: Workload, weights: Weights) -> Callable[..., float]:
     """A function that takes one training step on a batch, and returns its loss."""
+    jax.config.update("jax_enable_x64", any(x.dtype == "float64" for x in weights.values()))
     adam, loss_of = optax.adam(RATE), LOSSES[type(task)]
 
     def advance(state: Any, *batch: Any) -> tuple[Any, Any]:
