@@ -29,9 +29,6 @@ from .target import Target
 _PARAMETERS = "ptr %table, ptr %operands, i64 %begin, i64 %end, ptr noalias %scratch"
 _ENOUGH_UNITS = 64
 _VARYING = ("gather", "root", "store", "check_range")
-_COSTS = {"divide": 8, "sqrt": 12, "uniform": 16, "gather": 8, "load": 2, "store": 3, "exp": 12, "sigmoid": 20}
-_COSTS |= dict.fromkeys(("expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "logaddexp"), 24)
-_COSTS |= dict.fromkeys(("pow", "remainder", "floor_divide"), 400)
 
 
 class Work(NamedTuple):
@@ -50,11 +47,6 @@ class Lanes(NamedTuple):
 
 
 SCALAR = Lanes(0, 1, 1)
-
-
-def cycles_of(code: Sequence[Instruction]) -> float:
-    """About how long one position takes."""
-    return sum(_COSTS.get(instruction.op, 0.5) for instruction in code) / 16
 
 
 def lanes_for(size: int, most: int) -> int:

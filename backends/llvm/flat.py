@@ -11,10 +11,10 @@ import numpy as np
 
 from graphdl.backend import Graph, dtypes
 
-from ..lowering import Instruction, Kernel, flat_kernel
+from ..lowering import Instruction, Kernel, cycles_of, flat_kernel
 from . import runtime, threads
 from .commands import ARRAY_COUNT, COMMANDS, HEADER, MAX_CHUNKS, STRIDES
-from .emitter import Emitter, Lanes, cycles_of
+from .emitter import Emitter, Lanes
 from .engine import Engine
 from .ir import Function, Index, Module
 from .object_layout import ARRAY_DATA, TUPLE_ITEMS, check_object_layout

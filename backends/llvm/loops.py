@@ -7,10 +7,10 @@ import numpy as np
 
 from graphdl.backend import dtypes
 
-from ..lowering import Kernel
+from ..lowering import Kernel, cycles_of
 from ..numpy.kernels import LONG_SUM
 from .elementwise import add, astype, maximum, minimum
-from .emitter import SCALAR, Emitter, Lanes, Work, cycles_of, lanes_for
+from .emitter import SCALAR, Emitter, Lanes, Work, lanes_for
 from .ir import Index
 from .registers import Register
 from .sizes import is_fixed

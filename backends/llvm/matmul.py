@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from graphdl.backend import dtypes
 
+from ..lowering import cycles_of
 from . import bfloat16, zeros
-from .emitter import Emitter, Lanes, Work, cycles_of, lanes_for
+from .emitter import Emitter, Lanes, Work, lanes_for
 from .ir import Index
 from .registers import Register
 from .sizes import derived, is_fixed

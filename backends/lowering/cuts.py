@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 
+from .costs import cycles
 from .kernel import Access, Instruction, Kernel, Launch
 from .statements import INDEX
 from .views import Buffer, contiguous_strides
@@ -19,12 +20,6 @@ _BYTES_IN_A_LOOP = 1 << 20  # there it stays in the cache from step to step
 
 Span = int | None
 """The elements of a buffer that the first axis covers, if each of its positions keeps to its own share of them."""
-
-
-def cycles(kernel: Kernel) -> float:
-    """A rough measure of its time on any processor."""
-    term = kernel.accesses[0].dtype.itemsize / 128 if kernel.root == "matmul" else len(kernel.prologue) / 16
-    return math.prod(kernel.shape) * (math.prod(kernel.reduced) * term + len(kernel.body) / 16)
 
 
 def spans(launch: Launch) -> Iterator[tuple[Buffer, Span]]:
@@ -73,7 +68,7 @@ def one_part(launch: Launch, count: int, buffer_for: Callable[[Buffer, int], Buf
     return Launch(kernel, list(own), launch.nodes, reads=[buffer for buffer, _ in own], writes=writes)
 
 
-def has_halves(launch: Launch) -> set[int]:
+def counts_for_halves(launch: Launch) -> set[int]:
     """The counts that suit `halves`: the results of all parts together are no larger than an operand."""
     kernel = launch.kernel
     if launch.may_fail or kernel.root not in ("sum", "matmul") or not kernel.reduced:

@@ -9,23 +9,22 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter, deque
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from graphdl.backend import dtypes
 
-from .cuts import PART_COUNTS, Span, counts_for, cycles, halves, has_halves, one_part, spans
+from .costs import CYCLES_WORTH_SHARING, cycles
+from .cuts import PART_COUNTS, Span, counts_for, counts_for_halves, halves, one_part, spans
 from .kernel import Launch, Loop, Parts, Repetition, Step
 from .views import Buffer, View
 
-CYCLES_WORTH_SHARING = 45_000  # less work than this does not repay moving its data to another core
-_CYCLES_TO_START = 2000
+_CYCLES_TO_START = 4000  # for the first kernel of a run, or for each step of a loop
 _CYCLES_A_PART = 100_000
 _MOST_LOOP_CYCLES = 200_000_000  # Ctrl-C has to wait for a loop that runs in parts
 _MOST_PASSED_OVER = 32  # steps in a row
 _MOST_WAITING_BYTES = 1 << 22  # that steps which are put off keep alive
-_MOST_TOTALS_BYTES = 1 << 21
+_MOST_TOTALS_BYTES = 1 << 21  # that all parts together hand on to be added up
 _FAILURE = Buffer((), dtypes.bool_)  # a step that can fail writes this, and one that changes state reads it
 
 
@@ -142,7 +141,7 @@ class _Search:
             return True
         # A sum over the rows: each part adds up its own, and the rest is put off.
         has_room = self._run.totals_bytes * min(self._run.counts) < _MOST_TOTALS_BYTES
-        if not self._members or not has_room or not (counts := has_halves(launch)):
+        if not self._members or not has_room or not (counts := counts_for_halves(launch)):
             return False
         first, second = halves(launch, max(counts))
         if not fits(first, counts):
@@ -159,7 +158,7 @@ class _Search:
     def finish(self, uses: Counter[Buffer]) -> tuple[Parts, list[Step]]:
         """The run as one step, and the steps after it. `uses` counts the steps that touch each buffer."""
         count = self._run.best_count()
-        pairs: dict[Any, Any] = {x: halves(x, count) for x in self._members if x in self._halved}
+        pairs: dict[Step, tuple[Launch, Launch]] = {x: halves(x, count) for x in self._members if x in self._halved}
         for whole, pair in pairs.items():
             uses.subtract(_touched(whole))
             uses.update(buffer for half in pair for buffer in _touched(half))
@@ -201,7 +200,11 @@ def _loop_in_parts(loop: Repetition) -> Step:
     steps = _most_steps(loop)
     is_plain = type(loop) is Loop and not loop.is_branch and launches and launches == loop.body
     is_divisible = is_plain and all(run.add(x, counts_for(x, in_loop=True)) for x in launches)
-    if is_divisible and CYCLES_WORTH_SHARING < steps * run.cycles < _MOST_LOOP_CYCLES:
+    if (
+        is_divisible
+        and run.cycles >= _CYCLES_TO_START
+        and CYCLES_WORTH_SHARING < steps * run.cycles < _MOST_LOOP_CYCLES
+    ):
         return _each_part_loops(loop, launches, run.best_count(), steps * run.cycles)
     return dataclasses.replace(loop, body=in_parts(loop.body, _touched(loop)))
 

@@ -121,3 +121,11 @@ def test_a_profile_lists_the_kernels_of_all_parts():
     products = [kernel for kernel in gd.compile(function).profile(w, xs) if "matmul" in kernel.description]
     assert all(kernel.seconds > 0 for kernel in products)
     assert sum(kernel.flops for kernel in products) == pytest.approx(3 * 2 * 240 * 128 * 128, rel=0.05)
+
+
+@pytest.mark.parametrize(("width", "steps"), [(8, 10**5), (4096, 10**8)], ids=["tiny steps", "too long to wait for"])
+def test_some_loops_stay_whole(width, steps):
+    def repeated(x):
+        return gd.scan(lambda x, _: (gd.tanh(x) + 1, None), x, length=steps)[0]
+
+    assert Loop in map(type, steps_of(Sample(repeated, (width,))))
