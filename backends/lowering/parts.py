@@ -25,6 +25,7 @@ _MOST_LOOP_CYCLES = 200_000_000  # Ctrl-C has to wait for a loop that runs in pa
 _MOST_PASSED_OVER = 32  # steps in a row
 _MOST_WAITING_BYTES = 1 << 22  # that steps which are put off keep alive
 _MOST_TOTALS_BYTES = 1 << 21  # that all parts together hand on to be added up
+_MOST_BYTES_A_PART = 1 << 23  # that it writes, since every thread has room for them
 _FAILURE = Buffer((), dtypes.bool_)  # a step that can fail writes this, and one that changes state reads it
 
 
@@ -77,6 +78,7 @@ class _Run:
     def __init__(self) -> None:
         self.counts, self.cycles, self.effects = set(PART_COUNTS), 0.0, _Effects()
         self.totals_bytes = 0  # of the sums over rows, which each part hands on
+        self._written_bytes = 0
         self._spans: dict[Buffer, set[Span]] = {}
 
     def shares_rows_with(self, launch: Launch) -> bool:
@@ -84,7 +86,9 @@ class _Run:
 
     def add(self, launch: Launch, counts: set[int]) -> bool:
         """Add it if all parts would still keep to their own rows of whatever is written."""
-        if not self.counts & counts:
+        written_bytes = self._written_bytes + sum(buffer.nbytes for buffer in launch.writes)
+        counts = {n for n in self.counts & counts if written_bytes <= n * _MOST_BYTES_A_PART}
+        if not counts:
             return False
         merged: dict[Buffer, set[Span]] = {}
         for buffer, span in spans(launch):
@@ -93,7 +97,7 @@ class _Run:
         if any(len(ways) > 1 or not all(ways) for buffer, ways in merged.items() if buffer in written):
             return False
         self._spans.update(merged)
-        self.counts &= counts
+        self.counts, self._written_bytes = counts, written_bytes
         self.cycles += cycles(launch.kernel)
         self.effects.add(launch)
         return True
@@ -197,15 +201,11 @@ class _Part:
 def _loop_in_parts(loop: Repetition) -> Step:
     """All of the loop in parts if that can be done, and otherwise what can of its body."""
     run, launches = _Run(), [step for step in loop.body if isinstance(step, Launch)]
-    steps = _most_steps(loop)
     is_plain = type(loop) is Loop and not loop.is_branch and launches and launches == loop.body
     is_divisible = is_plain and all(run.add(x, counts_for(x, in_loop=True)) for x in launches)
-    if (
-        is_divisible
-        and run.cycles >= _CYCLES_TO_START
-        and CYCLES_WORTH_SHARING < steps * run.cycles < _MOST_LOOP_CYCLES
-    ):
-        return _each_part_loops(loop, launches, run.best_count(), steps * run.cycles)
+    work = _most_steps(loop) * run.cycles
+    if is_divisible and run.cycles >= _CYCLES_TO_START and CYCLES_WORTH_SHARING < work < _MOST_LOOP_CYCLES:
+        return _each_part_loops(loop, launches, run.best_count(), work)
     return dataclasses.replace(loop, body=in_parts(loop.body, _touched(loop)))
 
 

@@ -114,7 +114,7 @@ def test_hundreds_of_small_programs_stay_and_bring_no_warning():
 def test_programs_with_large_buffers_make_room_sooner(monkeypatch):
     monkeypatch.setattr(cache, "CACHE_BYTES", 20 * 2**20)
     f, before = gd.compile(lambda x: (x.T @ (x @ x.T)).sum()), alive(NativeProgram)
-    for n in range(500, 525):  # x @ x.T takes 2 MB
+    for n in range(491, 525, 2):  # x @ x.T takes 2 MB, since an odd number of rows is not cut into parts
         f(np.ones((n, 2)))
     assert 8 <= alive(NativeProgram) - before <= 10
 
