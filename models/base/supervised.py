@@ -97,6 +97,8 @@ class Training:
     """Other knobs for the first quarter of the epochs."""
     validation: tuple[Examples, Chosen] | None = None
     """The user's own examples and rows, in place of held ones. Without `early_stopping` their loss is only recorded."""
+    trial_share: float = 1.0
+    """The share of the epochs that a trial gets."""
 
     def run(self, rows: Chosen, held: Chosen = None, stage: str | None = None) -> None:
         """Train on `rows`. The loss of any `held` rows stops it early, by the model's `patience` and `tol`."""
@@ -164,7 +166,7 @@ class Training:
         """The held-out losses after training under the first penalty, and then briefly under each of the others."""
         losses, closest_fit = np.zeros((len(penalties), len(_SHRINKAGES))), np.inf
         for i, knobs in enumerate(penalties):
-            epochs = self.epochs // 4 if i else self.epochs
+            epochs = int(self.trial_share * self.epochs) // (4 if i else 1)
             replace(self, knobs=knobs, epochs=epochs, validation=None).run(kept, stage="trial")
             fit, losses[i:] = self.losses(kept)[0], self.losses(held, _SHRINKAGES)
             if fit < closest_fit:  # the penalty holds nothing back yet, so any gain is that of longer training

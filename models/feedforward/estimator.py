@@ -101,7 +101,7 @@ class FeedForward(TablePredictor):
             self._start(table)
             validation = self._validation(X_val, y_val, sample_weight_val)
             rows, held = (rows, None) if validation else self._hold_out(rows, table.y)
-            training = replace(self._observe(table, rows), validation=validation)
+            training = replace(self._observe(table, rows), validation=validation, trial_share=0.5)
             if self._hidden_sizes() and self.penalty and self._wants_trial():
                 self.prior_ = training.run_with_trial(rows, self._network.layers[-1], _PRIORS, self._knobs)
             else:
