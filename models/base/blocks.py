@@ -24,7 +24,7 @@ from . import rules
 from .batches import Batches, spaced_rows
 from .disk import loaded
 from .scaling import Statistics
-from .shards import MovableShards, Shards, add, concatenate, length
+from .shards import Shards, add, concatenate, length
 from .training import host_generator
 
 if TYPE_CHECKING:
@@ -61,13 +61,17 @@ class Blocks:
     views: tuple[Callable[[Part], Part], ...] = ()
 
     @classmethod
-    def in_order(cls, shards: MovableShards) -> Blocks:
+    def in_order(cls, shards: Shards) -> Blocks:
         """The chunks as they are, for one replica."""
         rows, size = shards.total(_measure)
-        return cls([shards.of([chunk]) for chunk in shards.copy().update(_alone).chunks], rows, size / max(rows, 1))
+        return cls(
+            [shards.of([chunk]) for chunk in shards.copy().update(lambda part: [part]).chunks],
+            rows,
+            size / max(rows, 1),
+        )
 
     @classmethod
-    def mixed(cls, shards: MovableShards, batch_size: int, epochs: int, generator: Generator) -> Blocks:
+    def mixed(cls, shards: Shards, batch_size: int, epochs: int, generator: Generator) -> Blocks:
         """Equal blocks, each a fair sample of all the rows, however those were ordered. `shards` are used up."""
         (rows, size), chunks = shards.total(_measure), len(shards.chunks)
         replicas, rounds, depth = _plan(math.ceil(rows / batch_size), epochs, chunks, size)
@@ -167,7 +171,7 @@ def _plan(steps: int, epochs: int, chunks: int, size: int) -> tuple[int, int, in
     return replicas, min(max(fewest, math.ceil(steps / replicas / _MOST_STEPS_A_ROUND)), depth), depth
 
 
-def _mix(shards: MovableShards, chunks: list[Any], seats: Sequence[int], random: np.random.Generator) -> list[Any]:
+def _mix(shards: Shards, chunks: list[Any], seats: Sequence[int], random: np.random.Generator) -> list[Any]:
     """A block for each of `seats`, with an equal share of every chunk. The list `chunks` is emptied.
 
     Many blocks are reached in several stages, since a piece for each pair of a chunk and a block would be too many.
@@ -202,10 +206,6 @@ def _shuffled(seed: Any, *parts: Part) -> Part:
 
 def _joined(*parts: Part) -> Part:
     return tuple(map(concatenate, zip(*parts)))
-
-
-def _alone(part: Part) -> list[Part]:
-    return [part]
 
 
 def _measure(part: Part) -> tuple[int, int]:

@@ -15,7 +15,7 @@ import graphdl as gd
 from . import rules
 from .batches import as_batches, whole_batches
 from .blocks import Blocks, Epoch, Part, Turn
-from .shards import MovableShards, is_dask, length
+from .shards import Shards, is_dask, length
 from .training import Snapshot, host_generator, make_generator, train
 from .validation import check_rows, check_weights
 
@@ -41,7 +41,7 @@ def open_table(
     reset: bool = True,
     read_rows: Callable[..., Any] = check_rows,
     has_targets: bool = True,
-) -> MovableShards:
+) -> Shards:
     """Chunks of checked rows, targets and weights. With `reset` the model records the columns.
 
     Rows of weight 0 are left out. The targets are read by the model's `_check_y` and `_encoder`; without

@@ -14,8 +14,8 @@ import numpy as np
 from dask.distributed import futures_of
 from scipy import sparse
 
-from .disk import Disk, loaded
-from .shards import MovableShards, concatenate, is_dask, length, local_memory
+from .disk import loaded
+from .shards import Disk, Shards, concatenate, is_dask, length, local_memory
 from .validation import as_labels, first_row
 from .workers import Cluster, Sealed, active_client, sealed_with_device
 
@@ -41,7 +41,7 @@ def blank_row(X: Any) -> Any:
     return np.zeros((1, X.shape[1]))
 
 
-def open_rows(prepare: Callable[..., Any], X: Any, **columns: Any) -> MovableShards:
+def open_rows(prepare: Callable[..., Any], X: Any, **columns: Any) -> Shards:
     """`prepare(rows, *their parts of columns)` for each chunk of `X`. The columns may be cut otherwise, or be local."""
     given = {"X": X} | {name: column for name, column in columns.items() if is_dask(column)}
     pieces = {name: _pieces(column) for name, column in given.items()}
@@ -112,7 +112,7 @@ def fetch(*columns: Any) -> list[Any]:
     return [concatenate(pieces) if pieces else column for pieces, column in zip(computed, columns)]
 
 
-def _computed(pieces: list[Any]) -> MovableShards:
+def _computed(pieces: list[Any]) -> Shards:
     """The pieces on the cluster, or without one in files. They come from one computation, so their rows match."""
     if (client := active_client()) is not None:
         return Cluster.computed(client, pieces)

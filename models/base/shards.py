@@ -1,4 +1,4 @@
-"""Shards: chunks of rows wherever they are, and the three things that training does with them."""
+"""Shards: chunks of rows wherever they are, and what training does with them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import functools
 import math
 import os
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -15,11 +14,16 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
+from .disk import Folder, Stored, loaded
+
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-class Shards(ABC):
-    """In `update` and `collect`, each sequence in `each` gives one further argument for each chunk."""
+class Shards:
+    """In `update` and `collect`, each sequence in `each` gives one further argument for each chunk.
+
+    A `seat` is any number: on a cluster, equal ones mean the same worker.
+    """
 
     def __init__(self, chunks: Iterable[Any]) -> None:
         self.chunks = list(chunks)
@@ -34,47 +38,50 @@ class Shards(ABC):
         twin.chunks = list(chunks)
         return twin
 
-    @abstractmethod
+    def store(self, value: Any) -> Any:
+        """A chunk that holds `value`."""
+        return value
+
     def update(self, function: Callable[..., Any], *each: Sequence[Any]) -> Self:
         """Replace each chunk, where it is, by the function's result."""
-
-    @abstractmethod
-    def collect(self, function: Callable[..., Any], *each: Sequence[Any]) -> list[Any]:
-        """A small result from each chunk, in order."""
-
-    @abstractmethod
-    def total(self, function: Callable[..., Any]) -> Any:
-        """The sum of the results of all chunks, as `add` defines it."""
-
-
-class MovableShards(Shards):
-    """Shards whose rows can go from chunk to chunk. A `seat` is any number: equal ones mean the same worker."""
-
-    @abstractmethod
-    def split(self, function: Callable[..., Any], chunk: Any, count: int) -> list[Any]:
-        """A new chunk for each of the `count` items of the function's result."""
-
-    @abstractmethod
-    def join(self, function: Callable[..., Any], chunks: Sequence[Any], seat: int) -> Any:
-        """`function(*chunks)` as a new chunk."""
-
-    @abstractmethod
-    def bundled(self, groups: Sequence[list[Any]], seats: Sequence[int]) -> Self:
-        """Shards in which each chunk is a list of chunks, to be read with `disk.loaded`."""
-
-
-class Local(Shards):
-    """Chunks in this process."""
-
-    def update(self, function: Callable[..., Any], *each: Sequence[Any]) -> Self:
-        self.chunks = self.collect(function, *each)
+        for i, arguments in enumerate(zip(self.chunks, *each)):
+            self.chunks[i] = self.store(function(*map(loaded, arguments)))
         return self
 
     def collect(self, function: Callable[..., Any], *each: Sequence[Any]) -> list[Any]:
-        return list(map(function, self.chunks, *each))
+        """A small result from each chunk, in order."""
+        return list(map(function, map(loaded, self.chunks), *each))
 
     def total(self, function: Callable[..., Any]) -> Any:
-        return add_up(map(function, self.chunks))
+        """The sum of the results of all chunks, as `add` defines it."""
+        return add_up(function(loaded(chunk)) for chunk in self.chunks)
+
+    def split(self, function: Callable[..., Any], chunk: Any, count: int) -> list[Any]:
+        """A new chunk for each of the `count` items of the function's result."""
+        return list(map(self.store, function(loaded(chunk))))
+
+    def join(self, function: Callable[..., Any], chunks: Sequence[Any], seat: int) -> Any:
+        """`function(*chunks)` as a new chunk."""
+        return self.store(function(*map(loaded, chunks)))
+
+    def bundled(self, groups: Sequence[list[Any]], seats: Sequence[int]) -> Self:
+        """Shards in which each chunk is a list of chunks, to be read with `loaded`."""
+        return self.of(groups)
+
+
+class Local(Shards):
+    """Chunks in the memory of this process."""
+
+
+class Disk(Shards):
+    """Chunks in files under `parent`, or where the system keeps temporary ones. One is in memory at a time."""
+
+    def __init__(self, parent: str | None) -> None:
+        super().__init__(())
+        self._folder = Folder(parent)
+
+    def store(self, value: Any) -> Stored:
+        return Stored(self._folder, value)
 
 
 def add(a: Any, b: Any) -> Any:

@@ -17,7 +17,7 @@ from dask.distributed import get_client, wait
 
 import graphdl as gd
 
-from .shards import MovableShards, add_up
+from .shards import Shards, add_up
 
 _FAN_IN = 4
 _NO_WARNING_FOR_WEIGHTS = {"distributed.admin.large-graph-warning-threshold": "1 PB"}
@@ -30,7 +30,7 @@ class Sealed:
     value: Any
 
 
-class Cluster(MovableShards):
+class Cluster(Shards):
     """Chunks as futures. Nothing is scattered, so the scheduler can make again whatever a lost worker held."""
 
     def __init__(self, client: Any, chunks: Sequence[Any]) -> None:
