@@ -25,7 +25,7 @@ Chosen = Any
 
 Scored = tuple[np.ndarray, np.ndarray, np.ndarray]
 
-_FOLDS, _MOST_TRIALS, _ENOUGH_HELD = 5, 3, 400
+_FOLDS, _ENOUGH_HELD = 5, 400
 _FEWEST_TRIAL_ROWS, _MOST_TRIAL_ROWS = 40, 5000
 _CLEAR_GAIN, _CLEAR_LOSS = 0.99, 1.1
 _SHRINKAGES = np.geomspace(1, 0.02, 30).tolist()
@@ -99,6 +99,7 @@ class Training:
     """The user's own examples and rows, in place of held ones. Without `early_stopping` their loss is only recorded."""
     trial_share: float = 1.0
     """The share of the epochs that a trial gets."""
+    most_trials: int = 3
 
     def run(self, rows: Chosen, held: Chosen = None, stage: str | None = None) -> None:
         """Train on `rows`. The loss of any `held` rows stops it early, by the model's `patience` and `tol`."""
@@ -181,7 +182,7 @@ class Training:
             return
         start, records = Snapshot(gd.checkpoint.variables(self.descent).values()), len(self.model.history_)
         rows = host_generator(self.descent.generator).permutation(rows)[:_MOST_TRIAL_ROWS]
-        for fold in range(np.clip(round(_ENOUGH_HELD * _FOLDS / len(rows)), 1, _MOST_TRIALS)):
+        for fold in range(np.clip(round(_ENOUGH_HELD * _FOLDS / len(rows)), 1, self.most_trials)):
             held = np.arange(len(rows)) % _FOLDS == fold
             yield np.sort(rows[~held]), np.sort(rows[held])
             start.restore()
