@@ -111,6 +111,9 @@ class _Product:
         most_rows = derived(min, _BLOCK_BYTES // (self.pass_depth * itemsize), 1024 if self.one_pass else 256)
         blocks = derived(_blocks, self.rows, most_rows, self.panels * batch, self.cycles)
         self.block_rows = -(-self.rows // (blocks * self.tile_rows)) * self.tile_rows
+        # The first row of tiles packs as it reads, which hides the wait for B. It must be a whole one in every block.
+        is_whole = is_fixed(self.block_rows) and (self.rows - 1) % self.block_rows + 1 >= self.tile_rows
+        self.first_tiles_pack = self.packs and is_whole and is_fixed(self.b_column, 1)
 
         f = self.function
         self.sums = f.scratch(self.dtype, (self.tile_rows if self.one_pass else self.block_rows) * self.panel)
@@ -186,32 +189,37 @@ class _Product:
 
         def one_pass(k: Index, depth: int, is_last: bool) -> None:
             along = [0, k] if self.in_runs else [k]
-            b, b_step, loaded = self.emitter.address(1, [*batch, 0, column, *along]), self.b_step, width
-            if self.packs:
+            source = self.emitter.address(1, [*batch, 0, column, *along])
+            b, b_step = (self.packed, self.tile_width) if self.packs else (source, self.b_step)
+            loaded = vectors * self.lanes if self.packs else width
+            assert isinstance(loaded, int)
+            first_packs = self.first_tiles_pack and is_fixed(width, self.panel)
+            if self.packs and not first_packs:
                 strips = self.panel // self.tile_width
                 packing = Packing(dtype, self.lanes, width, depth, self.b_column, self.b_step, self.tile_width, strips)
-                multiply(packing, [f"ptr {b}", f"ptr {self.packed}"])
-                b, b_step, loaded = self.packed, self.tile_width, vectors * self.lanes
-            assert isinstance(loaded, int)
+                multiply(packing, [f"ptr {source}", f"ptr {self.packed}"])
             steps, stretch = self.run if self.in_runs else depth, _TILES_A_PANEL * self.panel // self.tile_width
             stretch *= self.looks_ahead and ways == 1 and bool(steps % stretch == 0)
-            layout = (
-                ways,
-                loaded,
-                steps,
-                self.in_runs,
-                depth // self.run if self.in_runs else 1,
-                self.a_row,
-                self.a_step,
-                b_step,
-                self.panel,
-                not self.one_pass,
-                self.prefetches,
-                stretch,
-                self.b_step if stretch else 0,
-                self.in_pairs,
+            tile = Tile(
+                dtype,
+                self.lanes,
+                rows=self.tile_rows,
+                real_rows=self.tile_rows,
+                ways=ways,
+                width=loaded,
+                depth=steps,
+                in_runs=self.in_runs,
+                runs=depth // self.run if self.in_runs else 1,
+                a_row=self.a_row,
+                a_step=self.a_step,
+                b_step=b_step,
+                sums_row=self.panel,
+                continues=not self.one_pass,
+                prefetches=self.prefetches,
+                stretch=stretch,
+                ahead_step=self.b_step if stretch else 0,
+                in_pairs=self.in_pairs,
             )
-
             run = f.index(k) / self.run if self.in_runs else 0
             heights = {self.tile_rows, self.rows % self.tile_rows} - {0} if is_fixed(self.rows) else set()
 
@@ -222,18 +230,27 @@ class _Product:
                 tables = [f"ptr {self.emitter.address(i, [*batch, row, 0, run])}" for i in (2, 3) if self.in_runs]
 
                 def across(j: Index) -> None:
-                    pointers = a, f.offset(b, dtype, j * derived(max, depth, self.lanes)), f.offset(sums, dtype, j)
-                    arguments = [*(f"ptr {x}" for x in pointers), str(f.index(k)), *tables]
+                    strip = f.offset(b, dtype, j * derived(max, depth, self.lanes))
+                    others = [f"ptr {f.offset(sums, dtype, j)}", str(f.index(k)), *tables]
                     if stretch:
                         turn = f.index(row - start) / self.tile_rows % _TILES_A_PANEL * self.panel + j
                         ahead = turn / self.tile_width * (depth // stretch) + (0 if is_last else k + depth)
                         place = [*batch, 0, column + self.panel * is_last, *along[:-1], ahead]
-                        arguments.append(f"ptr {self.emitter.address(1, place)}")
+                        others.append(f"ptr {self.emitter.address(1, place)}")
+                    arguments, left = [f"ptr {a}", f"ptr {strip}", *others], f.index(count)
+                    if first_packs:
+                        is_first = f.index(row).eq(start)
+                        with f.when(is_first):
+                            copying = tile._replace(b_step=self.b_step, copies=True)
+                            multiply(
+                                copying, [f"ptr {a}", f"ptr {f.offset(source, dtype, j)}", *others, f"ptr {strip}"]
+                            )
+                        left = is_first.select(0, left)
                     for rows in heights:
-                        with f.when(f.index(count).eq(rows)):
-                            multiply(Tile(dtype, self.lanes, rows, rows, *layout), arguments)
+                        with f.when(left.eq(rows)):
+                            multiply(tile._replace(rows=rows, real_rows=rows), arguments)
                     if not heights:
-                        multiply(Tile(dtype, self.lanes, self.tile_rows, count, *layout), arguments)
+                        multiply(tile._replace(real_rows=count), arguments)
 
                 if is_last and self.asks_ahead:
                     f.loop(0, count, 1, lambda i: self._ask_for_operands([*batch, row + i], column))

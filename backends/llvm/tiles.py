@@ -45,10 +45,11 @@ class Tile(NamedTuple):
     stretch: int  # unless 0, it asks for another row of the next panel after so many steps
     ahead_step: int
     in_pairs: bool  # whether each word of the operands holds two bfloat16 numbers
+    copies: bool = False  # whether it also writes what it reads of b to consecutive rows
 
     def parameters(self) -> str:
         tables, ahead = ", ptr %row_starts, ptr %run_starts" * self.in_runs, ", ptr %ahead" * bool(self.stretch)
-        return f"ptr %a, ptr %b, ptr %sums, i64 %done{tables}{ahead}"
+        return f"ptr %a, ptr %b, ptr %sums, i64 %done{tables}{ahead}" + ", ptr %copy" * self.copies
 
     def define(self, f: Function) -> None:
         dtype, lanes, ways = self.dtype, self.lanes, self.ways
@@ -62,17 +63,17 @@ class Tile(NamedTuple):
         rows = [f.offset("%a", dtype, entry("%row_starts", i) if self.in_runs else i * self.a_row) for i in real]
 
         def step(k: Index, *sums: Register) -> list[Register]:
-            return multiply(k * self.a_step, f.offset("%b", dtype, k * self.b_step), sums)
+            return multiply(k * self.a_step, k, sums)
 
         def run(i: Index, *sums: Register) -> Sequence[Register]:
             start, first = entry("%run_starts", i) if self.in_runs else f.constant(0), i * self.depth
 
             def step(k: Index, along: Register, *sums: Register) -> list[Register]:
-                return [along + self.a_step, *multiply(along, f.offset("%b", dtype, (first + k) * self.b_step), sums)]
+                return [along + self.a_step, *multiply(along, first + k, sums)]
 
             def stretch(k: Index, *carried: Register) -> list[Register]:
                 row = f.offset("%ahead", dtype, f.index(first + k) / self.stretch * self.ahead_step)
-                for j in range(0, PANEL_BYTES, 64):
+                for j in (*range(0, PANEL_BYTES, 64), PANEL_BYTES - 1):  # the row may not start on a line
                     f.prefetch(f.offset(row, dtypes.uint8, j))
                 return f.loop(0, self.stretch, 1, lambda j, *carried: step(k + j, *carried), carried)
 
@@ -85,8 +86,11 @@ class Tile(NamedTuple):
                 carried = step(k, *carried)
             return carried[1:]
 
-        def multiply(along: Index, b: str, sums: Sequence[Register]) -> list[Register]:
+        def multiply(along: Index, k: Index, sums: Sequence[Register]) -> list[Register]:
+            b = f.offset("%b", dtype, k * self.b_step)
             right = [f.load(f.offset(b, dtype, j), dtype, lanes, min(lanes, self.width - j)) for j in columns]
+            for j, vector in zip(columns if self.copies else (), right):
+                f.store(f.offset("%copy", dtype, k * self.width + j), vector)
             for j in range(0, self.width if self.prefetches else 0, 64 // dtype.itemsize):
                 f.prefetch(f.offset(b, dtype, self.b_step * _STEPS_AHEAD + j))
             totals, results = iter(sums), []
