@@ -8,7 +8,19 @@ from .estimator import HedgeEstimator
 
 
 def plot_alpha(model: HedgeEstimator, ax: Any = None) -> Any:
-    """Draw `model.alpha_history_` as a map of events against depth, with the mean depth on top. Returns the axes."""
+    """Draw `model.alpha_history_` as a map of events against depth, with the mean depth on top.
+
+    Parameters
+    ----------
+    model : HedgeClassifier or HedgeRegressor
+        A model that has learned from some events.
+    ax : matplotlib Axes or None
+        Where to draw. None makes a new figure.
+
+    Returns
+    -------
+    matplotlib Axes
+    """
     import matplotlib.pyplot as plt
     from matplotlib.ticker import MaxNLocator
 

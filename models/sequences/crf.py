@@ -4,8 +4,6 @@ One more state, the last, stands before, between and after sentences. Its moves 
 and since it is certain wherever there is no token, sentences that share a column are independent.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Sentences of any length as batches of a few shapes."""
 
-from __future__ import annotations
-
 import heapq
 import itertools
 from collections.abc import Iterator

@@ -1,10 +1,8 @@
 """TextClassifier, SequenceTagger and TreeClassifier."""
 
-from __future__ import annotations
-
 from dataclasses import KW_ONLY, dataclass
 from itertools import chain, pairwise
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
@@ -12,41 +10,52 @@ from sklearn.utils.validation import check_is_fitted
 import graphdl as gd
 from graphdl import nn
 
-from ..base import check_labels, check_weights, encode_labels, find_classes, rules, warn
-from ..base.predictors import SUPERVISED_ARGUMENTS, Classifier
+from ..base import check_labels, check_weights, rules, warn
+from ..base.predictors import Classifier
 from .data import Corpus
 from .forest import Forest
 from .inputs import read_sentences, read_tags, read_texts, read_trees
-from .learning import WordModel, all_scores
+from .learning import Targets, WordModel, all_scores
 from .model import LAYERS, CRFNetwork, Encoder, TaggerNetwork, TextNetwork, TreeNetwork
 from .spans import allowed_moves, find_scheme, mend
+from .trees import Tree
 from .vectors import Table
 from .words import AFFIXES_A_WORD, affixes, find_bigrams, look_up, look_up_bigrams, make_vocabulary, tokenize
 
 _LONGEST_MEAN_SENTENCE = 32  # longer texts are documents, for which a recurrent encoder is too slow a default
 
-_ARGUMENTS = f"""embedding_dim, lowercase, min_count
-        The size of a word's vector, whether case is ignored, and how often a word must occur to get one.
-    word_vectors
-        Pretrained vectors: the path of a text file, a dict, a pair (words, vectors) or gensim's KeyedVectors.
-    dropout, word_dropout
-        The chances that a step drops a unit, and that it treats a word as unknown.
-    learning_rate, epochs, batch_size
-        Adam's first rate, which falls to 0; passes over the rows, at least 5 for "auto"; rows a step.
-    calibrate
-        Soften the probabilities by as much as a trial shows them to be too sure. Predictions stay the same.
-    class_weight
-        A dict from labels to weights, or "balanced".
-    {SUPERVISED_ARGUMENTS}"""
-
 
 @dataclass(repr=False, eq=False)
 class TextClassifier(Classifier, WordModel):
-    __doc__ = f"""Gives a class to a string or a list of tokens.
+    """Gives a class to a text, with a recurrent network or a bag of word vectors.
 
-    encoder, hidden_layer_sizes, bigrams
-        "lstm", "gru" or "rnn", with these layers; or a "bag" of words, and of their pairs. "auto" goes by the length.
-    {_ARGUMENTS}
+    A row of `X` is a string or a list of tokens, and `y` has one label for each.
+
+    Parameters
+    ----------
+    encoder : {"auto", "lstm", "gru", "rnn", "bag"}
+        Bidirectional recurrent layers, or a bag of words. "auto" takes the LSTM if the texts average 32 tokens or
+        fewer. The bag is several times faster, and may be the better one on short texts too.
+    hidden_layer_sizes : tuple of int
+        The units in each direction of each recurrent layer.
+    bigrams : bool
+        Whether the bag also has a vector for each of the 100,000 commonest pairs of words that occur twice or more.
+    batch_size : int
+        The number of texts in one step, or fewer where they would be padded to more than 32,768 tokens.
+
+    Attributes
+    ----------
+    encoder_ : str
+        The encoder in use.
+    bigrams_ : ndarray of shape (n_pairs, 2)
+        The pairs of words that have a vector, by their numbers in `vocabulary_`.
+
+    Examples
+    --------
+    >>> from graphdl.models import TextClassifier
+    >>> model = TextClassifier("bag", random_state=0).fit(["A good film!", "A bad film."], ["yes", "no"])
+    >>> model.predict(["So good"]).tolist()
+    ['yes']
     """
 
     encoder: str = "auto"
@@ -62,47 +71,60 @@ class TextClassifier(Classifier, WordModel):
         encoder = Encoder(words, len(self.bigrams_), self.encoder_, layers, self._generator)
         return TextNetwork(encoder, len(self.classes_), self._generator)
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Learn the vocabulary of the texts `X`, and a new model of their labels."""
-        with self._fitting():
-            texts = read_texts(X)
-            if all(len(text) == 1 for text in texts):  # the rows of a one-column table
-                texts = [tokenize(cell) for (cell,) in texts]
-            y = check_labels(self, y, len(texts))
-            classes = find_classes(y)
-            plan = self._plan(np.ones(len(y), np.int64), classes, encode_labels(y, classes), sample_weight)
-            studied = [texts[row] for row in plan.rows]
-            pretrained = self._learn_words(chain(*studied))
-            lengths = _lengths(studied)
-            suited = "lstm" if lengths.mean() <= _LONGEST_MEAN_SENTENCE else "bag"
-            self.encoder_: str = suited if self.encoder == "auto" else self.encoder
-            self.bigrams_ = np.zeros((0, 2), np.int64)
-            if self.bigrams and self.encoder_ == "bag":
-                self.bigrams_ = find_bigrams(self._word_ids(chain(*studied)), lengths)
-            self._fit(self._corpus(texts), plan, pretrained)
-        return self
+    def _read(self, X: Any, fresh: bool = False) -> list[list[str]]:
+        """The rows of a one-column table must not pass for texts of one word."""
+        texts = read_texts(X)
+        if fresh:
+            return [tokenize(cell) for (cell,) in texts] if all(len(text) == 1 for text in texts) else texts
+        return [tokenize(text[0]) if len(text) == 1 and not self._word_ids(text)[0] else text for text in texts]
 
-    def _corpus(self, texts: list[list[str]]) -> Corpus:
+    def _targets(self, texts: list[list[str]], y: Any, fresh: bool = False) -> Targets:
+        return Targets(np.ones(len(texts), np.int64), check_labels(self, y, len(texts)))
+
+    def _learn_features(self, sentences: list[list[str]]) -> None:
+        suited = "lstm" if _lengths(sentences).mean() <= _LONGEST_MEAN_SENTENCE else "bag"
+        self.encoder_: str = suited if self.encoder == "auto" else self.encoder
+        paired = sentences if self.bigrams and self.encoder_ == "bag" else []
+        self.bigrams_ = find_bigrams(self._word_ids(chain(*paired)), _lengths(paired))
+
+    def _source(self, texts: list[list[str]], codes: np.ndarray | None = None) -> Corpus:
         ids, lengths = self._word_ids(chain(*texts)), _lengths(texts)
         pairs = [look_up_bigrams(ids, lengths, self.bigrams_)] if len(self.bigrams_) else []
         return Corpus(np.column_stack([ids, *pairs]), lengths, by_token=False)
 
-    def _scores(self, X: Any) -> np.ndarray:
-        check_is_fitted(self)
-        # A row of a one-column table must not pass for one unknown word.
-        texts = [tokenize(row[0]) if len(row) == 1 and not self._word_ids(row)[0] else row for row in read_texts(X)]
-        return self._output_scores(self._corpus(texts))
-
 
 @dataclass(repr=False, eq=False)
 class SequenceTagger(WordModel):
-    __doc__ = f"""Gives a tag to each token of a sentence.
+    """Gives a tag to each token of a sentence, such as a part of speech or the BIO tag of an entity.
 
-    hidden_layer_sizes, encoder, affixes
-        Bidirectional layers of "lstm", "gru" or "rnn" units, and whether they see a word's ends and shape.
-    crf
-        Choose a sentence's tags together, with a conditional random field. "auto" does so for tags such as BIO.
-    {_ARGUMENTS}
+    A row of `X` is a list of tokens, and its row of `y` is a list of as many tags.
+
+    Parameters
+    ----------
+    hidden_layer_sizes : tuple of int
+        The units in each direction of each recurrent layer.
+    encoder : {"lstm", "gru", "rnn"}
+        The kind of those bidirectional layers.
+    affixes : bool
+        Whether they also see a word's first 1 to 3 characters, its last 1 to 4, and its shape ("Xx-d" for "Apollo-11").
+    crf : bool or "auto"
+        Whether a conditional random field chooses a sentence's tags together. "auto" takes one for tags such as BIO.
+
+    Attributes
+    ----------
+    crf_ : bool
+        Whether the model has a conditional random field.
+    scheme_ : {"BIO", "BIOES", "BILOU", "BMES"} or None
+        The scheme whose rules every prediction obeys.
+    affixes_ : dict
+        The number of each affix and shape that has a vector.
+
+    Examples
+    --------
+    >>> from graphdl.models import SequenceTagger
+    >>> sentences, tags = [["we", "can"], ["the", "can"]], [["PRON", "AUX"], ["DET", "NOUN"]]
+    >>> SequenceTagger(random_state=0).fit(sentences, tags).predict([["the", "can"]])
+    [['DET', 'NOUN']]
     """
 
     hidden_layer_sizes: tuple[int, ...] | int = (100,)
@@ -124,48 +146,46 @@ class SequenceTagger(WordModel):
         super()._build()
         self._best_tags = gd.compile(self._network.best_tags)
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Learn from lists of tokens and, for each, a list of as many tags. `sample_weight` is by sentence."""
-        with self._fitting():
-            sentences = read_sentences(X)
-            tags = _end_to_end(self._learn_scheme(read_tags(y, like=sentences)))
-            classes = np.array(find_classes(tags).tolist())
-            plan = self._plan(_lengths(sentences), classes, encode_labels(tags, classes), sample_weight)
-            words = [word for row in plan.rows for word in sentences[row]]
-            pretrained = self._learn_words(words)
-            # An affix of a single word says nothing that the word does not.
-            found = chain.from_iterable(map(affixes, set(words))) if self.affixes else ()
-            self.affixes_ = make_vocabulary(found, min_count=2)
-            self._fit(self._corpus(sentences, plan.codes if self.crf_ else None), plan, pretrained)
-        return self
+    def _read(self, X: Any, fresh: bool = False) -> list[list[str]]:
+        return read_sentences(X)
 
-    def _learn_scheme(self, rows: list[list[Any]]) -> list[list[Any]]:
-        """Decide on a CRF and its scheme, and give tags that it can learn."""
-        self.scheme_ = find_scheme(rows) if self.crf else None
-        self.crf_ = self.scheme_ is not None if self.crf == "auto" else bool(self.crf)
-        if self.scheme_ is None:
-            return rows
-        mended = [mend(tags, self.scheme_) for tags in rows]
+    def _targets(self, sentences: list[list[str]], y: Any, fresh: bool = False) -> Targets:
+        rows = read_tags(y, like=sentences)
+        if fresh:
+            self.scheme_ = find_scheme(rows) if self.crf else None
+            self.crf_ = self.scheme_ is not None if self.crf == "auto" else bool(self.crf)
+        tags = list(chain(*(self._mended(rows, self.scheme_) if self.scheme_ else rows)))
+        return Targets(_lengths(sentences), check_labels(self, tags, len(tags)))
+
+    def _learn_features(self, sentences: list[list[str]]) -> None:
+        found = chain.from_iterable(map(affixes, set(chain(*sentences)))) if self.affixes else ()
+        self.affixes_ = make_vocabulary(found, min_count=2)  # the affix of one word says nothing that the word does not
+
+    def _mended(self, rows: list[list[Any]], scheme: str) -> list[list[Any]]:
+        """Tags that a CRF of this scheme can learn."""
+        mended = [mend(tags, scheme) for tags in rows]
         if strays := [i for i, tags in enumerate(rows) if tags != mended[i]]:
             given, learned = next((a, b) for a, b in zip(rows[strays[0]], mended[strays[0]]) if a != b)
             warn(
-                f"y breaks the {self.scheme_} scheme in {len(strays)} of its rows: in row {strays[0]}, {given!r} is "
+                f"y breaks the {scheme} scheme in {len(strays)} of its rows: in row {strays[0]}, {given!r} is "
                 f"learned as {learned!r}. With crf=False tags are learned as they are"
             )
         return mended
 
-    def _corpus(self, sentences: list[list[str]], tags: np.ndarray | None = None) -> Corpus:
+    def _source(self, sentences: list[list[str]], codes: np.ndarray | None = None) -> Corpus:
         distinct: dict[str, int] = {}
         tokens = np.array([distinct.setdefault(token, len(distinct)) for token in chain(*sentences)], np.int64)
         ids = self._word_ids(distinct)[:, None]
         if self.affixes_:
             ends = look_up(chain.from_iterable(map(affixes, distinct)), self.affixes_)
             ids = np.hstack([ids, ends.reshape(len(ids), AFFIXES_A_WORD)])
-        return Corpus(ids[tokens], _lengths(sentences), by_token=True, tags=tags)
+        return Corpus(
+            ids[tokens], _lengths(sentences), by_token=True, tags=codes
+        )
 
     def _tags(self, sentences: list[list[str]]) -> np.ndarray:
         check_is_fitted(self)
-        return self.classes_[all_scores(self._best_tags, self._corpus(sentences), 1)[:, 0].astype(int)]
+        return self.classes_[all_scores(self._best_tags, self._source(sentences), 1)[:, 0].astype(int)]
 
     def predict(self, X: Any) -> list[list[Any]]:
         """For each sentence, the most probable tag of each token; with a CRF, the most probable valid sequence."""
@@ -175,14 +195,12 @@ class SequenceTagger(WordModel):
     def predict_proba(self, X: Any) -> list[np.ndarray]:
         """For each sentence, a row for each token of the probabilities of `classes_`."""
         sentences = read_sentences(X)
-        check_is_fitted(self)
-        scores = self._output_scores(self._corpus(sentences))
-        return _by_sentence(gd.softmax(scores, axis=1).numpy(), sentences)
+        return _by_sentence(gd.softmax(self._scores(sentences), axis=1).numpy(), sentences)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of all tokens that get the right tag."""
         sentences = read_sentences(X)
-        tags, best = _end_to_end(read_tags(y, like=sentences)), self._tags(sentences)
+        tags, best = np.array(list(chain(*read_tags(y, like=sentences))), object), self._tags(sentences)
         if not len(tags):
             raise ValueError("X has no tokens to score")
         if (given := isinstance(tags[0], str)) != isinstance(known := self.classes_.tolist()[0], str):
@@ -195,11 +213,23 @@ class SequenceTagger(WordModel):
 
 @dataclass(repr=False, eq=False)
 class TreeClassifier(Classifier, WordModel):
-    __doc__ = f"""Gives a class to a tree of words, with a binary Tree-LSTM that learns from every labelled phrase.
+    """Gives a class to a tree of words, with a binary Tree-LSTM that learns from every labelled phrase.
 
-    n_components
+    A row of `X` is a string in brackets, nested tuples of words, or a `Tree`. Without `y`, `fit` learns the labels in
+    the trees. With it, it learns the label of each tree; and if `y` only repeats the labels of the roots, also the
+    phrases that carry one of its classes.
+
+    Parameters
+    ----------
+    n_components : int
         The units of the Tree-LSTM.
-    {_ARGUMENTS}
+
+    Examples
+    --------
+    >>> from graphdl.models import TreeClassifier
+    >>> model = TreeClassifier(random_state=0).fit(["(1 (2 not) (3 good))", "(3 (2 very) (3 good))"])
+    >>> model.predict([("not", "good")]).tolist()
+    [1]
     """
 
     n_components: int = 64
@@ -209,41 +239,28 @@ class TreeClassifier(Classifier, WordModel):
     def _make_network(self, words: Table) -> nn.Module:
         return TreeNetwork(words, self.n_components, len(self.classes_), self._generator)
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Learn the labels in the trees `X`, or the label `y` of each tree.
+    def _read(self, X: Any, fresh: bool = False) -> list[Tree]:
+        return read_trees(X)
 
-        If `y` only repeats the labels of the roots, the phrases that carry one of its classes are learned too.
-        """
-        with self._fitting():
-            trees = read_trees(X)
-            forest = Forest(trees)
-            plan = self._plan(forest.sizes, *self._node_targets(forest, y), sample_weight)
-            pretrained = self._learn_words(word for row in plan.rows for word in trees[row].words())
-            forest.number_words(self._word_ids)
-            self._fit(forest, plan, pretrained, forest.roots)
-        return self
+    def _words_of(self, row: Tree) -> list[str]:
+        return row.words()
 
-    def _node_targets(self, forest: Forest, y: Any) -> tuple[np.ndarray, np.ndarray]:
-        codes = np.full(len(forest.labels), -1)
+    def _targets(self, trees: list[Tree], y: Any, fresh: bool = False) -> Targets:
+        forest = Forest(trees)
         if y is None:
-            labelled = [i for i, label in enumerate(forest.labels) if label is not None]
-            if not labelled:
+            places = [i for i, label in enumerate(forest.labels) if label is not None]
+            if not places:
                 raise ValueError("the trees carry no labels; pass y, with one for each tree")
-            labels = check_labels(self, [forest.labels[i] for i in labelled], len(labelled))
-            classes = find_classes(labels)
-            codes[labelled] = encode_labels(labels, classes)
-            return classes, codes
-        y = check_labels(self, y, len(forest.roots))
-        classes = find_classes(y)
-        codes[forest.roots] = encode_labels(y, classes)
-        known = {_as_written(label): code for code, label in enumerate(classes.tolist())}
-        own = np.array([-1 if label is None else known.get(_as_written(label), -1) for label in forest.labels])
-        return classes, own if (own == codes)[forest.roots].all() else codes
+            return Targets(forest.sizes, check_labels(self, [forest.labels[i] for i in places], len(places)), places)
+        y = check_labels(self, y, len(trees))
+        row_of = {_as_written(label): row for row, label in enumerate(y.tolist())}
+        rows = np.array([-1 if label is None else row_of.get(_as_written(label), -1) for label in forest.labels], int)
+        if rows[forest.roots].tolist() != [row_of[_as_written(label)] for label in y.tolist()]:
+            return Targets(forest.sizes, y, forest.roots)
+        return Targets(forest.sizes, y[rows[rows >= 0]], rows >= 0)
 
-    def _scores(self, X: Any) -> np.ndarray:
-        check_is_fitted(self)
-        forest = Forest(read_trees(X), self._word_ids)
-        return self._output_scores(forest)[forest.roots]
+    def _source(self, trees: list[Tree], codes: np.ndarray | None = None) -> Forest:
+        return Forest(trees, self._word_ids)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The share of trees that get the label `y`, or without it the label of their root."""
@@ -269,10 +286,6 @@ def _listed(sizes: Any) -> list[int]:
 
 def _lengths(sentences: list[list[str]]) -> np.ndarray:
     return np.array([len(sentence) for sentence in sentences], np.int64)
-
-
-def _end_to_end(rows: list[list[Any]]) -> np.ndarray:
-    return np.array(list(chain(*rows)), object)
 
 
 def _by_sentence(values: Any, sentences: list[list[str]]) -> list[Any]:

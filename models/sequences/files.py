@@ -1,7 +1,5 @@
 """Users' own files: CoNLL-U, columns of tokens and tags, and word vectors. An error names the file and the line."""
 
-from __future__ import annotations
-
 import csv
 import gzip
 import os
@@ -28,9 +26,23 @@ _HEADER = re.compile(r"(token|word|form|text)s? (\w+_)?(tag|label|ner|u?pos|slot
 
 
 def read_conllu(path: File, tag: str = "upos", *, encoding: str = "utf-8") -> Tagged:
-    """`sentences, tags` from a CoNLL-U file. `tag` names the field, such as "xpos" or "deprel".
+    """Read sentences and their tags from a CoNLL-U file. It needs the `data` extra.
 
     The tokens are the syntactic words: "do" and "n't", but neither "don't" nor an empty node.
+
+    Parameters
+    ----------
+    path : str or path
+        The file, which may end in ".gz". A malformed one is a ValueError that names the line.
+    tag : str
+        The field that holds the tags: any from "lemma" on, such as "xpos" or "deprel". It is given as written.
+    encoding : str
+        That of the file.
+
+    Returns
+    -------
+    sentences, tags : list of list of str
+        What `SequenceTagger.fit` takes.
     """
     try:
         from conllu.exceptions import ParseException
@@ -61,10 +73,34 @@ def read_conllu(path: File, tag: str = "upos", *, encoding: str = "utf-8") -> Ta
 def read_columns(
     path: File, token: int = 0, tag: int = -1, *, separator: str | None = None, encoding: str = "utf-8"
 ) -> Tagged:
-    """`sentences, tags` from a file with a token a line and a blank line between sentences, as in CoNLL-2003.
+    r"""Read sentences and their tags from a file with a token a line and blank lines between, as in CoNLL-2003.
 
-    `token` and `tag` are positions of columns. These lie between tabs, or if most lines have none between spaces.
-    With another `separator`, such as ",", lines are read as CSV.
+    It skips "-DOCSTART-" lines, a header such as "word tag", and comments before a sentence. Since "#" can be a token,
+    a comment either has one column or looks like "# id = 7".
+
+    Parameters
+    ----------
+    path : str or path
+        The file, which may end in ".gz". A malformed one is a ValueError that names the line.
+    token, tag : int
+        The positions of the two columns.
+    separator : str or None
+        With None, columns lie between tabs, or between spaces if most lines have no tab. Any other reads CSV.
+    encoding : str
+        That of the file.
+
+    Returns
+    -------
+    sentences, tags : list of list of str
+        What `SequenceTagger.fit` takes.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> from graphdl.models.sequences import read_columns
+    >>> _ = Path("train.txt").write_text("to O\nRome B-city\n\nfares O\n")
+    >>> read_columns("train.txt")
+    ([['to', 'Rome'], ['fares']], [['O', 'B-city'], ['O']])
     """
     lines = list(_lines(path, encoding))
     if separator is None:
@@ -122,7 +158,23 @@ def _unzip(path: File, rows: list[list[tuple[str, str]]]) -> Tagged:
 
 
 def read_word_vectors(path: File, limit: int | None = None, *, encoding: str = "utf-8") -> tuple[list[str], np.ndarray]:
-    """`words, vectors` from a text file of GloVe, word2vec or fastText, or from its first `limit` words."""
+    """Read pretrained vectors in the text format of GloVe, word2vec or fastText.
+
+    Parameters
+    ----------
+    path : str or path
+        The file, which may end in ".gz". A malformed one is a ValueError that names the line.
+    limit : int or None
+        Keep only so many words from the start, which are usually the commonest.
+    encoding : str
+        That of the file.
+
+    Returns
+    -------
+    words : list of str
+    vectors : ndarray of shape (n_words, size)
+        The pair can be a text model's `word_vectors`.
+    """
     rules.check("limit", limit, rules.one_of(None) | rules.integer(1))
     lines: Iterator[tuple[int, str]]
     lines = ((number, line.rstrip(_BLANK)) for number, line in _lines(path, encoding) if line.strip(_BLANK))

@@ -1,7 +1,5 @@
 """Many trees at once: their nodes in rounds of equal width, so that one loop serves trees of every shape."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -31,7 +29,8 @@ class Forest:
     """Trees made binary, as arrays with one entry a node. A tree's nodes lie together, and its root is the last.
 
     A node with more than two children joins them from the left. One with a single child is that child, and the
-    outer label wins. A tree without words is one unknown word. Without `look_up`, call `number_words` before use.
+    outer label wins. A tree without words is one unknown word.
+    `look_up` gives the ids of a list of words. Without it there are only the `labels`, `roots` and `sizes`.
     """
 
     def __init__(self, trees: Sequence[Tree], look_up: Callable[[list[str]], Any] | None = None) -> None:
@@ -43,13 +42,8 @@ class Forest:
         self.sizes = np.diff(self.roots, prepend=-1)
         nodes = np.array(self._nodes, np.int64).reshape(-1, 3)
         self._children, self._heights = nodes[:, :2], nodes[:, 2]
+        self._ids = np.asarray(look_up(self._words) if look_up else (), np.int64)
         del self._nodes
-        if look_up:
-            self.number_words(look_up)
-
-    def number_words(self, look_up: Callable[[list[str]], Any]) -> None:
-        """`look_up` gives the ids of a list of words."""
-        self._ids = np.asarray(look_up(self._words), np.int64)
 
     def _add_tree(self, tree: Tree) -> int:
         stack: list[int | None] = []  # None stands for a phrase without words
@@ -59,7 +53,7 @@ class Forest:
                 continue
             start, node = len(stack) - len(item.children), None
             for child in stack[start:]:
-                node = child if node is None else node if child is None else self._add_branch(node, child)
+                node = child if node is None else node if child is None else self._add_node(node, child)
             if node is None and item is tree:
                 node = self._add_leaf("")
             if node is not None and item.label is not None:
@@ -71,10 +65,8 @@ class Forest:
         self._words.append(word)
         return self._add_node(len(self._words) - 1, len(self._words) - 1, 0)
 
-    def _add_branch(self, left: int, right: int) -> int:
-        return self._add_node(left, right, 1 + max(self._nodes[left][2], self._nodes[right][2]))
-
-    def _add_node(self, left: int, right: int, height: int) -> int:
+    def _add_node(self, left: int, right: int, height: int | None = None) -> int:
+        height = 1 + max(self._nodes[left][2], self._nodes[right][2]) if height is None else height
         self._nodes.append((left, right, height))
         self.labels.append(None)
         return len(self._nodes) - 1

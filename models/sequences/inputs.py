@@ -1,7 +1,5 @@
 """X and y as users hold them, as lists of tokens, tags and trees. An error names its row."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Set
 from numbers import Integral
 from typing import Any

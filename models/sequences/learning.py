@@ -1,13 +1,12 @@
 """Sentences and trees as examples for the shared supervised training, and the estimator that runs it."""
 
-from __future__ import annotations
-
 import copy
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
@@ -15,9 +14,10 @@ from sklearn.utils.validation import check_is_fitted
 import graphdl as gd
 from graphdl import optim
 
-from ..base import check_weights, host_generator, rules
+from ..base import check_weights, find_classes, host_generator, rules, weigh_classes
 from ..base.descent import Classes, Descent, Knobs
-from ..base.predictors import Predictor, weigh_classes
+from ..base.labels import refuse_missing
+from ..base.predictors import Predictor
 from ..base.supervised import Epoch, Scored, Training
 from .data import Corpus, ranges
 from .forest import Forest
@@ -40,24 +40,22 @@ def all_scores(forward: gd.Compiled, source: Source, classes: int, rows: np.ndar
     return scores
 
 
-class Plan(NamedTuple):
-    """The rows to train on, those held out, and each output's class and weight."""
+class Targets(NamedTuple):
+    """Row i has `sizes[i]` outputs. Those at `places`, counted through all the rows, have the `labels`."""
 
-    rows: np.ndarray
-    held: np.ndarray | None
-    codes: np.ndarray
-    weights: np.ndarray
+    sizes: np.ndarray
+    labels: np.ndarray
+    places: Any = slice(None)
 
 
 class Labelled(NamedTuple):
-    """Examples whose outputs each have a class and a weight. With `judged`, only those outputs are scored."""
+    """Examples whose outputs each have a class and a weight."""
 
     source: Source
     codes: np.ndarray
     weights: np.ndarray
     classes: int
     batch_size: int
-    judged: np.ndarray | None = None
 
     def epoch(
         self, step: gd.Compiled, rows: np.ndarray, knobs_at: Callable[[float], Knobs], generator: gd.random.Generator
@@ -73,8 +71,8 @@ class Labelled(NamedTuple):
 
     def scored(self, forward: gd.Compiled, rows: np.ndarray) -> Scored:
         outputs = self._outputs(rows)
-        if self.judged is not None and self.weights[self.judged[rows]].any():
-            outputs = self.judged[rows]
+        if isinstance(self.source, Forest) and self.weights[self.source.roots[rows]].any():
+            outputs = self.source.roots[rows]  # `predict` reads nothing else
         return all_scores(forward, self.source, self.classes, rows)[outputs], self.codes[outputs], self.weights[outputs]
 
     def _outputs(self, rows: np.ndarray) -> np.ndarray:
@@ -84,7 +82,44 @@ class Labelled(NamedTuple):
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class WordModel(Predictor):
-    """What the three estimators share. Each makes its network around a table of words, in `_make_network`."""
+    """What the three estimators share. Each has `_read`, `_targets`, `_source` and `_make_network`.
+
+    Parameters
+    ----------
+    embedding_dim : int
+        The size of a word's vector.
+    word_vectors : path, dict, tuple or KeyedVectors
+        Pretrained vectors: a text file, a dict from words to vectors, a pair (words, vectors), or gensim's class.
+    lowercase : bool
+        Whether words are looked up in lower case.
+    min_count : int
+        How often a word must occur to get a vector. Rarer words are unknown.
+    dropout : float
+        The chance that a step drops a unit, before each recurrent or recursive layer and before the output layer.
+    word_dropout : float
+        The chance that a step treats a word, a pair of words or an affix as unknown.
+    class_weight : dict or "balanced"
+        A weight for each label. It counts for each labelled text, token or phrase, times the weight of its row.
+    learning_rate : float
+        Adam's first rate, which falls linearly to 0.
+    epochs : int or "auto"
+        The number of passes over the rows. "auto" takes 5, and more if there are few rows.
+    calibrate : bool
+        Whether to soften the probabilities by as much as a trial on held-out rows shows them to be too sure. The
+        predictions stay the same. False saves the time of the trial, and there is none with `early_stopping`.
+
+    Attributes
+    ----------
+    classes_
+    vocabulary_ : dict
+        The number of each known word, from 1 on. Unknown words share the number 0.
+    word_vectors_ : dict
+        The learned vector of each word of `vocabulary_`.
+    n_trained_words_ : int
+        With `word_vectors`, how many of the words occurred in training. They come first.
+    pretrained_dim_ : int
+        With `word_vectors`, their size.
+    """
 
     embedding_dim: int = 64
     word_vectors: Any = None
@@ -108,6 +143,46 @@ class WordModel(Predictor):
         "epochs": rules.AUTO | rules.integer(1),
         "calibrate": rules.FLAG,
     }
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+    ) -> Self:
+        """Learn a vocabulary and a new model.
+
+        Parameters
+        ----------
+        X, y : list, array or Series
+            The rows and their targets, as the class describes them.
+        sample_weight : array-like
+            A weight for each row.
+        X_val, y_val, sample_weight_val : list, array or Series
+            Validation rows, whose loss is recorded after each epoch. With `early_stopping` they replace held-out rows.
+            Their words are not learned, and labels that `y` lacks do not count.
+        """
+        with self._fitting():
+            data = self._read(X, fresh=True)
+            targets = self._targets(data, y, fresh=True)
+            self.classes_ = find_classes(targets.labels)
+            codes, weights, rows = self._weighed(targets, sample_weight, complete=True)
+            is_validated, held = any(given is not None for given in (X_val, y_val, sample_weight_val)), None
+            if not is_validated:
+                rows, held = self._hold_out(rows, codes if (targets.sizes == 1).all() else None)
+            # Only these rows give words: those of others would keep their random vectors.
+            self._start([self._words_of(data[row]) for row in rows])
+            validation = self._validation(X_val, y_val, sample_weight_val) if is_validated else None
+            training = self._training(self._examples(data, codes, weights), len(rows), validation)
+            if self.calibrate and not self.early_stopping:
+                training.run_with_trial(rows, getattr(self._network, "softening", self._network.output))
+            else:
+                training.run(rows, held)
+        return self
 
     @property
     def word_vectors_(self) -> dict[str, np.ndarray]:
@@ -138,61 +213,72 @@ class WordModel(Predictor):
     def _state(self) -> dict[str, Any]:
         return {"network": self._network}
 
-    def _learn_words(self, words: Iterable[str]) -> np.ndarray | None:
-        """Make the vocabulary, and give any pretrained vectors of its words."""
-        self.vocabulary_ = make_vocabulary(self._spellings(words), self.min_count)
+    def _words_of(self, row: Any) -> list[str]:
+        return row
+
+    def _learn_features(self, sentences: list[list[str]]) -> None:
+        """Find what the network sees of a token beside its word."""
+
+    def _start(self, sentences: list[list[str]]) -> None:
+        """Make the vocabulary and a new network."""
+        spellings = (spelling(word, self.lowercase) for word in chain(*sentences))
+        self.vocabulary_ = make_vocabulary(spellings, self.min_count)
         if not self.vocabulary_:
             raise ValueError(f"X has no words to learn from, or none that occurs min_count={self.min_count} times")
-        if self.word_vectors is None:
-            return None
-        self.n_trained_words_ = len(self.vocabulary_)
-        self.vocabulary_, pretrained = align(self.word_vectors, self.vocabulary_, self.lowercase)
-        self.pretrained_dim_ = pretrained.shape[1]
-        return pretrained
+        if self.word_vectors is not None:
+            self.n_trained_words_ = len(self.vocabulary_)
+            self.vocabulary_, pretrained = align(self.word_vectors, self.vocabulary_, self.lowercase)
+            self.pretrained_dim_ = pretrained.shape[1]
+        self._learn_features(sentences)
+        self._build()
+        if self.word_vectors is not None:
+            self._table.fixed.assign(pretrained)
 
     def _word_ids(self, words: Iterable[str]) -> np.ndarray:
-        return look_up(self._spellings(words), self.vocabulary_)
-
-    def _spellings(self, words: Iterable[str]) -> Iterator[str]:
         lowercase = self._built_with["lowercase"]
-        return (spelling(word, lowercase) for word in words)
+        return look_up((spelling(word, lowercase) for word in words), self.vocabulary_)
 
-    def _plan(self, sizes: np.ndarray, classes: np.ndarray, codes: np.ndarray, sample_weight: Any) -> Plan:
-        """Row i has `sizes[i]` outputs. `codes` holds the class of each output, or -1 if it has none.
+    def _weighed(self, targets: Targets, sample_weight: Any, complete: bool) -> tuple[np.ndarray, ...]:
+        """The class and the weight of each output, and the rows that count. Without a known label the weight is 0."""
+        refuse_missing(targets.labels)
+        owners = np.repeat(np.arange(len(targets.sizes)), targets.sizes)
+        known, codes = {label: code for code, label in enumerate(self.classes_.tolist())}, np.full(len(owners), -1)
+        codes[targets.places] = [known.get(label, -1) for label in targets.labels.tolist()]
+        weights, codes = check_weights(sample_weight, len(targets.sizes))[owners] * (codes >= 0), codes.clip(0)
+        weights = weigh_classes(self, codes, weights, complete)
+        return codes, weights, np.unique(owners[weights > 0])
 
-        Learn words from the plan's `rows` alone: those of other rows would keep their random vectors.
-        """
-        self.classes_ = classes
-        owners, known = np.repeat(np.arange(len(sizes)), sizes), np.maximum(codes, 0)
-        weights = weigh_classes(self, known, check_weights(sample_weight, len(sizes))[owners] * (codes >= 0))
-        rows, held = self._hold_out(np.unique(owners[weights > 0]), known if (sizes == 1).all() else None)
-        return Plan(rows, held, known, weights)
+    def _examples(self, data: list[Any], codes: np.ndarray, weights: np.ndarray) -> Labelled:
+        return Labelled(self._source(data, codes), codes, weights, len(self.classes_), int(self.batch_size))
 
-    def _fit(self, source: Source, plan: Plan, pretrained: np.ndarray | None, judged: np.ndarray | None = None) -> None:
-        """Train a new network. `judged` names the output that `predict` reads for each row, if it has several."""
-        self._build()
-        if pretrained is not None:
-            self._table.fixed.assign(pretrained)
-        network, (rows, held, codes, weights) = self._network, plan
-        descent = Descent(network, self._target, optim.Adam(network.parameters()), self._generator, max_norm=_MAX_NORM)
-        examples = Labelled(source, codes, weights, len(self.classes_), int(self.batch_size))
+    def _validation(self, X: Any, y: Any, sample_weight: Any) -> tuple[Labelled, np.ndarray]:
+        try:
+            data = self._read(X)
+            codes, weights, rows = self._weighed(self._targets(data, y), sample_weight, complete=False)
+            if not len(rows):
+                raise ValueError(f"none has one of the labels of y, such as {self.classes_[:3].tolist()}")
+        except ValueError as error:
+            raise ValueError(f"in the validation rows: {error}") from None
+        return self._examples(data, codes, weights), rows
+
+    def _training(self, examples: Labelled, rows: int, validation: Any) -> Training:
+        optimizer = optim.Adam(self._network.parameters())
+        descent = Descent(self._network, self._target, optimizer, self._generator, max_norm=_MAX_NORM)
         noise = float(self.dropout) or None, float(self.word_dropout) or None
         knobs = Knobs(float(self.learning_rate), dropout=noise[0], word_dropout=noise[1])
-        step, epochs = gd.compile(descent.step), self._epochs(math.ceil(len(rows) / self.batch_size))
-        training = Training(self, descent, step, self._forward, examples, knobs, "linear", epochs)
-        if self.calibrate and held is None:
-            softened = getattr(network, "softening", network.output)
-            replace(training, examples=examples._replace(judged=judged)).run_with_trial(rows, softened)
-        else:
-            training.run(rows, held)
+        step, epochs = gd.compile(descent.step), self._epochs(math.ceil(rows / self.batch_size))
+        return Training(self, descent, step, self._forward, examples, knobs, "linear", epochs, validation=validation)
 
     def _epochs(self, steps: int) -> int:
         if self.epochs != "auto":
             return int(self.epochs)
         return min(max(_AUTO_EPOCHS, math.ceil(_AUTO_STEPS / steps)), _MOST_AUTO_EPOCHS)
 
-    def _output_scores(self, source: Source) -> np.ndarray:
-        return all_scores(self._forward, source, len(self.classes_))
+    def _scores(self, X: Any) -> np.ndarray:
+        """Those of each text, token or tree."""
+        check_is_fitted(self)
+        scores = all_scores(self._forward, source := self._source(self._read(X)), len(self.classes_))
+        return scores[source.roots] if isinstance(source, Forest) else scores
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

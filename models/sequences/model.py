@@ -1,7 +1,5 @@
 """The networks of the three estimators. Model files keep the names of their attributes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

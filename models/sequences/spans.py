@@ -1,7 +1,5 @@
 """Tags such as B-city, I-city and O, which mark spans of tokens: their schemes, and F1 over whole spans."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -35,7 +33,14 @@ class SpanScores(NamedTuple):
 
 
 def find_spans(tags: Sequence[str]) -> list[Span]:
-    """The spans of one sentence, each over `tokens[start:stop]`. An I tag that continues nothing starts a span."""
+    """The spans of one sentence, each over `tokens[start:stop]`. An I tag that continues nothing starts a span.
+
+    Examples
+    --------
+    >>> from graphdl.models.sequences import find_spans
+    >>> find_spans(["O", "B-city", "I-city"])
+    [Span(kind='city', start=1, stop=3)]
+    """
     spans: list[Span] = []
     before = "O"
     for i, tag in enumerate(tags):
@@ -50,12 +55,31 @@ def find_spans(tags: Sequence[str]) -> list[Span]:
 
 
 def span_f1(y_true: Any, y_pred: Any) -> float:
-    """F1 over the spans of all sentences. A span is right if its kind and both its ends are."""
+    """F1 over the spans of all sentences. A span is right if its kind and both its ends are.
+
+    Parameters
+    ----------
+    y_true, y_pred : list of list of str
+        The tags of each sentence, in any of the schemes BIO, IOB1, BIOES, BILOU and BMES.
+
+    Examples
+    --------
+    >>> from graphdl.models.sequences import span_f1
+    >>> span_f1([["B-city", "I-city", "B-day"]], [["B-city", "O", "B-day"]])
+    0.5
+    """
     return span_report(y_true, y_pred)[None].f1
 
 
 def span_report(y_true: Any, y_pred: Any) -> dict[str | None, SpanScores]:
-    """The scores of each kind of span, and under None those of all. A share of nothing is 0."""
+    """The scores of each kind of span, and under None those of all. A share of nothing is 0.
+
+    Examples
+    --------
+    >>> from graphdl.models.sequences import span_report
+    >>> span_report([["B-city", "I-city", "B-day"]], [["B-city", "O", "B-day"]])["day"]
+    SpanScores(precision=1.0, recall=1.0, f1=1.0, support=1)
+    """
     true_rows = read_tags(y_true, "y_true")
     predicted_rows = read_tags(y_pred, "y_pred", like=true_rows, like_name="y_true")
     true, predicted = (

@@ -12,7 +12,21 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 class Tree:
-    """A `label`, which may be None, over `children`: words and other trees. `Tree(3, ["good"])` is a labelled word."""
+    """A phrase, as `TreeClassifier` takes it.
+
+    Parameters
+    ----------
+    label : object
+        The phrase's class, or None.
+    children : iterable of Tree or str
+        Its parts from left to right: words and other trees.
+
+    Examples
+    --------
+    >>> from graphdl.models.sequences import Tree
+    >>> Tree(3, [Tree(2, ["a"]), "gem"]) == Tree.parse("(3 (2 a) gem)")
+    True
+    """
 
     __slots__ = ("children", "label")
 
@@ -50,6 +64,7 @@ class Tree:
         return reversed(_parents_first(self))
 
     def words(self) -> list[str]:
+        """The words from left to right."""
         return [item for item in self.walk() if isinstance(item, str)]
 
     def _flat(self) -> list[Any]:

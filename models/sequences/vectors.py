@@ -1,7 +1,5 @@
 """The vectors of words: learned from nothing, or on top of pretrained ones."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from typing import Any

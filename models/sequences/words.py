@@ -3,8 +3,6 @@
 Saved vocabularies rely on `tokenize`, `spelling` and `affixes`: a change to their results changes old models.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import re
@@ -31,7 +29,14 @@ def _token_pattern() -> re.Pattern[str]:
 
 
 def tokenize(text: str) -> list[str]:
-    """Words, and single signs of punctuation. In a script that is written without spaces each character is a token."""
+    """Words, and single signs of punctuation. In a script that is written without spaces each character is a token.
+
+    Examples
+    --------
+    >>> from graphdl.models.sequences import tokenize
+    >>> tokenize("Good, very good!")
+    ['Good', ',', 'very', 'good', '!']
+    """
     return _token_pattern().findall(unicodedata.normalize("NFC", text))
 
 

@@ -252,3 +252,32 @@ def test_bad_sentences_are_named_and_lose_nothing(tagger, X, y, message):
 def test_cross_validation_takes_ragged_rows():
     assert cross_val_score(SequenceTagger(epochs=40, **SMALL), SENTENCES * 2, TAGS * 2, cv=2).min() > 0.9
     assert cross_val_score(TextClassifier("bag", random_state=0), TEXTS * 2, LABELS * 2, cv=2).min() == 1
+
+
+def test_the_users_validation_rows_are_watched_and_teach_nothing():
+    X_val, y_val, weights = ["good acting", "bad acting", "so so"], ["yes", "no", "never seen"], [1, 3, 5]
+    plain = TextClassifier("bag", epochs=5, random_state=0).fit(TEXTS, LABELS)
+    model = clone(plain).fit(TEXTS, LABELS, X_val=X_val, y_val=y_val, sample_weight_val=weights)
+    assert_array_equal(model.predict_proba(X_val), plain.predict_proba(X_val))
+    right = model.predict_proba(X_val)[[0, 1], [1, 0]]
+    assert model.history_[-1]["validation_loss"] == pytest.approx(np.average(-np.log(right), weights=[1, 3]), 1e-4)
+
+
+def test_the_users_validation_rows_stop_a_tagger_which_keeps_all_its_own_rows():
+    wrong = [tags[::-1] for tags in TAGS]
+    model = SequenceTagger(early_stopping=True, **SMALL).fit(SENTENCES, TAGS, X_val=SENTENCES, y_val=wrong)
+    assert len(model.history_) < 30 and set(model.vocabulary_) == set(itertools.chain(*SENTENCES))
+
+
+@pytest.mark.parametrize(
+    ("validation", "message"),
+    [
+        ({"X_val": ["good"]}, "requires y"),
+        ({"y_val": ["yes"]}, "X must be a list"),
+        ({"X_val": ["good", None], "y_val": ["yes", "no"]}, "row 1 of X"),
+        ({"X_val": ["good"], "y_val": [1]}, "none has one of the labels"),
+    ],
+)
+def test_unusable_validation_rows_are_named(validation, message):
+    with pytest.raises(ValueError, match=f"in the validation rows: .*{message}"):
+        TextClassifier("bag").fit(TEXTS, LABELS, **validation)
