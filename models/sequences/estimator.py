@@ -179,9 +179,7 @@ class SequenceTagger(WordModel):
         if self.affixes_:
             ends = look_up(chain.from_iterable(map(affixes, distinct)), self.affixes_)
             ids = np.hstack([ids, ends.reshape(len(ids), AFFIXES_A_WORD)])
-        return Corpus(
-            ids[tokens], _lengths(sentences), by_token=True, tags=codes
-        )
+        return Corpus(ids[tokens], _lengths(sentences), by_token=True, tags=codes)
 
     def _tags(self, sentences: list[list[str]]) -> np.ndarray:
         check_is_fitted(self)

@@ -49,13 +49,14 @@ class Targets(NamedTuple):
 
 
 class Labelled(NamedTuple):
-    """Examples whose outputs each have a class and a weight."""
+    """Examples whose outputs each have a class and a weight. With `roots_only`, only those of trees are scored."""
 
     source: Source
     codes: np.ndarray
     weights: np.ndarray
     classes: int
     batch_size: int
+    roots_only: bool = False
 
     def epoch(
         self, step: gd.Compiled, rows: np.ndarray, knobs_at: Callable[[float], Knobs], generator: gd.random.Generator
@@ -71,8 +72,8 @@ class Labelled(NamedTuple):
 
     def scored(self, forward: gd.Compiled, rows: np.ndarray) -> Scored:
         outputs = self._outputs(rows)
-        if isinstance(self.source, Forest) and self.weights[self.source.roots[rows]].any():
-            outputs = self.source.roots[rows]  # `predict` reads nothing else
+        if self.roots_only and isinstance(self.source, Forest) and self.weights[self.source.roots[rows]].any():
+            outputs = self.source.roots[rows]
         return all_scores(forward, self.source, self.classes, rows)[outputs], self.codes[outputs], self.weights[outputs]
 
     def _outputs(self, rows: np.ndarray) -> np.ndarray:
@@ -177,8 +178,10 @@ class WordModel(Predictor):
             # Only these rows give words: those of others would keep their random vectors.
             self._start([self._words_of(data[row]) for row in rows])
             validation = self._validation(X_val, y_val, sample_weight_val) if is_validated else None
-            training = self._training(self._examples(data, codes, weights), len(rows), validation)
-            if self.calibrate and not self.early_stopping:
+            calibrates = self.calibrate and not self.early_stopping  # for the outputs that `predict` reads
+            examples = self._examples(data, codes, weights)._replace(roots_only=calibrates)
+            training = self._training(examples, len(rows), validation)
+            if calibrates:
                 training.run_with_trial(rows, getattr(self._network, "softening", self._network.output))
             else:
                 training.run(rows, held)
