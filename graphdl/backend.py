@@ -31,7 +31,7 @@ from .node import (
     substitute,
 )
 from .state import clock
-from .turns import in_turn
+from .turns import in_turn, inner_lock
 
 __all__ = [
     "CONSTANT",
@@ -62,6 +62,7 @@ __all__ = [
     "get_backend",
     "get_num_threads",
     "in_turn",
+    "inner_lock",
     "interrupt_listener",
     "leaf",
     "located",

@@ -15,10 +15,10 @@ import operator
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Set
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from threading import get_ident
+from threading import RLock, get_ident
 from typing import Any, TypeVar
 
 from .base.blocks import new_lock
@@ -144,20 +144,27 @@ class Turn(io.IOBase):
         return [*under_way.values(), *(turn._claim for turn in earlier)]
 
 
-_forks: list[Turn] = []
+_inner_locks = [bookkeeping]
+_forks: list[ExitStack] = []
+
+
+def inner_lock() -> RLock:
+    """A lock that a fork never finds held. Its holder may take those made before it, and must not wait for a turn."""
+    _inner_locks.append(lock := new_lock())
+    return lock
 
 
 def _before_fork() -> None:
     """The child must find no Variable half written, and no turn of a thread that it lacks."""
-    turn = Turn(EVERYTHING)
-    turn.__enter__()
-    bookkeeping.acquire()
-    _forks.append(turn)
+    held = ExitStack()
+    held.enter_context(Turn(EVERYTHING))
+    for lock in _inner_locks[::-1]:
+        held.enter_context(lock)
+    _forks.append(held)
 
 
 def _after_fork() -> None:
     _forks.pop().close()
-    bookkeeping.release()
 
 
 def _in_child() -> None:

@@ -7,13 +7,12 @@ one gets general code, which takes the numbers that were seen to differ at run t
 from __future__ import annotations
 
 import itertools
-import os
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from graphdl.backend import new_lock
+from graphdl.backend import inner_lock
 
 from ..lowering import Kernel
 from .emitter import Emitter, Work
@@ -72,14 +71,11 @@ class _Family:
         self.members: deque[tuple[Numbers, Pattern]] = deque(maxlen=_REMEMBERED_MEMBERS)  # those that needed new code
 
 
-_lock = new_lock()
+_lock = inner_lock()
 _families: OrderedDict[tuple[Target, Kernel], _Family] = OrderedDict()  # the most recently used last
 _recent: deque[list[Call]] = deque(maxlen=_RECENT_PROGRAMS)  # so that a model's clone finds its kernels
 _serial_numbers = itertools.count()
 _modules_built = 0
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def modules_built() -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 
-from graphdl.backend import get_num_threads, new_lock, uninterrupted, usable_cores
+from graphdl.backend import get_num_threads, inner_lock, uninterrupted, usable_cores
 
 from .commands import MAX_CHUNKS, source
 from .engine import Engine
@@ -61,11 +61,8 @@ class Runtime:
                 self._words("busy")[0] = 0
 
 
-_lock = new_lock()
+_lock = inner_lock()
 _runtime: Runtime | None = None
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def runtime() -> Runtime:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import _thread
 import functools
 import gc
+import inspect
 import io
 import sys
 import threading
@@ -42,6 +43,9 @@ class Changed(io.IOBase):
 
     def __call__(self, function: Function) -> Function:
         target, changes = self._target, self._changes
+        pausing = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+        if any(is_one(function) for is_one in pausing):
+            raise TypeError("as a decorator this would end before a generator or coroutine starts; use `with` inside")
 
         @functools.wraps(function)
         def decorated(*args: Any, **kwargs: Any) -> Any:
@@ -56,7 +60,8 @@ def collector_paused() -> Iterator[None]:
     """Most objects of a compilation die with it. Collecting meanwhile only ages them, which brings full collections."""
     collects = gc.isenabled()
     try:
-        gc.disable()
+        if collects:  # else another thread may be about to enable it again
+            gc.disable()
         yield
     finally:
         if collects:

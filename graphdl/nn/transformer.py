@@ -116,8 +116,9 @@ class MultiheadAttention(Module):
         p, weights = self.dropout if self.training else 0.0, None
         if need_weights:
             terms, totals = exponentials(q, k, mask, arange(q.shape[-2])[:, None] if is_causal else None)
-            weights = dropout(terms / totals, p, generator=self.generator)
-            mixed, weights = weights @ v, weights.mean(-3) if average_attn_weights else weights
+            terms = dropout(terms, p, generator=self.generator)
+            mixed, weights = terms @ v / totals, terms / totals
+            weights = weights.mean(-3) if average_attn_weights else weights
         else:
             mixed = scaled_dot_product_attention(q, k, v, mask, p, is_causal, generator=self.generator)
         mixed = moveaxis(mixed, -2, self._length_axis(mixed.ndim - 1))

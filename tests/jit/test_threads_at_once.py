@@ -155,6 +155,26 @@ def test_a_fork_waits_for_calls_and_its_child_inherits_no_turn(pool, hold):
     assert os.waitpid(child, 0)[1] == 0 and w.tolist() == [0, 1, 2]
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_that_waits_for_a_turn_holds_no_lock_that_the_turn_needs():
+    from graphdl.backends.llvm.runtime import _lock
+
+    started, got_it = threading.Event(), []
+
+    def during_the_turn():
+        started.set()
+        until_waiting(1)
+        got_it.append(_lock.acquire(timeout=PATIENCE))
+        _lock.release()
+
+    threading.Thread(target=turns.in_turn, args=(turns.EVERYTHING, during_the_turn)).start()
+    started.wait(PATIENCE)
+    if not (child := os.fork()):
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0 and got_it == [True]
+
+
 def test_overlapping_calls_lose_no_update_and_repeat_no_draw(pool, backend):
     ring = [gd.Variable(np.zeros(2000), trainable=False) for _ in range(4)]
 

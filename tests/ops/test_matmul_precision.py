@@ -144,3 +144,15 @@ def test_each_tensor_is_rounded_once_and_every_product_says_so():
 def test_other_precisions_are_refused(precision):
     with pytest.raises(ValueError, match='needs "float32" or "bfloat16"'):
         gd.matmul_precision(precision)
+
+
+def test_attention_rounds_alike_with_and_without_its_weights():
+    layer, x = nn.MultiheadAttention(8, 2), normal(5, 3, 8)
+    with gd.matmul_precision("bfloat16"):
+        with_weights, without = (layer(x, x, x, need_weights=need)[0].numpy() for need in (True, False))
+    np.testing.assert_allclose(with_weights, without, atol=1e-6)
+
+
+def test_a_generator_cannot_be_decorated():
+    with pytest.raises(TypeError, match="generator"):
+        gd.matmul_precision("bfloat16")(lambda: (yield))
