@@ -56,6 +56,7 @@ class Script:
         commands: list[Command] = []
         for step in steps:
             if isinstance(step, Repetition):
+                self._variables |= {item for item, stack in step.moving if stack.buffer.storage in self._variables}
                 commands.append(Repeat(step, self._commands(step.body)))
             elif isinstance(step, HostCall):
                 commands.append(step)

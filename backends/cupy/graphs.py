@@ -6,6 +6,7 @@ import functools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import cupy
@@ -26,7 +27,7 @@ class Work(NamedTuple):
     writes: list[Hashable]
 
 
-class _Turn(NamedTuple):
+class _Assignment(NamedTuple):
     lane: int
     after: list[int]  # the work on other lanes that it waits for
 
@@ -35,23 +36,34 @@ def as_one_call(works: Sequence[Work]) -> Callable[[], None]:
     """A function that has the effect of all the launches in order, on the current stream."""
     if len(works) == 1:
         return works[0].launch
-    turns = _turns(works)
+    assignments = _assign_lanes(works)
     with recording, uninterrupted():
-        # The streams only spell out the edges. The driver decides what runs where.
-        origin, *_ = streams = _streams()[: 1 + max(turn.lane for turn in turns)]
+        origin, *_ = streams = _streams()[: 1 + max(lane for lane, _ in assignments)]
         origin.begin_capture()
-        start, done = origin.record(), list[Any]()
-        for stream in streams[1:]:
-            stream.wait_event(start)
-        for work, (lane, after) in zip(works, turns):
-            with streams[lane] as stream:
-                for earlier in after:
-                    stream.wait_event(done[earlier])
-                work.launch()
-                done.append(stream.record())
-        for stream in streams[1:]:
-            origin.wait_event(stream.record())
-        return origin.end_capture().launch
+        try:
+            _record(works, assignments, streams)
+            return origin.end_capture().launch
+        except BaseException:
+            _streams.cache_clear()  # these may be of no more use
+            with suppress(RuntimeError):
+                origin.end_capture()
+            raise
+
+
+def _record(works: Sequence[Work], assignments: list[_Assignment], streams: list[Any]) -> None:
+    """The streams only spell out the edges. The driver decides what runs where."""
+    origin, *others = streams
+    start, done = origin.record(), list[Any]()
+    for stream in others:
+        stream.wait_event(start)
+    for work, (lane, after) in zip(works, assignments):
+        with streams[lane] as stream:
+            for earlier in after:
+                stream.wait_event(done[earlier])
+            work.launch()
+            done.append(stream.record())
+    for stream in others:
+        origin.wait_event(stream.record())
 
 
 @functools.cache
@@ -75,9 +87,9 @@ def _needs(works: Sequence[Work]) -> list[set[int]]:
     return found
 
 
-def _turns(works: Sequence[Work]) -> list[_Turn]:
+def _assign_lanes(works: Sequence[Work]) -> list[_Assignment]:
     """Each goes behind something that it must wait for anyway, else on a new lane, else on the one that ends first."""
-    turns: list[_Turn] = []
+    assignments: list[_Assignment] = []
     ancestors: list[int] = []  # as sets of bits
     depths: list[int] = []
     tails: list[int] = []  # the last work on each lane
@@ -94,10 +106,10 @@ def _turns(works: Sequence[Work]) -> list[_Turn]:
         lane = tails.index(tail)
         tails[lane] = i
         implied = _union(ancestors[j] for j in needs)
-        turns.append(_Turn(lane, [j for j in sorted(needs) if j != tail and not implied >> j & 1]))
+        assignments.append(_Assignment(lane, [j for j in sorted(needs) if j != tail and not implied >> j & 1]))
         ancestors.append(implied | _union(1 << j for j in needs))
         depths.append(1 + max((depths[j] for j in needs), default=0))
-    return turns
+    return assignments
 
 
 def _union(sets: Iterable[int]) -> int:

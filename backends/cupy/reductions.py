@@ -10,7 +10,7 @@ from graphdl.backend import dtypes
 
 from ..lowering import Kernel
 from .expressions import C_TYPES, from_bits
-from .writer import BLOCK, BLOCKS_TO_FILL, MERGE, PARTS, STAGE, WARP, Pass, Writer, combined, power_of_two
+from .writer import BLOCK, BLOCKS_TO_FILL, MERGE, PARTS, STAGE, WARP, WHOLE, Pass, Writer, combined, power_of_two
 
 _COMBINE = {"sum": "add", "cumulative_sum": "add", "max": "maximum", "min": "minimum"}
 _SECTOR = 8  # so many float32 neighbours are read at once in any case
@@ -31,8 +31,11 @@ class _Teams:
         self.lanes = min(room, power_of_two(self.terms / 4))
         teams = min(BLOCK // self.lanes, power_of_two(self.count))
         self.blocks, self.block = -(-self.count // teams), (teams * self.lanes,)
+        self.parts = max(1, min(BLOCKS_TO_FILL // self.blocks, self.terms // (_MOST_TERMS_A_LANE * self.lanes)))
+        writer.scratch_size = self.parts * self.count * self.dtype.itemsize if self.parts > 1 else 0
         writer.add(
             f"__shared__ {self.type} totals[{BLOCK}];",
+            f"{self.type}* const parts = {writer.scratch(self.type)};",
             f"const i32 me = threadIdx.x, lanes = (i32){writer.word(self.lanes)}, teams = blockDim.x / lanes;",
             f"const i32 step = (i32){writer.word(1 if side_by_side else teams)}, lane = me / step % lanes;",
             "const i64 position = (i64)blockIdx.x * teams + (step == 1 ? me / lanes : me % teams);",
@@ -40,6 +43,10 @@ class _Teams:
             f"{self.type} total = ({self.type})({from_bits(writer.word(self._neutral_bits()), self.dtype)});",
         )
         writer.locate("position", writer.kept)
+
+    def passes(self, last_grid: tuple[int, ...]) -> list[Pass]:
+        first = [Pass((self.blocks, self.parts), self.block, PARTS)] if self.parts > 1 else []
+        return [*first, Pass(last_grid, self.block, MERGE if first else WHOLE)]
 
     def _neutral_bits(self) -> int:
         kind = self.dtype.kind
@@ -67,11 +74,9 @@ def _reads_along_rows(kernel: Kernel) -> bool:
 def reduction(writer: Writer) -> list[Pass]:
     """Where few results have many terms, a first pass leaves parts of each in the scratch and a second merges them."""
     kernel, teams = writer.kernel, _Teams(writer, _reads_along_rows(writer.kernel))
-    parts = max(1, min(BLOCKS_TO_FILL // teams.blocks, teams.terms // (_MOST_TERMS_A_LANE * teams.lanes)))
     writer.add(
-        f"{teams.type}* const parts = {writer.scratch(teams.type)};",
         f"if (position < count && w.at[{STAGE}] == {MERGE})",
-        f"for (i64 r = lane; r < {writer.word(parts)}; r += lanes) {teams.take('parts[r * count + position]')}",
+        f"for (i64 r = lane; r < {writer.word(teams.parts)}; r += lanes) {teams.take('parts[r * count + position]')}",
         "else if (position < count)",
         "for (i64 r = (i64)blockIdx.y * lanes + lane; r < terms; r += (i64)gridDim.y * lanes) {",
     )
@@ -88,17 +93,19 @@ def reduction(writer: Writer) -> list[Pass]:
         f"if (w.at[{STAGE}] == {PARTS}) {{ parts[blockIdx.y * count + position] = total; return; }}",
     )
     writer.run(kernel.body)
-    if parts == 1:
-        return [Pass((teams.blocks,), teams.block)]
-    writer.scratch_size = parts * teams.count * teams.dtype.itemsize
-    return [Pass((teams.blocks, parts), teams.block, PARTS), Pass((teams.blocks,), teams.block, MERGE)]
+    return teams.passes(last_grid=(teams.blocks,))
 
 
 def running_totals(writer: Writer) -> list[Pass]:
-    """Each lane adds up a stretch, and then goes through it again on top of the totals of the lanes before it."""
+    """Each lane adds up a stretch, and then goes through it again on top of the totals of the lanes before it.
+
+    Where several blocks share the terms, a first pass leaves each one's total in the scratch. The three levels are
+    always added in the same way, so that the totals of non-negative terms never fall between stretches.
+    """
     code, teams = writer.kernel.prologue, _Teams(writer, _reads_along_rows(writer.kernel))
     writer.add(
-        "const i64 stretch = (terms + lanes - 1) / lanes, first = lane * stretch;",
+        f"const i64 stretch = {writer.word(-(-teams.terms // (teams.parts * teams.lanes)))};",
+        "const i64 first = ((i64)blockIdx.y * lanes + lane) * stretch;",
         "const i64 stop = position >= count ? 0 : first + stretch < terms ? first + stretch : terms;",
         "for (i64 r = first; r < stop; ++r) {",
     )
@@ -108,15 +115,24 @@ def running_totals(writer: Writer) -> list[Pass]:
         "}",
         "totals[me] = total;",
         "__syncthreads();",
+        "if (position >= count) return;",
         "total = 0;",
         f"for (i32 back = lane; back; --back) {teams.take('totals[me - back * step]')}",
-        # Kept apart from the running sum, so that the totals of non-negative terms never fall between stretches.
         f"const {teams.type} before = total;",
+        f"if (w.at[{STAGE}] == {PARTS}) {{",
+        teams.take("totals[me]"),
+        "if (lane == lanes - 1) parts[blockIdx.y * count + position] = total;",
+        "return;",
+        "}",
+        "total = 0;",
+        f"for (i64 part = 0; part < blockIdx.y; ++part) {teams.take('parts[part * count + position]')}",
+        f"const {teams.type} base = total;",
         "total = 0;",
         "for (i64 r = first; r < stop; ++r) {",
     )
     writer.locate("r", writer.reduced)
     writer.add(teams.take(writer.run(code)))
-    result = combined("add", teams.dtype, "before", "total")
+    writer.add(f"const {teams.type} in_block = {combined('add', teams.dtype, 'before', 'total')};")
+    result = combined("add", teams.dtype, "base", "in_block")
     writer.add(f"{writer.element(0)} = ({C_TYPES[code[-1].dtype]}){result};", "}")
-    return [Pass((teams.blocks,), teams.block)]
+    return teams.passes(last_grid=(teams.blocks, teams.parts))

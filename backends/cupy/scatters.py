@@ -112,7 +112,8 @@ def _take_entry(writer: Writer) -> str:
 
 def _write_the_last(writer: Writer) -> None:
     place = _find_row(writer, "item")
-    writer.add(f"if (!in_row(at + 1)) {place} = {_take_entry(writer)};")
+    value = _take_entry(writer)
+    writer.add(f"if (!in_row(at + 1)) {place} = {value};")
 
 
 def _add(writer: Writer, entries: int, width: int) -> list[Pass]:

@@ -15,7 +15,7 @@ from .places import Places
 from .table import FIRST_CHECK, REPORT, UNGUARDED, Table, by_value
 from .writer import CHECK, STAGE, TABLE
 
-_VERDICT = "the table's note of a failed check"
+_VERDICT = "the table's note of a failed check"  # the host waits for whatever writes to it
 
 
 class Stretch(NamedTuple):
@@ -39,7 +39,7 @@ class Binder(NamedTuple):
                 items.append(command._replace(body=self.bound(command.body)) if type(command) is Repeat else command)
             if i == last_check:
                 words = [self.table.address, self.table.open_mailbox()]
-                items.append(Work(self._launch(REPORT, (1,), (1,), words), [_VERDICT], []))
+                items.append(Work(self._launch(REPORT, (1,), (1,), words), [], [_VERDICT]))
         groups = itertools.groupby(items, lambda item: type(item) is Work)
         return [item for is_work, group in groups for item in (_stretches(list(group)) if is_work else group)]
 

@@ -19,12 +19,14 @@ UNGUARDED, GUARDED, FIRST_CHECK = range(3)
 """A launch's number. Launches that could do harm after a failed check are guarded, and each check has a number."""
 
 _CHECK_BITS, _OFFSET_BITS = 24, 40
+_NO_OFFSET = 2 ** (_OFFSET_BITS - 1)  # offsets into a flipped item of a loop are negative
 _ROOM = 60  # for addresses in one launch
 _PATIENCE = 20_000  # looks at the mailbox, which take a millisecond or two
 
 LOOKING_UP = f"""
 template <class T> __device__ inline T* look_up(const u64* table, u64 place) {{
-    T* const pointer = (T*)(table[{_ADDRESSES} + (place >> {_OFFSET_BITS})] + (place & {2**_OFFSET_BITS - 1}ull));
+    const u64 offset = (place & {2**_OFFSET_BITS - 1}ull) - {_NO_OFFSET}ull;
+    T* const pointer = (T*)(table[{_ADDRESSES} + (place >> {_OFFSET_BITS})] + offset);
     __builtin_assume(__isGlobal(pointer));
     return pointer;
 }}
@@ -71,7 +73,7 @@ class Place(NamedTuple):
     offset: int  # in bytes
 
     def as_word(self, further: int = 0) -> int:
-        return (self.slot << _OFFSET_BITS) + self.offset + further
+        return (self.slot << _OFFSET_BITS) + _NO_OFFSET + self.offset + further
 
 
 class Failure(NamedTuple):

@@ -90,7 +90,10 @@ class Writer:
         return f"look_up<{kind}>(table, w.at[{SCRATCH}])"
 
     def run(self, code: tuple[Instruction, ...], only: Iterable[int] | None = None) -> str:
-        """Write `code`, or `only` some of it, for one position. Gives the name of its last value."""
+        """Write `code`, or `only` some of it, for one position. Gives the name of its last value.
+
+        The lines before must have defined the indices, the flat `position` for a check, and `total` for a root.
+        """
         for i in range(len(code)) if only is None else only:
             op, dtype, args, attr = code[i]
             names = [f"v{arg}" for arg in args]

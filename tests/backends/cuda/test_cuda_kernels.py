@@ -75,7 +75,7 @@ def test_reductions_of_every_layout(shape):
 
 def test_a_long_sum_does_not_stall_and_running_sums_never_fall():
     assert gd.sum(gd.tensor([2**24] + [1] * 1000, "float32", device="cuda")).item() == 2**24 + 1000
-    weights = rng.random(5000) * (rng.random(5000) < 0.5)
+    weights = rng.random(50_000) * (rng.random(50_000) < 0.5)
     steps = np.diff(gd.cumulative_sum(gd.tensor(weights, device="cuda")).numpy())
     assert (steps >= 0).all() and not steps[weights[1:] == 0].any()
 
@@ -175,6 +175,43 @@ def test_the_first_bad_index_is_named_and_nothing_is_written(bad, either_kind_of
             function(rows)
         assert_array_equal(w.numpy(), np.eye(5))
     assert compiled(rows * 0).item() == 3000
+
+
+def test_a_failed_check_stops_a_loop_that_writes_straight_to_a_variable():
+    w = gd.Variable(np.zeros((1, 3)), device="cuda")
+
+    @gd.compile
+    def step(i, x):
+        picked = gd.arange(4)[i].sum()
+        w.assign(gd.scan(lambda carry, row: (carry, row + 1), gd.zeros(()), x)[1])
+        return picked
+
+    with pytest.raises(IndexError):
+        step(np.array([9]), np.ones((1, 3)))
+    assert not w.numpy().any()
+
+
+def test_a_product_can_give_indices():
+    a, table = rng.integers(3, size=(32, 32)).astype(np.float32), np.arange(200) ** 2
+    pick = on_gpu(lambda table, a: table[(a @ a).astype("int64")])
+    assert_array_equal(pick(table, a).numpy(), table[(a @ a).astype(int)])
+    with pytest.raises(IndexError, match=f"^index {100 * int(a[0] @ a[:, 0])} "):
+        pick(table, 10 * a)
+
+
+def test_a_loop_reads_parts_of_flipped_items():
+    x = rng.normal(size=(4, 3))
+    total = on_gpu(lambda x: gd.scan(lambda total, row: (total + row[1:], None), x[0, :2] * 0, x[::-1, ::-1])[0])
+    assert_allclose(total(x).numpy(), x[:, ::-1][:, 1:].sum(0))
+
+
+def test_a_failed_recording_spoils_no_later_one():
+    from graphdl.backends.cupy.graphs import Work, as_one_call
+
+    get_backend("cupy")
+    with pytest.raises(ZeroDivisionError):
+        as_one_call([Work(lambda: 1 / 0, [], [place]) for place in "ab"])
+    assert on_gpu(lambda x: x - x.sum())(np.ones(3)).tolist() == [-2] * 3
 
 
 def test_a_failure_late_in_a_scan_keeps_exactly_the_steps_before_it():

@@ -99,7 +99,7 @@ class Stream:
 
     def __init__(self, *, non_blocking=False):
         assert non_blocking, "other threads could not use the default stream during a capture"
-        self._nodes, self._last = None, frozenset()
+        self._nodes, self._last, self._is_origin = None, frozenset(), False
 
     def __enter__(self):
         _current.stream = self
@@ -109,7 +109,8 @@ class Stream:
         _current.stream = None
 
     def begin_capture(self):
-        self._nodes, self._last = [], frozenset()
+        assert not self._is_origin, "a capture has not been ended"
+        self._nodes, self._last, self._is_origin = [], frozenset(), True
 
     def record(self):
         return self._nodes, self._last
@@ -124,7 +125,9 @@ class Stream:
 
     def end_capture(self):
         followed = set(self._last).union(*(node.after for node in self._nodes))
-        assert followed == set(self._nodes), "a stream has not joined the first one again"
+        self._is_origin = False
+        if followed != set(self._nodes):
+            raise RuntimeError("a stream has not joined the first one again")
         return Graph(self._nodes)
 
 
