@@ -57,7 +57,11 @@ def _turn(entry: Entry) -> tuple[float, float]:
 def _serve(pipe: Any, prepare: Prepare, contender: str) -> None:
     """The name of a workload prepares it, and None asks for a turn."""
     while True:
-        if workload := pipe.recv():
+        try:
+            workload = pipe.recv()
+        except EOFError:
+            return
+        if workload:
             entry, start = prepare(contender, workload), time.perf_counter()
             numbers = _numbers(entry.run())
             first = time.perf_counter() - start
@@ -84,7 +88,9 @@ class _Contender:
         return answer
 
     def end(self) -> None:
-        self._process.kill()
+        self._pipe.close()
+        if self._process.pid and self._process.is_alive():
+            os.kill(self._process.pid, signal.SIGCONT)
         self._process.join()
 
 
