@@ -6,25 +6,19 @@ Gate orders, biases and names are PyTorch's. Weights are stored (in, out), so th
 from __future__ import annotations
 
 from numbers import Integral
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from .. import random
 from ..base.errors import located
 from ..core import Operand, Tensor, Variable, asarray
 from ..ops.checks import check_range
 from ..ops.creation import arange, zeros
-from ..ops.elementwise import sigmoid, tanh, where
+from ..ops.elementwise import sigmoid, tanh
 from ..ops.joining import concat, split, stack
 from ..ops.shapes import moveaxis
-from ..transforms.loop import scan
-from .activations import relu
 from .layers import _drop_probability, dropout
 from .module import Module
-
-State = tuple[Tensor, ...]
-"""(h,), or for an LSTM (h, c)."""
-
-_NONLINEARITIES = {"tanh": tanh, "relu": relu}
+from .recurrence import ADVANCE, Layout, State, Weights, project, run, zeroed
 
 
 class _Gated(Module):
@@ -66,9 +60,12 @@ class _Gated(Module):
 
 
 class _Recurrence(_Gated):
-    """The arithmetic that a cell shares with its layer. A `suffix` picks one set of weights, such as "_l0"."""
+    """The weights that a cell shares with its layer. A `suffix` picks one set of weights, such as "_l0"."""
 
     _gates: ClassVar[int]
+
+    def _kind(self) -> str:
+        raise NotImplementedError
 
     def _add_weights(self, suffix: str, inputs: int, bias: bool, *source: Any) -> None:
         width = self._gates * self.hidden_size
@@ -80,17 +77,8 @@ class _Recurrence(_Gated):
     def _from_torch(self, name: str, value: Tensor) -> Tensor:
         return value.T if name.startswith(("weight_ih", "weight_hh")) else value
 
-    def _affine(self, x: Tensor, kind: str, suffix: str) -> Tensor:
-        y, bias = x @ getattr(self, f"weight_{kind}{suffix}"), getattr(self, f"bias_{kind}{suffix}")
-        return y if bias is None else y + bias
-
-    def _project(self, x: Tensor, suffix: str) -> Tensor:
-        """All that does not depend on the state, which a layer computes for every step at once."""
-        y, bias = self._affine(x, "ih", suffix), getattr(self, "bias_hh" + suffix)
-        return y if bias is None else y + bias
-
-    def _advance(self, projected: Tensor, state: State, suffix: str) -> State:
-        raise NotImplementedError
+    def _weights(self, suffix: str) -> Weights:
+        return Weights(*(getattr(self, name + suffix) for name in Weights._fields))
 
 
 class _Elman(_Recurrence):
@@ -98,35 +86,26 @@ class _Elman(_Recurrence):
     nonlinearity: str
 
     def _choose(self, nonlinearity: str) -> None:
-        if nonlinearity not in _NONLINEARITIES:
+        if nonlinearity not in ("tanh", "relu"):
             raise self._error(f"nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
         self.nonlinearity = nonlinearity
 
-    def _advance(self, projected: Tensor, state: State, suffix: str) -> State:
-        return (_NONLINEARITIES[self.nonlinearity](projected + state[0] @ getattr(self, "weight_hh" + suffix)),)
+    def _kind(self) -> str:
+        return self.nonlinearity
 
 
 class _LongShortTerm(_Recurrence):
     _gates, _state_names = 4, ("h", "c")
 
-    def _advance(self, projected: Tensor, state: State, suffix: str) -> State:
-        h, c = state
-        i, f, g, o = split(projected + h @ getattr(self, "weight_hh" + suffix), 4, -1)
-        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
-        return sigmoid(o) * tanh(c), c
+    def _kind(self) -> str:
+        return "lstm"
 
 
 class _ResetUpdate(_Recurrence):
     _gates = 3
 
-    def _project(self, x: Tensor, suffix: str) -> Tensor:
-        return self._affine(x, "ih", suffix)  # the second bias stands behind the reset gate
-
-    def _advance(self, projected: Tensor, state: State, suffix: str) -> State:
-        (h,) = state
-        (xr, xz, xn), (hr, hz, hn) = split(projected, 3, -1), split(self._affine(h, "hh", suffix), 3, -1)
-        n = tanh(xn + sigmoid(xr + hr) * hn)
-        return (n + sigmoid(xz + hz) * (h - n),)
+    def _kind(self) -> str:
+        return "gru"
 
 
 class _Cell(_Recurrence):
@@ -150,7 +129,9 @@ class _Cell(_Recurrence):
     def forward(self, input: Operand, hx: Any = None) -> Any:
         """The state after one `input`, or after one for each row. `hx` is the state before, by default zeros."""
         x = self._input(input, self.weight_ih.dtype)
-        state = self._advance(self._project(x, ""), self._state(hx, (*x.shape[:-1], self.hidden_size), x.dtype), "")
+        kind, weights = self._kind(), self._weights("")
+        old = self._state(hx, (*x.shape[:-1], self.hidden_size), x.dtype)
+        state = ADVANCE[kind](project(kind, x, weights), old, weights)
         return state if len(state) == 2 else state[0]
 
 
@@ -189,18 +170,6 @@ class GRUCell(_ResetUpdate, _Cell):
     With gates r, z and n, it computes h = (1 - z) * n + z * h. The reset gate r acts after the product with h and its
     bias. `input_size`, `hidden_size`, `bias`, `device`, `dtype` and `generator` are as in `LSTMCell`.
     """
-
-
-class _Layout(NamedTuple):
-    """Where a batch holds no input, as masks that broadcast against it; and how many steps hold any."""
-
-    ended: Tensor | None
-    gaps: Tensor | None
-    longest: Tensor | None
-
-
-def _zeroed(x: Tensor, mask: Tensor | None) -> Tensor:
-    return x if mask is None else where(mask, 0, x)
 
 
 class _Layer(_Recurrence):
@@ -268,7 +237,7 @@ class _Layer(_Recurrence):
 
         x = turned(x)
         layout = self._layout(x, lengths, None if gaps is None else turned(asarray(gaps)[..., None]))
-        x = _zeroed(_zeroed(x, layout.ended), layout.gaps)  # NaN there would reach the gradient of the weights
+        x = zeroed(zeroed(x, layout.ended), layout.gaps)  # NaN there would reach the gradient of the weights
         first = self._state(hx, (self.num_layers * (1 + self.bidirectional), *x.shape[1:-1], self.hidden_size), x.dtype)
         last: list[State] = []
         for layer in range(self.num_layers):
@@ -276,31 +245,22 @@ class _Layer(_Recurrence):
                 x = dropout(x, self.dropout, self.training, self.generator)
             outputs = []
             for suffix in self._suffixes(layer):
-                state, output = self._run(x, tuple(part[len(last)] for part in first), layout, suffix)
+                start, reverse = tuple(part[len(last)] for part in first), suffix.endswith("_reverse")
+                state, output = run(self._kind(), reverse, x, start, layout, self._weights(suffix))
                 last.append(state)
                 outputs.append(output)
             x = concat(outputs, -1)
         final = tuple(stack(parts) for parts in zip(*last))
         return turned(x), final if len(final) == 2 else final[0]
 
-    def _layout(self, x: Tensor, lengths: Operand | None, gaps: Tensor | None) -> _Layout:
+    def _layout(self, x: Tensor, lengths: Operand | None, gaps: Tensor | None) -> Layout:
         if lengths is None:
-            return _Layout(None, gaps, None)
+            return Layout(None, gaps, None)
         if (lengths := asarray(lengths)).shape != x.shape[1:-1]:
             raise self._error(f"lengths must have shape {x.shape[1:-1]}, one for each sequence, not {lengths.shape}")
         lengths = check_range(lengths, len(x) + 1, what="sequence length")
         ended = arange(len(x)).reshape((len(x), *(1,) * (x.ndim - 1))) >= lengths[..., None]
-        return _Layout(ended, gaps, lengths.max() if lengths.size else None)
-
-    def _run(self, x: Tensor, state: State, layout: _Layout, suffix: str) -> tuple[State, Tensor]:
-        def step(old: State, item: tuple[Any, ...]) -> tuple[State, Tensor]:
-            projected, ended, gap = item
-            new = tuple(_zeroed(part, gap) for part in self._advance(projected, old, suffix))
-            kept = new if ended is None else tuple(where(ended, *pair) for pair in zip(old, new))
-            return kept, _zeroed(new[0], ended)
-
-        items = self._project(x, suffix), layout.ended, layout.gaps
-        return scan(step, state, items, layout.longest, reverse=suffix.endswith("_reverse"))
+        return Layout(ended, gaps, lengths.max() if lengths.size else None)
 
 
 class RNN(_Elman, _Layer):

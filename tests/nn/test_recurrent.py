@@ -152,6 +152,22 @@ def test_sentences_between_gaps_equal_those_taken_singly(kind, run):
         assert_allclose(g.numpy(), sum(found[i].numpy() for _, found in alone), atol=1e-12)
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_wide_layer_runs_define_by_run_in_native_stretches_with_the_same_gradients(kind):
+    layer, rng = kind(3, 24, bidirectional=kind is nn.GRU, dtype="float64"), np.random.default_rng(0)
+    x = gd.tensor(rng.standard_normal((7, 2, 3)), requires_grad=True)
+
+    def results():
+        output, state = layer(x, lengths=[6, 3])
+        loss = (output**2).sum() + sum((part**3).sum() for part in state)
+        return [output, *gd.gradients(loss, [x, *layer.parameters()])]
+
+    with gd.no_compile():
+        expected = results()
+    for actual, value in zip(results(), expected, strict=True):
+        np.testing.assert_allclose(actual.numpy(), value.numpy(), atol=1e-12)
+
+
 def test_batch_first_moves_the_steps_but_not_the_state():
     plain, swapped = nn.GRU(3, 4, bidirectional=True), nn.GRU(3, 4, batch_first=True, bidirectional=True)
     swapped.load_state_dict(plain.state_dict())

@@ -105,7 +105,9 @@ def test_each_part_of_a_batch_runs_a_whole_loop_and_no_product_is_repeated(kind)
     loops = [step for run in runs for step in run.body if isinstance(step, Loop)]
     products = [[x for x in loop.body if isinstance(x, Launch) and x.kernel.root == "matmul"] for loop in loops]
     assert [len(found) for found in products] == [1, 1]
-    for actual, expected in zip(compiled(x, lengths), gradients(x, lengths)):
+    with gd.no_compile():
+        plain = gradients(x, lengths)
+    for actual, expected in zip(compiled(x, lengths), plain):
         np.testing.assert_allclose(actual.numpy(), expected.numpy(), atol=1e-5 * abs(expected).max().item())
 
 
