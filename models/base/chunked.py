@@ -78,9 +78,28 @@ def train_on_chunks(
 ) -> list[dict[str, Any]]:
     """Train with `step(*batches)`, a compiled function that updates its weights and returns the mean loss of a batch.
 
-    The first of `arrays` is a Dask array or DataFrame; the others have as many rows, and may be local. Copies of the
-    step run where the rows are, and are averaged after each round. All the Variables that the step reaches end up
-    trained, or after an error as they were. It returns the loss of each epoch, as in an estimator's `history_`.
+    Copies of the step run where the rows are, and are averaged after each round. All the Variables that the step
+    reaches end up trained, or after an error as they were.
+
+    Parameters
+    ----------
+    step : gd.Compiled
+        It takes a batch of each array.
+    *arrays
+        The first is a Dask array or DataFrame. The others have as many rows, and may be local.
+    epochs : int, default=1
+        The number of passes over the rows.
+    batch_size : int, default=64
+        The number of rows in one step.
+    random_state : int or NumPy generator, optional
+        The seed for the order of the rows and for the step's draws.
+    verbose : bool, default=False
+        Whether to show a progress bar.
+
+    Returns
+    -------
+    list of dict
+        The `epoch` and its mean `loss`, as in an estimator's `history_`.
     """
     from .cluster import open_rows
     from .replicas import Original

@@ -232,7 +232,15 @@ class FeatureNamesOut:
 
 
 def load(path: str | os.PathLike[str], device: str | None = None) -> Any:
-    """The estimator that `model.save(path)` wrote, with `device` in place of its own. No code from the file is run."""
+    """The estimator that `model.save(path)` wrote, with `device` in place of its own. No code from the file is run.
+
+    Examples
+    --------
+    >>> from graphdl.models import LinearClassifier, load
+    >>> LinearClassifier().fit([[0], [1]], ["no", "yes"]).save("model.safetensors")
+    >>> load("model.safetensors").predict([[1]]).tolist()
+    ['yes']
+    """
     header, arrays = gd.checkpoint.read(path, FILE_KIND)
     rebuild = functools.partial(_rebuild, device=device)
     with gd.device(device):

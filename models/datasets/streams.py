@@ -59,7 +59,23 @@ def _read_stream(path: Path, title: str, rows: int, columns: list[str], labels: 
 def make_syn8(n_samples: int = 5_000_000, *, noise: float = 0.0, random_state: int | None = 0) -> Split:
     """`X, y`: 50 standard normal float32 features, labelled 0 or 1 by a random network of 8 hidden layers.
 
-    The classes are about equally common. `noise` is the chance that a label is flipped.
+    The classes are about equally common.
+
+    Parameters
+    ----------
+    n_samples : int, default=5_000_000
+        The number of rows.
+    noise : float, default=0.0
+        The chance that a label is flipped.
+    random_state : int, default=0
+        The seed of the network, the rows and the flips.
+
+    Examples
+    --------
+    >>> from graphdl.models.datasets import make_syn8
+    >>> X, y = make_syn8(100)
+    >>> X.shape, sorted(set(y.tolist()))
+    ((100, 50), [0, 1])
     """
     return _make_stream(n_samples, [8], [0], noise, random_state)
 

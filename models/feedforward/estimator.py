@@ -94,7 +94,16 @@ class FeedForward(TablePredictor):
     ) -> Self:
         """Train a new model for `epochs` passes over the rows.
 
-        The loss of `X_val` and `y_val` is recorded after each. With `early_stopping` they replace held-out rows.
+        Parameters
+        ----------
+        X : array, DataFrame, sparse matrix or Dask collection of shape (n_rows, n_features)
+            The rows.
+        y : array of shape (n_rows,) or (n_rows, n_outputs)
+            Their labels or targets. For a classifier, a table of 0 and 1 means several labels a row.
+        sample_weight : array of shape (n_rows,), optional
+            How much each row counts. Only the ratios matter.
+        X_val, y_val, sample_weight_val : optional
+            Rows whose loss is recorded after each epoch. With `early_stopping` they replace held-out rows.
         """
         with self._fitting():
             table, rows = self._examples(X, y, sample_weight)

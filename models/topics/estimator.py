@@ -148,7 +148,7 @@ class TopicModel(FeatureNamesOut, TransformerMixin, Estimator):
         return training.fit(self, X)
 
     def transform(self, X: Any) -> np.ndarray:
-        """The probability that each hidden unit is on, as float32."""
+        """The probability that each hidden unit is on, as float32. A row does not depend on the rows beside it."""
         check_is_fitted(self)
         self._check_arguments()
         lengths = lengths_of(counts := self._counts(X))
@@ -159,7 +159,11 @@ class TopicModel(FeatureNamesOut, TransformerMixin, Estimator):
         return self._log_probabilities(X)[0]
 
     def perplexity(self, X: Any, average: str = "document") -> float:
-        """exp of minus the log-probability of a word, averaged within each "document" first or over the "corpus"."""
+        """The number of equally likely words that would be as hard to guess as those of `X`. Lower is better.
+
+        With `average="document"` it is exp(-mean(log p / length)) over the documents, and with "corpus"
+        exp(-sum(log p) / sum(length)).
+        """
         rules.check("average", average, rules.one_of("document", "corpus"))
         log_probabilities, lengths = self._log_probabilities(X)
         if not (used := lengths > 0).any():
@@ -177,7 +181,10 @@ class TopicModel(FeatureNamesOut, TransformerMixin, Estimator):
         return self._likelihood().log_partition(lengths + self._extra(lengths))
 
     def sample(self, lengths: Any, *, steps: int = 200, random_state: Any = None) -> sparse.csr_array:
-        """The counts of one new document for each of `lengths`. Unless the likelihood is exact, each takes `steps`."""
+        """The counts of one new document for each of `lengths`.
+
+        The draws are exact if the likelihood is. Otherwise each comes from a chain that is annealed for `steps`.
+        """
         rules.check("steps", steps, rules.integer(1))
         rules.check("random_state", random_state, rules.COMMON["random_state"])
         lengths, generator = check_lengths(lengths, MAX_BATCH_WORDS), make_generator(random_state)
