@@ -288,4 +288,5 @@ class HiddenLayers(Estimator):
 
     @property
     def intercepts_(self) -> list[np.ndarray]:
+        """Each layer's biases, to go with `coefs_`."""
         return [bias for _, bias in self._raw_layers()]

@@ -11,17 +11,6 @@ from .shards import is_dask
 from .validation import check_labels, check_targets, check_weights
 
 
-def accuracy(estimator: Any, predicted: np.ndarray, y: Any, sample_weight: Any) -> float:
-    y, weights = check_labels(estimator, y, len(predicted)), check_weights(sample_weight, len(predicted))
-    require_one_type([*plain_labels(distinct_labels(y)), *plain_labels(predicted[:1])], "y with the classes of fit")
-    return float(np.average(predicted == y, weights=weights))
-
-
-def r_squared(estimator: Any, predicted: np.ndarray, y: Any, sample_weight: Any) -> float:
-    y, weights = check_targets(estimator, y, len(predicted)), check_weights(sample_weight, len(predicted))
-    return float(r2_score(y, predicted, sample_weight=weights))
-
-
 def at_hand(*columns: Any) -> list[Any]:
     """The columns on this machine, if some are Dask collections."""
     if not any(map(is_dask, columns)):
@@ -34,10 +23,16 @@ def at_hand(*columns: Any) -> list[Any]:
 class ClassifierMixin(sklearn.base.ClassifierMixin):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of rows that get their label."""
-        return accuracy(self, *at_hand(self.predict(X), y, sample_weight))
+        predicted, y, sample_weight = at_hand(self.predict(X), y, sample_weight)
+        y, weights = check_labels(self, y, len(predicted)), check_weights(sample_weight, len(predicted))
+        labels = [*plain_labels(distinct_labels(y)), *plain_labels(predicted[:1])]
+        require_one_type(labels, "y with the classes of fit")
+        return float(np.average(predicted == y, weights=weights))
 
 
 class RegressorMixin(sklearn.base.RegressorMixin):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R^2, averaged over the targets."""
-        return r_squared(self, *at_hand(self.predict(X), y, sample_weight))
+        predicted, y, sample_weight = at_hand(self.predict(X), y, sample_weight)
+        y, weights = check_targets(self, y, len(predicted)), check_weights(sample_weight, len(predicted))
+        return float(r2_score(y, predicted, sample_weight=weights))

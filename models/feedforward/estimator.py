@@ -259,6 +259,7 @@ class LinearClassifier(FeedForwardClassifier):
 
     @property
     def intercept_(self) -> np.ndarray:
+        """The biases, to go with `coef_`."""
         return self._raw_layers()[0][1]
 
 

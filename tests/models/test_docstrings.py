@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 from dataclasses import dataclass
 
@@ -19,6 +20,17 @@ def test_an_example_prints_what_it_shows(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     example.globs = {}  # a reader has only what the example imports
     assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE).run(example).failed
+
+
+def test_every_public_name_and_method_has_a_docstring():
+    families = [module for module in MODULES if hasattr(module, "__path__") and module is not models.base]
+    public = {name: getattr(package, name) for package in [models, *families] for name in package.__all__}
+    for name, kind in list(public.items()):
+        for base in kind.__mro__ if inspect.isclass(kind) else ():
+            members = vars(base) if base.__module__.startswith("graphdl.models") else ()
+            public |= {f"{name}.{x}": getattr(kind, x) for x in members if x == x.strip("_")}  # not fitted attributes
+    described = {name: x for name, x in public.items() if callable(x) or isinstance(x, property)}
+    assert [name for name, x in described.items() if not inspect.getdoc(x)] == []
 
 
 def test_the_nearest_description_wins_and_the_default_is_the_class_s_own():
