@@ -39,5 +39,4 @@ __all__ = [
 _EXPORTED = {name: globals()[name] for name in __all__}
 ESTIMATORS.update({name: x for name, x in _EXPORTED.items() if isinstance(x, type) and issubclass(x, Estimator)})
 for _kind in ESTIMATORS.values():
-    if "Parameters" in docstrings.sections(_kind.__doc__) or "Examples" in docstrings.sections(_kind.__doc__):
-        _kind.__doc__ = docstrings.complete(_kind)
+    _kind.__doc__ = docstrings.complete(_kind)

@@ -29,11 +29,6 @@ from .validation import check_labels, check_rows, check_targets, check_weights
 
 _FEWEST_TRIAL_EPOCHS = 10
 
-SUPERVISED_ARGUMENTS = """early_stopping, validation_fraction, patience, tol
-        Hold out this share of the rows, and stop once their loss has not fallen by `tol` for `patience` epochs.
-    random_state, device, verbose
-        The seed, where to compute, and whether to show progress."""
-
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class Predictor(Estimator):

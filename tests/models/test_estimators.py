@@ -52,7 +52,7 @@ def test_every_estimator_is_exported_and_loadable():
     assert {kind.__name__: kind for kind in KINDS} == models.ESTIMATORS
 
 
-@each(lambda model: "Parameters" in docstrings.sections(model.__doc__))
+@each()
 def test_help_describes_every_argument_and_fitted_attribute(kind):
     model, parts = fitted(kind)[0], docstrings.sections(kind.__doc__)
     arguments, attributes = (docstrings.entries(parts[heading]) for heading in ("Parameters", "Attributes"))
