@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=10_000, help="the most events of a stream")
     parser.add_argument("--models", nargs="+", help="only these")
     parser.add_argument("--streams", nargs="+", help="only these")
-    parser.add_argument("--seeds", type=int, default=3, help="give the mean over this many seeds, of models and gaps")
+    parser.add_argument("--seeds", type=int, default=1, help="give the mean over this many seeds, of models and gaps")
     options = parser.parse_args()
     if options.task == "numbers":
         streams, make, prepare, score = (

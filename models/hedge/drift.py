@@ -8,13 +8,6 @@ from typing import Any
 
 import numpy as np
 
-_KEPT_ERRORS = 2048
-
-
-def no_errors() -> np.ndarray:
-    """An empty ring. The error of event number t, counted from 0, goes to place t modulo its size."""
-    return np.full(_KEPT_ERRORS, -1, np.float32)
-
 
 class DriftWatch:
     def __init__(self) -> None:

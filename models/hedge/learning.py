@@ -13,7 +13,6 @@ import graphdl as gd
 from graphdl import nn
 
 from ..base.descent import blank_layer
-from .drift import no_errors
 from .history import AlphaLog
 from .model import HedgeNetwork
 from .replay import SHARE, Replay, write_slot
@@ -23,6 +22,7 @@ LIMIT = 1e9
 """Inputs, scores and rates must stay below this, which keeps every update far from overflow."""
 
 _RULED_OUT = -1e30
+_KEPT_ERRORS = 2048
 _WEIGHT_MEMORY = 10_000  # events
 _HEAVIEST = 10  # the most that an event's weight may multiply the rate by
 _RAREST = 1000  # the most that balancing may multiply an event's weight by
@@ -82,7 +82,7 @@ class Learner(nn.Module):
         self.outputs, self.expects_gaps = network.heads[0].out_features, standardizer is None
         self.alpha_log = AlphaLog(len(network.heads))
         self.events = gd.Variable(0, trainable=False)
-        self.errors = gd.Variable(no_errors(), trainable=False)
+        self.errors = gd.Variable(np.full(_KEPT_ERRORS, -1, np.float32), trainable=False)  # a ring; -1 is blank
         self.weight_power = gd.Variable(0.0, trainable=False)
 
     def forward(self, x: gd.Tensor, gaps: bool = True) -> gd.Tensor:

@@ -29,6 +29,7 @@ Source = Corpus | Forest
 
 _AUTO_EPOCHS, _AUTO_STEPS, _MOST_AUTO_EPOCHS = 5, 1000, 200
 _MAX_NORM = 5.0
+_AMPLE_OUTPUTS = 2000  # a held-out fifth of so many shows enough for calibration
 
 
 def all_scores(forward: gd.Compiled, source: Source, classes: int, rows: np.ndarray | None = None) -> np.ndarray:
@@ -270,7 +271,9 @@ class WordModel(Predictor):
         noise = float(self.dropout) or None, float(self.word_dropout) or None
         knobs = Knobs(float(self.learning_rate), dropout=noise[0], word_dropout=noise[1])
         step, epochs = gd.compile(descent.step), self._epochs(math.ceil(rows / self.batch_size))
-        return Training(self, descent, step, self._forward, examples, knobs, "linear", epochs, validation=validation)
+        scored = rows if isinstance(examples.source, Forest) else len(examples.codes)
+        options: dict[str, Any] = {"validation": validation, "most_trials": min(math.ceil(_AMPLE_OUTPUTS / scored), 3)}
+        return Training(self, descent, step, self._forward, examples, knobs, "linear", epochs, **options)
 
     def _epochs(self, steps: int) -> int:
         if self.epochs != "auto":
