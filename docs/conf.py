@@ -9,7 +9,7 @@ project, release = "graphdl", graphdl.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 exclude_patterns = ["README.md"]  # index.rst includes it
 html_theme, html_title, html_show_copyright = "furo", f"graphdl {release}", False
-smartquotes = False  # many quoted words are strings to type
+smartquotes_action = "D"  # dashes only, since many quoted words are strings to type
 
 myst_enable_extensions = ["dollarmath"]
 myst_fence_as_directive = ["math"]
@@ -19,7 +19,7 @@ add_module_names = False
 autodoc_default_options = {"members": True}
 autodoc_typehints = "none"
 napoleon_google_docstring = False
-napoleon_use_ivar = True
+napoleon_custom_sections = [("Attributes", "params_style")]
 napoleon_use_param = False
 napoleon_use_rtype = False
 toc_object_entries_show_parents = "hide"

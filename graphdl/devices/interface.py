@@ -80,7 +80,7 @@ class Program(ABC):
 
 
 class Backend(ABC):
-    """A way to run graphs. A subclass must define `compile`, and is registered as a `graphdl.backends` entry point.
+    """A way to run graphs. A subclass must define `compile`, and is registered as a "graphdl.backends" entry point.
 
     Attributes
     ----------
