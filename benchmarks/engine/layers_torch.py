@@ -9,6 +9,7 @@ import numpy as np
 import onnxruntime
 import torch
 from torch import Tensor, nn
+from torch._inductor import config
 from torch.nn import functional
 
 
@@ -62,7 +63,8 @@ def prepare(
     net = (MiniLM if name == "minilm" else ResNet18)({key: torch.from_numpy(x) for key, x in arrays.items()}).eval()
     inputs = tuple(torch.from_numpy(x).permute(0, 3, 1, 2) if x.ndim == 4 else torch.from_numpy(x) for x in given)
     if contender != "onnxruntime":
-        run = torch.compile(net, options={"freezing": True}) if contender == "torch.compile" else net
+        config.freezing = True  # lets torch.compile pack the weights once
+        run = torch.compile(net) if contender == "torch.compile" else net
         return torch.inference_mode()(lambda: run(*inputs).numpy())
     file, options = io.BytesIO(), onnxruntime.SessionOptions()
     with warnings.catch_warnings(action="ignore"):

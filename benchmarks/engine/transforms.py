@@ -73,7 +73,12 @@ def on_trees(library: str) -> contest.Entry:
 
     batches = np.arange(192).reshape(-1, 32)
     train = getattr(transform_trees, f"in_{library}")(sentiment(batches.size))
-    return contest.Entry(lambda: sum(map(train, batches)), len(batches))
+
+    def run() -> None:
+        for batch in batches:
+            train(batch)  # each library draws its own weights, so there is nothing to compare
+
+    return contest.Entry(run, len(batches))
 
 
 def prepare(contender: str, name: str) -> contest.Entry:
