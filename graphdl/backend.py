@@ -28,7 +28,6 @@ from .node import (
     constant,
     leaf,
     make,
-    substitute,
 )
 from .state import clock
 from .turns import in_turn, inner_lock
@@ -74,7 +73,6 @@ __all__ = [
     "report_progress",
     "rewrite",
     "scalar_of",
-    "substitute",
     "uninterrupted",
     "unrounded",
     "usable_cores",

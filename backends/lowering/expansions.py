@@ -19,8 +19,6 @@ from graphdl.backend import (
     scalar_of,
 )
 
-from .histories import with_histories
-
 _LONG_PRODUCT, _PRODUCT_BLOCK = 2**16, 2**13
 _TALL, _ROWS_A_BLOCK = 2048, range(128, 15, -1)  # few enough rows to add in float32
 
@@ -120,7 +118,6 @@ EXPANSIONS: list[Rule] = [position_of_extreme, sparse_product, long_scatter, lon
 
 def expanded(graph: Graph) -> Graph:
     """Most graphs need no expansion, and looking is much quicker than rewriting."""
-    graph = with_histories(graph)
     rules = {op: [rule for rule in EXPANSIONS if rule.fits(op)] for op in {node.op for node in graph.nodes}}
     applies = any(rule.replace(node) is not None for node in graph.nodes for rule in rules[node.op])
     return rewrite(graph, EXPANSIONS) if applies else graph

@@ -30,7 +30,7 @@ _FLAT_ELEMENTS = 2048
 _SHAPED_ELEMENTS = 1536
 _PRODUCT_ROWS, _PRODUCT_TERMS = 16, 2**19  # from here on OpenBLAS wakes its threads
 
-_WORTH_KEEPING = ("matmul", "sum", "max", "min")  # the backward pass works all else out again
+_WORTH_KEEPING = ("matmul", "sum", "max", "min", "scan")  # the backward pass works all else out again
 _FLOAT = object()  # stands for a float setting, which the code reads at run time
 
 Program = Callable[..., Sequence[np.ndarray]]
@@ -121,7 +121,8 @@ def _code(call: Call, spelling: str, types: tuple[Type, ...], wanted: tuple[bool
         return _Code(compiled(forward), None, traced.reached, [])
 
     # The backward pass is cut off from the forward one at the result, and at what is costly to compute again.
-    costly = [Value(node) for node in ancestors([traced.output]) if node.op.name in _WORTH_KEEPING]
+    traced = _with_loops_optimized(traced)
+    costly = [x for node in ancestors([traced.output]) if node.op.name in _WORTH_KEEPING for x in node.outputs]
     stand_ins = {value: leaf(INPUT, *value.type) for value in [traced.output, *costly]}
     cotangents = substitute(traced.cotangents, stand_ins)
     used = set(ancestors(cotangents))
@@ -165,6 +166,16 @@ def _trace(call: Call, types: tuple[Type, ...], wanted: tuple[bool, ...]) -> _Tr
             cotangents=[value_of(g) for g in found if g is not None],
             reached=tuple(g is not None for g in found),
         )
+
+
+def _with_loops_optimized(traced: _Traced) -> _Traced:
+    """What a forward loop should stack shows only while its backward loop is in the same graph."""
+    graph = Graph([*traced.inputs, *traced.seeds], [traced.output, *traced.cotangents, *traced.checks])
+    if all(node.op.name != "scan" for node in graph.nodes):
+        return traced
+    graph, count, cotangents = optimized(graph), len(traced.inputs), len(traced.cotangents)
+    inputs, (output, *others) = list(graph.inputs), graph.outputs
+    return _Traced(inputs[:count], output, others[cotangents:], inputs[count:], others[:cotangents], traced.reached)
 
 
 def _flat_kernel(graph: Graph) -> Program:

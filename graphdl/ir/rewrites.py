@@ -12,6 +12,7 @@ import numpy as np
 
 from ..node import CONSTANT, INPUT, Node, Op, Value, broadcast, constant, make
 from .graph import Graph
+from .histories import with_histories
 from .loops import LOOPS, hoist_summed_products, prune_loops
 from .rewriting import Rule, matches, rewrite
 from .rounding import round_before_views
@@ -21,7 +22,7 @@ Kernels = Mapping[str, Callable[..., Any]]
 
 
 def optimize(graph: Graph, kernels: Kernels) -> Graph:
-    return rewrite(prune_loops(graph), simplifications(kernels))
+    return with_histories(rewrite(prune_loops(graph), simplifications(kernels)))
 
 
 def simplifications(kernels: Kernels) -> list[Rule]:

@@ -6,21 +6,9 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
-from graphdl.backend import (
-    CONSTANT,
-    INPUT,
-    Graph,
-    Node,
-    Type,
-    Value,
-    broadcast,
-    constant,
-    leaf,
-    make,
-    matches,
-    rewrite,
-    substitute,
-)
+from ..node import CONSTANT, INPUT, Node, Type, Value, broadcast, constant, leaf, make, substitute
+from .graph import Graph
+from .rewriting import matches, rewrite
 
 _HISTORIES_KEPT = 4  # a loop keeps products that take up to so many times the memory of its carries
 
