@@ -17,10 +17,6 @@ from .loop_gradient import traced_loop
 from .loop_node import Extent
 
 _MOST_STEPS = 2**62 - 1
-_UNFINISHED = (
-    "while_loop: keep_going still holds after max_steps steps; raise max_steps, "
-    "or to stop there on purpose count the steps in the carry and test the count in keep_going"
-)
 
 
 def scan(
@@ -88,14 +84,8 @@ def while_loop(
     carry : array, or a tuple, list or dict of them
         The state before the first step.
     max_steps : int, optional
-        The most steps that the loop can need. A traced loop has a gradient only if this is a Python integer, since
-        it keeps room for so many carries.
-
-    Raises
-    ------
-    ValueError
-        If `keep_going` still holds after `max_steps` steps. To stop there instead, count the steps in the carry and
-        test the count in `keep_going`.
+        The loop also stops after so many steps. A traced loop has a gradient only if this is a Python integer,
+        since it keeps room for so many carries.
 
     Examples
     --------
@@ -119,8 +109,6 @@ def while_loop(
         state, _ = run_once_for_all((keep_going, body), tracing, "the body of gd.while_loop")
     else:
         state = eager_while(step, state, extent)
-    if max_steps is not None:
-        check(~state[0], _UNFINISHED)
     return tree.unflatten(structure, state[2:])
 
 

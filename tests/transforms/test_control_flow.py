@@ -247,19 +247,19 @@ def test_a_loop_ends_on_its_condition_or_its_bound(run):
     cases = [(27, None), (1, None), (32, 5), (1, np.array(0)), (2, 9)]
     assert [run(collatz)(np.array(n), most).item() for n, most in cases] == [111, 0, 5, 0, 1]
     assert tests.item() == 117 + len(cases)
-    for most in 4, np.array(4), 0:
-        with pytest.raises(ValueError, match="keep_going still holds after max_steps"):
-            run(collatz)(np.array(32), most)
+    assert [run(collatz)(np.array(32), most).item() for most in (4, np.array(4), 0)] == [4, 4, 0]
 
 
 @pytest.mark.parametrize("transform", [gd.grad, gd.hessian, gd.rematerialize, lambda f: lambda x: gd.vmap(f)(x[None])])
-def test_a_loop_that_runs_out_of_steps_raises_under_any_transform(run, transform):
+def test_a_check_that_a_loop_has_finished_raises_under_any_transform(run, transform):
     def finished(x):
-        return gd.while_loop(lambda c: c < 10, lambda c: c * x, x, 3)
+        result = gd.while_loop(lambda c: c < 10, lambda c: c * x, x, 3)
+        gd.check(result >= 10, "unfinished")
+        return result
 
     tested = run(transform(lambda x: gd.cond(x > 1, finished, lambda x: x, x)))
     assert all(np.isfinite(tested(np.array(x)).item()) for x in (0.5, 2.0))
-    with pytest.raises(ValueError, match="max_steps"):
+    with pytest.raises(ValueError, match="unfinished"):
         tested(np.array(1.5))
 
 
