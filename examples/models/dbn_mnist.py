@@ -54,7 +54,7 @@ if "up-down" in options.only:
     network = DBN(sizes[:2], epochs=greedy_epochs[0], sample_visible=False, label_weight=options.label_weight, **common)
     network.fit(X).set_params(weight_decay=2e-5).add_layer(X, sizes[2], y=y, init="random", epochs=greedy_epochs[1])
     report("greedy, with label units", network, "2.49%")
-    # Short chains lower the error sooner. Long ones then remove the false modes that free sampling would fall into.
+    # Short chains lower the error sooner. Long ones then wear down the false modes that free sampling falls into.
     late = max(options.up_down_epochs // 4, 1)
     network.wake_sleep(X, y, epochs=options.up_down_epochs - late, learning_rate=0.08, gibbs_steps=3)
     network.wake_sleep(X, y, epochs=late, learning_rate=0.02, gibbs_steps=10)

@@ -143,10 +143,10 @@ def is_unit_range(low: np.ndarray, high: np.ndarray) -> bool:
 
 
 def has_two_values(X: Rows) -> bool:
+    """Whether all of `X` is made of the same two values."""
     low, high = column_range(X)
-    if not (low < high).any() or len(np.unique([low, high])) > 2:
-        return False
-    return bool((two_valued_columns(X)[2] > 0)[low < high].all())
+    has_two_ends = (low < high).any() and len(np.unique([low, high])) == 2
+    return bool(has_two_ends and two_valued_columns(X)[2][low < high].all())
 
 
 def two_valued_columns(X: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -83,8 +83,8 @@ class DBN(Layers, Generative):
 
     _check_y, _encoder = Classifier._check_y, Classifier._encoder
 
-    def _build(self, classes: int = 0) -> None:
-        super()._build(len(getattr(self, "classes_", ())))
+    def _build(self) -> None:
+        super()._build()
         self._restack(self._stack.machines, self.n_untied_)
 
     def _restack(self, machines: Any, untied: int) -> None:
@@ -140,9 +140,8 @@ class DBN(Layers, Generative):
     def _up_down(self, data: Data, epochs: int, rate: float | str = "auto", gibbs_steps: int = 3) -> None:
         self._restack(self._stack.machines, len(self._stack.machines) - 1)
         stack, chain = self._stack, {"gibbs_steps": gibbs_steps, "sample_visible": True}
-        settings = [
-            self._settings(m, auto.rate_of_units(m) / 10 if rate == "auto" else rate, **chain) for m in stack.machines
-        ]
+        rates = [auto.rate_of_units(machine) / 10 if rate == "auto" else rate for machine in stack.machines]
+        settings = [self._settings(machine, rate, **chain) for machine, rate in zip(stack.machines, rates)]
         step = gd.compile(WakeSleep(stack, self._target(stack.top), self._generator).step)
         training.run_stage(self, step, data, settings, epochs, self._generator, "wake-sleep", training.WARM_UP_EPOCHS)
 

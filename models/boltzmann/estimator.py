@@ -128,8 +128,9 @@ class Boltzmann(Estimator):
         if complaint:
             warn(f"{complaint}, so it counts as the nearer of the two; {cure}")
 
-    def _build(self, classes: int = 0) -> None:
+    def _build(self) -> None:
         bits, depth = getattr(self, "binary_columns_", None), len(self.layer_sizes_) - 1
+        classes = len(getattr(self, "classes_", ())) if self._generates else 0
 
         def layer(i: int) -> Units:  # made anew for each machine, which learns its own variances
             return Mixed(bits) if bits is not None and not i else UNITS[self.units_[i]](self.layer_sizes_[i])

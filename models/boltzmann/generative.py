@@ -52,8 +52,8 @@ class Generative(FeatureNamesOut, TransformerMixin, Boltzmann):
     _generates = True
     _rules = {"epochs": rules.AUTO | rules.integer(1), "ais_chains": rules.integer(10), "ais_steps": rules.integer(1)}
 
-    def _build(self, classes: int = 0) -> None:
-        super()._build(classes)
+    def _build(self) -> None:
+        super()._build()
         self._forget()
 
     def _forget(self) -> None:

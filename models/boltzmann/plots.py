@@ -15,16 +15,38 @@ __all__ = ["plot_filters", "plot_learning_curves", "plot_samples"]
 
 
 def plot_samples(rows: Any, shape: tuple[int, int] | None = None, *, columns: int | None = None, ax: Any = None) -> Any:
-    """Rows as a grid of images of `shape`, square by default, on one grey scale. Returns the axes."""
+    """Draw rows as a grid of images on one grey scale, and return the axes.
+
+    Parameters
+    ----------
+    rows : array of shape (n_images, height * width)
+        The images. A NaN is left blank.
+    shape : (int, int)
+        The height and width of an image. None takes it for a square.
+    columns : int
+        The number of images side by side. None makes the grid about square.
+    ax : matplotlib Axes
+        Where to draw. None makes a new figure.
+    """
     return _show(check_array(rows, dtype=np.float64, ensure_all_finite="allow-nan"), shape, columns, ax, cmap="gray_r")
 
 
 def plot_filters(
     model: Any, shape: tuple[int, int] | None = None, *, count: int = 100, columns: int | None = None, ax: Any = None
 ) -> Any:
-    """The weights of the first `count` units of the first hidden layer, each scaled by itself; red is positive.
+    """Draw the weights of units of the first hidden layer as images, and return the axes.
 
-    They are drawn as they act on scaled input, or a column that hardly varies would outshine the rest.
+    Each is scaled by itself, and red is positive. They are drawn as they act on scaled input, or a column that hardly
+    varies would outshine the rest.
+
+    Parameters
+    ----------
+    model : RBM, DBN, DBNClassifier or DBNRegressor
+        A fitted model.
+    count : int
+        The number of units to draw, from the first.
+    shape, columns, ax
+        As in `plot_samples`.
     """
     check_is_fitted(model)
     rules.check("count", count, rules.integer(1))
@@ -34,7 +56,7 @@ def plot_filters(
 
 
 def plot_learning_curves(model: Any) -> Any:
-    """A figure with the loss of each epoch, and a panel for each stage of training."""
+    """A new figure with the loss of each epoch of a fitted `model`, and a panel for each stage of training."""
     from matplotlib import pyplot, ticker
 
     check_is_fitted(model)

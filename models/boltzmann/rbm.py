@@ -63,7 +63,7 @@ class RBM(Generative):
 
     _structure = ("n_components", "visible", "hidden", "scale", "noise", "persistent", "n_chains", "learn_variance")
 
-    def _build(self, classes: int = 0) -> None:
+    def _build(self) -> None:
         super()._build()
         self._learner: Any = contrastive_learner(self, self._stack.top, self._generator)
         self._step = gd.compile(Pretraining(self._stack, 0, [self._learner], [self._generator], False).step)

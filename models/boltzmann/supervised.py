@@ -95,7 +95,7 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
         "supervised_rate": rules.number(0),
     }
 
-    def _build(self, classes: int = 0) -> None:
+    def _build(self) -> None:
         super()._build()
         target = self._new_target()
         self._use(Network(self._stack, target.size), target)
