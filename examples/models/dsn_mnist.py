@@ -1,4 +1,8 @@
-"""A deep stacking network of width 3000 on MNIST. `--quick` uses scikit-learn's bundled digits and width 200."""
+"""A deep stacking network of width 3000 on MNIST. `--quick` uses scikit-learn's bundled digits and width 200.
+
+All training rows are used, so the depth is fixed in advance. The settings come from narrow networks on held-out
+training rows.
+"""
 
 import argparse
 
@@ -8,15 +12,13 @@ from sklearn.model_selection import train_test_split
 
 from graphdl.models import RBM, DSNClassifier
 from graphdl.models.datasets import load_mnist
-from graphdl.models.stacking.plots import plot_depth
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--width", type=int, default=3000)
-parser.add_argument("--modules", type=int, default=3)
-parser.add_argument("--steps", type=int, default=25)
-parser.add_argument("--decay", type=float, default=0.0, help="the L2 penalty on the lower weights")
+parser.add_argument("--modules", type=int, default=4)
+parser.add_argument("--steps", type=int, default=9)
+parser.add_argument("--decay", type=float, default=3e-6, help="the L2 penalty on the lower weights")
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--plot", metavar="FILE", help="where to draw the error against depth")
 parser.add_argument("--save", metavar="FILE", help="where to save the model")
 parser.add_argument("--quick", action="store_true")
 options = parser.parse_args()
@@ -34,9 +36,9 @@ model = DSNClassifier(
     alpha=1e-4,
     weight_decay=options.decay,
     scale=False,
-    rbm=RBM(epochs=20, batch_size=100, learning_rate=0.02, weight_decay=2e-5, sample_visible=False),
+    rbm=RBM(epochs=8, batch_size=100, learning_rate=0.05, weight_decay=2e-5, sample_visible=False),
     rbm_rows=len(X_train),
-    validation_fraction=0.05,
+    validation_fraction=None,
     dtype="float32",
     random_state=options.seed,
     verbose=not options.quick,
@@ -44,13 +46,9 @@ model = DSNClassifier(
 if options.save:
     model.save(options.save)
 
-test_errors = [f"{(labels != y_test).mean():.2%}" for labels in model.staged_predict(X_test)]
-print("modules  training  development     test")
-for record, test in zip(model.history_, test_errors + ["cut"] * options.modules):
-    print(f"{record['module']:7}  {record['error']:8.2%}  {record['validation_error']:11.2%}  {test:>7}")
-print(f"test error at the depth chosen on development data, {model.n_modules_}: {test_errors[-1]}")
+print("modules  training error  test error")
+for record, labels in zip(model.history_, model.staged_predict(X_test)):
+    print(f"{record['module']:7}  {record['error']:14.2%}  {(labels != y_test).mean():10.2%}")
 print(f"least squares on the pixels: {1 - RidgeClassifier().fit(X_train, y_train).score(X_test, y_test):.2%}")
 if not options.quick:
     print("published for a deep stacking network of width 3000: 0.83%")
-if options.plot:
-    plot_depth(model).figure.savefig(options.plot)
