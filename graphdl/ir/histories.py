@@ -10,7 +10,7 @@ from ..node import CONSTANT, INPUT, Node, Type, Value, broadcast, constant, leaf
 from .graph import Graph
 from .rewriting import matches, rewrite
 
-_HISTORIES_KEPT = 4  # a loop keeps products that take up to so many times the memory of its carries
+_ROOM_IN_CARRIES = 4  # what a loop keeps to save time takes at most so many times the memory of its carries
 
 
 def with_histories(graph: Graph) -> Graph:
@@ -98,7 +98,9 @@ def _repeated_products(backward: Node, forward: Node) -> dict[Value, Value]:
     for node in body.nodes:
         for x in node.inputs:
             users[x].append(node)
-    room, found = _HISTORIES_KEPT * sum(map(_bytes, forward.outputs[: forward.attrs["carries"]])), {}
+    # A carry that the backward loop does not read, such as a running total, is not stacked and so earns no room.
+    stacks = set(forward.outputs[forward.attrs["carries"] :]).intersection(backward.inputs)
+    room, found = _ROOM_IN_CARRIES * sum(map(_bytes, stacks)) // forward.attrs["capacity"], {}
     for x in (Value(node) for node in body.nodes if node.op.name == "matmul" and Value(node) in twins):
         while len(users[x]) == 1 and users[x][0].op.signature and Value(users[x][0]) in twins:
             x = Value(users[x][0])
@@ -126,7 +128,7 @@ def stack_once(node: Node) -> Sequence[Value] | None:
 def sum_afterwards(node: Node) -> Sequence[Value] | None:
     """A backward loop's carry that only adds up sums over the batch, as for a bias, keeps the batch until the end.
 
-    Then no row of the batch needs another within the loop.
+    Then no row of the batch needs another within the loop. Far larger terms stay as they are, and never reach memory.
     """
     body = node.attrs["body"]
     uses = Counter([*body.outputs, *(x for inner in body.nodes for x in inner.inputs)])
@@ -136,7 +138,7 @@ def sum_afterwards(node: Node) -> Sequence[Value] | None:
         term = new.node.inputs[1].node
         term = term.inputs[0].node if term.op.name == "reshape" else term
         sums_rows = term.op.name == "sum" and term.attrs["axes"] == (0,) and term.inputs[0].shape[1:] == total.shape
-        if not sums_rows or not node.attrs["backward"]:
+        if not sums_rows or not node.attrs["backward"] or not _has_rows_like(node, term.inputs[0]):
             continue
         (rows,), operands, inputs, outputs = term.inputs, list(node.inputs), list(body.inputs), list(body.outputs)
         operands[1 + i], inputs[i] = broadcast(constant(0, rows.dtype), rows.shape), leaf(INPUT, *rows.type)
@@ -146,3 +148,9 @@ def sum_afterwards(node: Node) -> Sequence[Value] | None:
         results[i] = make("add", node.inputs[1 + i], summed)
         return results
     return None
+
+
+def _has_rows_like(loop: Node, rows: Value) -> bool:
+    """Whether another carry has these rows too, and is not much narrower."""
+    widest = max((_bytes(x) for x in loop.outputs[: loop.attrs["carries"]] if x.shape[:1] == rows.shape[:1]), default=0)
+    return _bytes(rows) <= _ROOM_IN_CARRIES * widest

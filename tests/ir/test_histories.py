@@ -51,3 +51,36 @@ def test_products_are_kept_while_they_take_little_memory(function, hidden, repea
 @pytest.mark.parametrize("options", [{"reverse": True}, {"length": 3}, {"order": 2}], ids=str)
 def test_kept_products_belong_to_the_right_steps(options):
     assert_as_without_compiling(sample(gradient_of_loop(**options), 8))
+
+
+def arena_of_gradient(loss, *shapes):
+    arguments = [np.zeros(shape, "float32") for shape in shapes]
+    return lower(gd.compile(gd.value_and_grad(loss)).graph(*arguments)).arena_size
+
+
+def wide_terms_in_a_loop(w, xs):
+    return gd.scan(lambda h, x: (gd.tanh(h + (x[:, :, None] * w).sum(1)), None), xs[0], xs)[0].sum()
+
+
+def wide_terms_in_a_total(w, xs):
+    return gd.scan(lambda total, x: (total + gd.tanh(x[:, :, None] + w).sum(), None), 0.0, xs)[0]
+
+
+def wide_terms_in_a_branch(w, xs):
+    return gd.cond(xs.sum() > 0, lambda: gd.tanh(xs[0, :, :, None] + w).sum(), w.sum)
+
+
+@pytest.mark.parametrize("loss", [wide_terms_in_a_loop, wide_terms_in_a_total, wide_terms_in_a_branch])
+def test_the_terms_of_a_sum_over_rows_stay_out_of_memory(loss):
+    assert arena_of_gradient(loss, (128, 128), (3, 128, 128)) < 4 * 128**3 / 4
+
+
+def test_a_carry_that_is_not_stacked_earns_no_room_for_products():
+    def loss(w, xs):
+        def cell(carry, x):
+            h, total = carry
+            return (gd.tanh(h + x), total + gd.sin(h @ w)), None
+
+        return gd.scan(cell, (xs[0], gd.zeros((64, 512), "float32")), xs)[0][1].sum()
+
+    assert arena_of_gradient(loss, (4, 512), (100, 64, 4)) < 10 * 64 * 512 * 4
