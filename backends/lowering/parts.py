@@ -24,6 +24,7 @@ _CYCLES_A_PART = 100_000
 _MOST_LOOP_CYCLES = 200_000_000  # Ctrl-C has to wait for a loop that runs in parts
 _MOST_PASSED_OVER = 32  # steps in a row
 _MOST_WAITING_BYTES = 1 << 22  # that steps which are put off keep alive
+_MOST_EARLY_BYTES = 1 << 23  # that steps which are brought forward write
 _MOST_TOTALS_BYTES = 1 << 21  # that all parts together hand on to be added up
 _MOST_BYTES_A_PART = 1 << 23  # that it writes, since every thread has room for them
 _FAILURE = Buffer((), dtypes.bool_)  # a step that can fail writes this, and one that changes state reads it
@@ -48,6 +49,10 @@ def in_parts(steps: list[Step], outer: Iterable[Buffer] = ()) -> list[Step]:
 
 def _touched(step: Step) -> set[Buffer]:
     return {buffer.storage for buffer in (*step.reads, *step.writes)}
+
+
+def _temporary_bytes(buffers: set[Buffer]) -> int:
+    return sum(buffer.nbytes for buffer in buffers if buffer.temporary)
 
 
 class _Effects:
@@ -117,19 +122,21 @@ class _Search:
         self._members: list[Launch] = []
         self._halved: set[Step] = set()
         self._later: list[Step] = []
-        passed_over = waiting_bytes = 0
+        passed_over = waiting_bytes = early_bytes = 0
         for step in steps:
             self.length += 1
             if isinstance(step, Launch) and self._joins(step):
                 self._members.append(step)
                 passed_over = 0
                 continue
-            if self._run.effects.must_precede(step) or self._waiting.must_precede(step):
+            is_too_early = early_bytes > _MOST_EARLY_BYTES  # or rematerialized values would pile up
+            if is_too_early or self._run.effects.must_precede(step) or self._waiting.must_precede(step):
                 self._later.append(step)
                 self._waiting.add(step)
-                waiting_bytes += sum(buffer.nbytes for buffer in _touched(step) if buffer.temporary)
+                waiting_bytes += _temporary_bytes(_touched(step))
             else:
                 self.earlier.append(step)
+                early_bytes += _temporary_bytes(_Effects(step).writes)
             passed_over += 1
             if not self._members or passed_over > _MOST_PASSED_OVER or waiting_bytes > _MOST_WAITING_BYTES:
                 break

@@ -168,6 +168,15 @@ def test_a_wide_layer_runs_define_by_run_in_native_stretches_with_the_same_gradi
         np.testing.assert_allclose(actual.numpy(), value.numpy(), atol=1e-12)
 
 
+def test_native_stretches_have_second_derivatives():
+    layer, x = nn.GRU(8, 24, dtype="float64"), np.random.default_rng(0).normal(size=(2, 3, 8))
+    slope = gd.grad(lambda x: (layer(x, lengths=[2, 1, 0])[0] ** 2).sum())
+    curvature = gd.grad(lambda x: (slope(x) ** 2).sum())
+    with gd.no_compile():
+        expected = curvature(x).numpy()
+    np.testing.assert_allclose(curvature(x).numpy(), expected, atol=1e-12)
+
+
 def test_batch_first_moves_the_steps_but_not_the_state():
     plain, swapped = nn.GRU(3, 4, bidirectional=True), nn.GRU(3, 4, batch_first=True, bidirectional=True)
     swapped.load_state_dict(plain.state_dict())

@@ -7,7 +7,7 @@ from hypothesis import settings
 import graphdl as gd
 from graphdl import nn
 from graphdl.backends.llvm import program
-from graphdl.backends.lowering import Launch, Loop, Parts, all_steps, cuts, lower, parts
+from graphdl.backends.lowering import Launch, Loop, Parts, all_steps, cuts, lower, parts, plan
 from support import random_programs
 from support.agreement import check, outcome
 from support.guard_pages import Sample, recurrence, rows_apart
@@ -25,9 +25,9 @@ def small_parts(monkeypatch):
     found = []
 
     def noted(graph):
-        plan = lower(graph)
-        found.extend(step for step in all_steps(plan.steps) if isinstance(step, Parts))
-        return plan
+        lowered = lower(graph)
+        found.extend(step for step in all_steps(lowered.steps) if isinstance(step, Parts))
+        return lowered
 
     monkeypatch.setattr(program, "lower", noted)
     return found
@@ -45,6 +45,25 @@ def test_random_programs_give_the_same_in_parts(small_parts, monkeypatch):
     for seed in range(settings().max_examples):
         check(random_programs.Program(seed, list(range(7)), seed % 3), ["llvm"])
     assert len(small_parts) >= settings().max_examples // 2
+
+
+class SameRows(random_programs.Program):
+    """Nearly every value has the same rows, so runs grow long. Loops and assignments are frequent."""
+
+    def _size(self):
+        return self.rng.choice([4, 8, 8])
+
+    def _shape(self, rank=None):
+        return tuple(self._size() for _ in range(self.rng.choice([2, 3, 3])))
+
+    def _unary(self, x, shape):
+        return self.rng.choice([self._loop, self._loop, self._assign, super()._unary])(x, shape)
+
+
+def test_random_programs_with_loops_and_state_give_the_same_in_parts(small_parts):
+    for seed in range(settings().max_examples // 2):
+        check(SameRows(seed, list(range(8)), seed % 3), ["llvm"])
+    assert any(isinstance(run.body[0], Loop) for run in small_parts)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +94,25 @@ def test_a_training_step_is_one_run_that_keeps_its_activations_to_itself():
     assert sum(step.kernel.root == "matmul" for step in run.body) == 5
     assert sum(buffer.nbytes for buffer in run.writes) + run.arena_size <= 3 * 1024 * 64 * 4
     check(sample, ["llvm"])
+
+
+def test_a_run_brings_forward_little_of_what_is_rematerialized(monkeypatch):
+    @gd.rematerialize
+    def block(x, weights):
+        for w in weights:
+            x = gd.tanh(x @ w)
+        return x
+
+    def loss(weights, x):
+        for i in range(0, len(weights), 4):
+            x = block(x, weights[i : i + 4])
+        return x.sum()
+
+    x = np.zeros((16384, 64), "float32")
+    graph = gd.compile(gd.grad(loss)).graph([np.zeros((64, 64), "float32")] * 24, x)
+    with_parts = lower(graph).arena_size
+    monkeypatch.setattr(plan, "in_parts", lambda steps: steps)
+    assert with_parts < lower(graph).arena_size + 4 * x.nbytes
 
 
 def test_a_failed_check_after_a_run_leaves_the_variables_alone(small_parts):
@@ -131,3 +169,12 @@ def test_some_loops_stay_whole(width, steps):
         return gd.scan(lambda x, _: (gd.tanh(x) + 1, None), x, length=steps)[0]
 
     assert Loop in map(type, steps_of(Sample(repeated, (width,))))
+
+
+@pytest.mark.parametrize("function", [gd.sin, gd.cos, gd.erf])
+def test_a_loop_of_slow_float64_functions_stays_whole_so_that_ctrl_c_is_heard(function):
+    def repeated(x):
+        return gd.scan(lambda x, _: (function(x) + 1, None), x, length=2000)[0]
+
+    assert Parts in map(type, steps_of(Sample(repeated, (16384,))))
+    assert Loop in map(type, steps_of(Sample(repeated, (16384,), dtype="float64")))
