@@ -33,9 +33,10 @@ Split = tuple[np.ndarray, np.ndarray]
 
 
 def local_file(name: str) -> Path | None:
-    """The user's own copy of `name` (such as "mnist/t10k-labels-idx1-ubyte.gz"), if there is one."""
+    """The user's own copy of `name` (such as "abalone/abalone.csv"), gzipped or not, if there is one."""
     folder = os.environ.get(FOLDER_VARIABLE)
-    return path if folder and (path := Path(folder).expanduser() / name).is_file() else None
+    paths = [Path(folder, name + ending).expanduser() for ending in (".gz", "")] if folder else []
+    return next(filter(Path.is_file, paths), None)
 
 
 def fetch(name: str, url: str, checksum: str) -> Path:

@@ -61,7 +61,7 @@ def _frames(path: Path) -> Grouped:
 
 
 def _own_copy(name: str, source: str) -> Path:
-    if path := local_file(f"{name}.gz") or local_file(name):
+    if path := local_file(name):
         return path
     raise FileNotFoundError(
         f"{name} cannot be downloaded; get {source} and save it as FOLDER/{name}, "

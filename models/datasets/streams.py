@@ -45,7 +45,7 @@ def load_weather() -> Split:
 
     X has eight unscaled float64 measurements. y is 1 for rain, else 0.
     """
-    path = local_file("weather/weather.csv.gz") or fetch("weather/weather.csv", WEATHER_URL, WEATHER_CHECKSUM)
+    path = fetch("weather/weather.csv", WEATHER_URL, WEATHER_CHECKSUM)
     return _read_stream(path, "Weather", _WEATHER_ROWS, [*(f"feat_{i}" for i in range(1, 9)), "target"], ["0", "1"])
 
 

@@ -58,7 +58,7 @@ def load_sst() -> tuple[Trees, Trees, Trees]:
     """
     splits = []
     for name in "train.txt", "dev.txt", "test.txt":
-        path = local_file(f"sst/{name}.gz") or fetch("sst/trainDevTestTrees_PTB.zip", SST_URL, SST_CHECKSUM)
+        path = local_file(f"sst/{name}") or fetch("sst/trainDevTestTrees_PTB.zip", SST_URL, SST_CHECKSUM)
         trees = _parse_lines(path, _sentiment_tree, member=f"trees/{name}")
         splits.append((trees, np.array([tree.label for tree in trees], np.int64)))
     train, dev, test = splits
@@ -66,8 +66,7 @@ def load_sst() -> tuple[Trees, Trees, Trees]:
 
 
 def _files(folder: str, url: str, checksums: dict[str, str]) -> Iterator[Path]:
-    for name, checksum in checksums.items():
-        yield local_file(f"{folder}/{name}.gz") or fetch(f"{folder}/{name}", url + name, checksum)
+    return (fetch(f"{folder}/{name}", url + name, checksum) for name, checksum in checksums.items())
 
 
 def _parse_lines(path: Path, parse: Callable[[str], Any], member: str = "") -> list[Any]:
