@@ -6,7 +6,7 @@ from . import rules
 from .batches import Batches, bucket, gather, map_finite, map_rows, plan_rows, spaced_rows, spread
 from .estimator import Estimator, FeatureNamesOut
 from .labels import class_weights, encode_labels, find_classes, weigh_classes
-from .scaling import Scaler, Statistics, rounding_noise
+from .scaling import Scaler, Statistics
 from .scores import ClassifierMixin, RegressorMixin
 from .training import (
     DivergenceError,
@@ -52,7 +52,6 @@ __all__ = [
     "map_rows",
     "pace",
     "plan_rows",
-    "rounding_noise",
     "rules",
     "spaced_rows",
     "spread",

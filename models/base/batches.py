@@ -46,7 +46,7 @@ class Batches:
     def chunks(self, shuffle: gd.random.Generator | None = None) -> Iterator[tuple[np.ndarray, list[Any]]]:
         """One pass: the number of rows in each step of a chunk, and the chunk's arguments for `step.scan`."""
         order = self.rows if shuffle is None else host_generator(shuffle).permutation(self.rows)
-        for index in _chunks(self.arrays, plan_rows(order, self.batch_size)):
+        for index in split_plan(self.arrays, plan_rows(order, self.batch_size)):
             real = index >= 0
             counts = real.sum(1)
             shares = (real if self.weights is None else real * self.weights[index]) / counts[:, None]
@@ -62,20 +62,8 @@ class Batches:
             yield int(counts.sum()), float(np.average(losses, weights=counts))
 
 
-def whole_batches(arrays: tuple[Rows, ...], size: int, random: np.random.Generator) -> Iterator[list[Any]]:
-    """One shuffled pass as arguments of `step.scan`, for a step that knows no padding. A few rows are left over."""
-    order = random.permutation(arrays[0].shape[0])
-    for plan in _chunks(arrays, order[len(order) % size :].reshape(-1, size)):
-        yield [as_batches(x, plan) for x in arrays]
-
-
-def as_batches(x: Rows, plan: np.ndarray) -> Any:
-    """`gather` for a plan without padding, where dense rows keep their dtype."""
-    return gather(x, plan) if sparse.issparse(x) else x[plan]
-
-
-def map_rows(function: gd.Compiled, *arrays: Rows, rows: np.ndarray | None = None, block: int | None = None) -> Any:
-    """`function(*arrays)`, which gives one result a row (or a tuple of them), as NumPy arrays.
+def map_rows(step: gd.Compiled, *arrays: Rows, rows: Any = None, block: int | None = None, constants: Any = ()) -> Any:
+    """`step(*arrays, *constants)`, which gives one result a row (or a tuple of them), as NumPy arrays.
 
     Every call sees `block` rows, so a row's result is the same to the bit whatever rows come with it.
     """
@@ -86,9 +74,9 @@ def map_rows(function: gd.Compiled, *arrays: Rows, rows: np.ndarray | None = Non
     done, steps = 0, 1
     while done < len(rows):
         # The first block shows how large the results are, and so how many blocks a chunk can hold.
-        for index in _chunks(arrays, plan_rows(rows[done : done + steps * block], block)):
+        for index in split_plan(arrays, plan_rows(rows[done : done + steps * block], block)):
             with gd.no_grad():
-                results = function.scan(*(gather(x, index) for x in arrays))
+                results = step.scan(*(gather(x, index) for x in arrays), *constants)
             parts = [x.numpy()[index >= 0] for x in (results if isinstance(results, tuple) else [results])]
             outputs = outputs or [np.empty((len(rows), *x.shape[1:]), x.dtype) for x in parts]
             for output, part in zip(outputs, parts):
@@ -141,7 +129,7 @@ def spread(sizes: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
     return rows, used
 
 
-def _chunks(arrays: tuple[Rows, ...], plan: np.ndarray) -> Iterator[np.ndarray]:
+def split_plan(arrays: tuple[Rows, ...], plan: np.ndarray) -> Iterator[np.ndarray]:
     """The plan in pieces whose batches take a few megabytes."""
     step_bytes = sum(
         _ENTRY_BYTES * _capacity(_lengths(x, plan))

@@ -13,7 +13,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -22,13 +22,8 @@ from graphdl.random import Generator
 
 from . import rules
 from .batches import Batches, spaced_rows
-from .disk import loaded
-from .scaling import Statistics
-from .shards import Shards, add, concatenate, length
+from .shards import Shards, add, concatenate, length, loaded
 from .training import host_generator
-
-if TYPE_CHECKING:
-    from .replicas import Replica, State
 
 Part = tuple[Any, ...]
 """The same rows of several arrays. For an estimator they are X, the targets and the weights."""
@@ -43,12 +38,12 @@ _FAN_OUT = 8
 
 
 class Turn(NamedTuple):
-    """A replica's turn on one block, which is its part of the epoch from `start` to `stop`, on a scale of 0 to 1."""
+    """A replica's turn on one block, which is its part of the epoch from `start` to `stop`."""
 
-    replica: Replica
+    objects: Any
     generator: Generator
-    start: float
-    stop: float
+    start: float = 0
+    stop: float = 1
 
 
 @dataclass(frozen=True)
@@ -64,11 +59,8 @@ class Blocks:
     def in_order(cls, shards: Shards) -> Blocks:
         """The chunks as they are, for one replica."""
         rows, size = shards.total(_measure)
-        return cls(
-            [shards.of([chunk]) for chunk in shards.copy().update(lambda part: [part]).chunks],
-            rows,
-            size / max(rows, 1),
-        )
+        bundles = shards.copy().update(lambda part: [part]).chunks
+        return cls([shards.of([bundle]) for bundle in bundles], rows, size / max(rows, 1))
 
     @classmethod
     def mixed(cls, shards: Shards, batch_size: int, epochs: int, generator: Generator) -> Blocks:
@@ -82,7 +74,7 @@ class Blocks:
         groups: list[list[Any]] = [[] for _ in range(rounds * replicas)]
         for seat, block in zip(seats, blocks):
             groups[seat].append(block)
-        bundles = shards.bundled(groups, range(len(groups))).chunks
+        bundles = shards.bundled(groups).chunks
         return cls([shards.of(bundles[i : i + replicas]) for i in range(0, len(bundles), replicas)], rows, size / rows)
 
     def __len__(self) -> int:
@@ -95,12 +87,13 @@ class Blocks:
 
     def total(self, function: Callable[..., Any], combine: Callable[[Any, Any], Any] = add) -> Any:
         """`function(*arrays)` of all blocks that have rows, combined in a fixed order. None if there are none."""
-        each = partial(_total, self.views, function, combine)
-        return _reduce(combine, itertools.chain.from_iterable(shards.collect(each) for shards in self.rounds))
+        views = self.views
 
-    def statistics(self, array: int = 0) -> Statistics:
-        """The weighted statistics of an estimator's X, or with `array=1` of its targets."""
-        return self.total(lambda *part: Statistics.of(part[array], None, part[2]), Statistics.merge)
+        def each(blocks: list[Any]) -> Any:
+            parts = (_read(views, block) for block in blocks)
+            return _reduce(combine, (function(*part) for part in parts if length(*part)))
+
+        return _reduce(combine, (result for shards in self.rounds for result in shards.collect(each)))
 
     def sample(self) -> Part:
         """A few thousand rows from all blocks, on this machine, for what a quick look can settle."""
@@ -128,11 +121,11 @@ class Blocks:
         return replace(kept, rows=self.rows - count), replace(held, rows=count)
 
     def epoch(self, work: Callable[..., Epoch], objects: Any, generator: Generator) -> Epoch:
-        """One pass of `work(turn, *arrays)` over the blocks, which trains `turn.replica.objects`, copies of `objects`.
+        """One pass of `work(turn, *arrays)` over the blocks, which trains `turn.objects`, copies of `objects`.
 
         It yields rows and their mean loss, as `train` takes them. After each round `objects` hold the average.
         """
-        from .replicas import Original
+        from .replicas import Original  # it needs Dask's cloudpickle
 
         original, random = Original(objects), host_generator(generator)
         for i, shards in enumerate(self.rounds):
@@ -150,7 +143,7 @@ class Blocks:
         """`batches(*arrays).run(step, *constants)` on every block, as one epoch."""
 
         def work(turn: Turn, *part: Any) -> Epoch:
-            return batches(*part).run(turn.replica.objects, *constants, shuffle=turn.generator if shuffle else None)
+            return batches(*part).run(turn.objects, *constants, shuffle=turn.generator if shuffle else None)
 
         return self.epoch(work, step, generator)
 
@@ -230,23 +223,17 @@ def _reduce(combine: Callable[[Any, Any], Any], results: Iterator[Any]) -> Any:
     return functools.reduce(combine, results, next(results, None))
 
 
-def _total(views: Any, function: Callable[..., Any], combine: Any, blocks: list[Any]) -> Any:
-    return _reduce(combine, (function(*part) for part in map(partial(_read, views), blocks) if length(*part)))
-
-
-def _round(
-    outline: bytes, state: State, views: Any, work: Any, span: tuple[float, float], blocks: list[Any], seed: int
-) -> tuple[tuple[Any, float], State]:
-    """One replica's round: its rows and their summed loss, and its state."""
+def _round(outline: bytes, state: Any, views: Any, work: Any, span: Any, blocks: list[Any], seed: int) -> Any:
+    """One replica's round, which is that `span` of the epoch: its rows and their summed loss, and its state."""
     from .replicas import run_replica
 
-    random, edges = np.random.default_rng(seed), np.linspace(*span, len(blocks) + 1).tolist()
+    random, edges = np.random.default_rng(seed), np.linspace(span[0], span[1], len(blocks) + 1).tolist()
 
-    def run(replica: Replica) -> tuple[Any, float]:
+    def run(objects: Any) -> tuple[Any, float]:
         rows, total, generator = 0, 0.0, Generator(int(random.integers(2**63)))
         for block, ends in zip(blocks, itertools.pairwise(edges)):
             if length(*(part := _read(views, block))):
-                for count, loss in work(Turn(replica, generator, *ends), *part):
+                for count, loss in work(Turn(objects, generator, *ends), *part):
                     rows, total = rows + count, total + count * loss
         return rows, total
 

@@ -13,23 +13,14 @@ from sklearn.base import clone
 import graphdl as gd
 
 from . import rules
-from .batches import as_batches, whole_batches
+from .batches import gather, split_plan
 from .blocks import Blocks, Epoch, Part, Turn
 from .shards import Shards, is_dask, length
 from .training import Snapshot, host_generator, make_generator, train
-from .validation import check_rows, check_weights
+from .validation import check_rows, check_weights, first_look
 
-Encoder = Callable[[Any, np.ndarray], tuple[Any, np.ndarray]]
-"""From a chunk's checked y and weights to the targets and weights of training."""
-
-
-def first_look(X: Any) -> Any:
-    """`X`, or for a Dask collection a row with its columns."""
-    if not is_dask(X):
-        return X
-    from .cluster import blank_row
-
-    return blank_row(X)
+Encoder = Callable[[Any, Any, np.ndarray], Part]
+"""From a chunk's checked X, y and weights to the rows, targets and weights of training."""
 
 
 def open_table(
@@ -50,21 +41,20 @@ def open_table(
     from .cluster import open_rows
 
     check_rows(model, first_look(X), reset=reset)
-    check = partial(_check, clone(model), read_rows, has_targets)
+    blank = clone(model)  # all that goes to the workers
+
+    def check(X: Any, y: Any, sample_weight: Any) -> Part:
+        X = read_rows(clone(blank), X, reset=True)
+        y = blank._check_y(y, X.shape[0]) if has_targets else np.zeros(X.shape[0], np.int64)
+        return X, y, check_weights(sample_weight, X.shape[0], partial=True)
+
     shards = open_rows(check, X, y=y if has_targets else None, sample_weight=sample_weight)
-    if not any(shards.collect(lambda part: part[2].any())):
-        raise ValueError("sample_weight is zero in every row, so there is nothing to learn from")
+    check_weights(shards.collect(lambda part: part[2].any()), len(shards.chunks))  # some row must count
     return shards.update(partial(_encoded, model._encoder(shards, reset))) if has_targets else shards
 
 
-def _check(model: Any, read_rows: Callable[..., Any], has_targets: bool, X: Any, y: Any, sample_weight: Any) -> Part:
-    X = read_rows(clone(model), X, reset=True)
-    y = model._check_y(y, X.shape[0]) if has_targets else np.zeros(X.shape[0], np.int64)
-    return X, y, check_weights(sample_weight, X.shape[0], partial=True)
-
-
 def _encoded(encoder: Encoder, part: Part) -> Part:
-    part = part[0], *encoder(*part[1:])
+    part = encoder(*part)
     return part if part[2].all() else tuple(x[np.flatnonzero(part[2])] for x in part)
 
 
@@ -130,20 +120,26 @@ def _as_arrays(*pieces: Any) -> Part:
 
 
 def _run_step(size: int, turn: Turn, *part: Any) -> Epoch:
-    step = turn.replica.objects
+    """One shuffled pass. The step knows no padding, so a few rows are left over."""
+    step, order = turn.objects, host_generator(turn.generator).permutation(length(*part))
+
+    def batches(plan: np.ndarray) -> list[Any]:
+        return [gather(x, plan) if sparse.issparse(x) else x[plan] for x in part]
+
     if not turn.start:
-        _require_own_variables(turn, [as_batches(x, np.arange(size)) for x in part])
-    for batches in whole_batches(part, size, host_generator(turn.generator)):
-        losses = step.scan(*batches)
-        if not isinstance(losses, gd.Tensor):
+        _require_own_variables(step, batches(np.arange(size)))
+    for plan in split_plan(part, order[len(order) % size :].reshape(-1, size)):
+        if not isinstance(losses := step.scan(*batches(plan)), gd.Tensor):
             raise TypeError("train_on_chunks needs a step that returns its loss, and nothing else")
         yield size * len(losses), float(losses.numpy().mean())
 
 
-def _require_own_variables(turn: Turn, batch: list[Any]) -> None:
+def _require_own_variables(step: gd.Compiled, batch: list[Any]) -> None:
     """A function of an imported module is not copied, so through its globals it would train the wrong weights."""
-    known = {*turn.replica.variables, *turn.replica.streams, gd.random.default_generator.state}
-    if not known.issuperset(turn.replica.objects.graph(*batch).variables):
+    from .replicas import Original
+
+    sent = Original(step)
+    if not {*sent.variables, *sent.streams, gd.random.default_generator.state}.issuperset(step.graph(*batch).variables):
         raise ValueError(
             "the step reaches Variables through the globals of a function or class of an imported module, and those "
             "are not sent to the workers; let the step pass the network to it, or compile a method of a Module"

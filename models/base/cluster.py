@@ -14,9 +14,8 @@ import numpy as np
 from dask.distributed import futures_of
 from scipy import sparse
 
-from .disk import loaded
-from .shards import Disk, Shards, concatenate, is_dask, length, local_memory
-from .validation import as_labels, first_row
+from .shards import Folder, Shards, concatenate, is_dask, length, loaded, local_memory
+from .validation import as_labels, first_look, first_row
 from .workers import Cluster, Sealed, active_client, sealed_with_device
 
 
@@ -26,19 +25,6 @@ def worker_memory() -> float:
         return local_memory()
     workers = client.scheduler_info(n_workers=-1)["workers"].values()
     return min(((w["memory_limit"] or math.inf) / w["nthreads"] for w in workers), default=math.inf)
-
-
-def blank_row(X: Any) -> Any:
-    """One row of zeros with the columns of `X`, by which an estimator can record or check them."""
-    if X.ndim != 2:
-        raise ValueError(f"X must have rows and columns, but has {X.ndim} axes; reshape it")
-    if hasattr(X, "columns"):
-        import pandas
-
-        return pandas.DataFrame(np.zeros((1, len(X.columns))), columns=X.columns)
-    if math.isnan(X.shape[1]):
-        raise ValueError("the number of columns of X is not known; call X.compute_chunk_sizes() first")
-    return np.zeros((1, X.shape[1]))
 
 
 def open_rows(prepare: Callable[..., Any], X: Any, **columns: Any) -> Shards:
@@ -89,7 +75,7 @@ def open_rows(prepare: Callable[..., Any], X: Any, **columns: Any) -> Shards:
 def map_lazily(function: Callable[[Any], np.ndarray], X: Any) -> Any:
     """`function` of each chunk of `X`, as a Dask array that is computed when asked for."""
     with warnings.catch_warnings(action="ignore"):  # they would be about a row that the user never gave
-        example, pieces = function(blank_row(X)), _pieces(X)
+        example, pieces = function(first_look(X)), _pieces(X)
     _require_one_order(pieces, "X")
     if not isinstance(example, np.ndarray):
         raise TypeError("the result for a Dask collection is one Dask array; turn off set_output and further results")
@@ -99,7 +85,7 @@ def map_lazily(function: Callable[[Any], np.ndarray], X: Any) -> Any:
     sent, parts = dask.delayed(sealed_with_device(function), traverse=False), []
     for piece, start, size in zip(pieces, itertools.accumulate(lengths, initial=0), lengths):
         if size:
-            results = dask.delayed(_predict)(sent, start, piece)
+            results = dask.delayed(_in_chunk)(sent.value, start, piece)
             parts.append(da.from_delayed(results, (size, *example.shape[1:]), meta=example[:0]))
     if not parts:
         raise ValueError("X has no rows")
@@ -116,7 +102,7 @@ def _computed(pieces: list[Any]) -> Shards:
     """The pieces on the cluster, or without one in files. They come from one computation, so their rows match."""
     if (client := active_client()) is not None:
         return Cluster.computed(client, pieces)
-    disk = Disk(dask.config.get("temporary_directory", None))
+    disk = Shards([], Folder(dask.config.get("temporary_directory", None)))
     store = dask.delayed(disk.store, pure=False)
     return disk.of(dask.compute(*map(store, pieces), scheduler="synchronous"))
 
@@ -169,7 +155,3 @@ def _in_chunk(function: Callable[..., Any], start: int, *arguments: Any) -> Any:
         return function(*arguments)
     finally:
         first_row.reset(token)
-
-
-def _predict(function: Sealed, start: int, piece: Any) -> np.ndarray:
-    return _in_chunk(function.value, start, piece)

@@ -20,7 +20,7 @@ import graphdl as gd
 from . import rules
 from .placement import run_on_device
 from .storage import Decoder, Encoder
-from .training import EarlyStopping, Snapshot, are_finite, make_generator, train
+from .training import Snapshot, are_finite, make_generator, train
 
 FILE_KIND = "model"
 _MOST_BLUR = 1e-3  # in standard deviations of a column
@@ -97,23 +97,18 @@ class Estimator(BaseEstimator):
         """Bring a fitted model to the default device, as saving and loading it would."""
         with _moving:
             if vars(self).get("_device", gd.default_device()) != gd.default_device():
-                before, arguments = dict(vars(self)), self._structure_now()
-                try:
-                    state = {name: w.numpy() for name, w in self._variables().items()}
-                    self.__dict__.update(self._built_with)
-                    self._build_from(state)
-                    self.__dict__.update(arguments)
-                except BaseException:
-                    self.__dict__ = before
-                    raise
+                moved = copy.copy(self)
+                moved.__dict__.update(self._built_with)
+                moved._build_from({name: w.numpy() for name, w in self._variables().items()})
+                self.__dict__.update(vars(moved) | self._structure_now())
 
     def _check_arguments(self) -> None:
         table = dict(rules.COMMON)
         for base in reversed(type(self).__mro__):
             table |= vars(base).get("_rules", {})
         for name, value in self.get_params(deep=False).items():
-            if name in table and not table[name].accepts(value):
-                raise ValueError(f"{type(self).__name__}: {name} must be {table[name].description}, not {value!r}")
+            if name in table:
+                rules.check(f"{type(self).__name__}: {name}", value, table[name])
 
     def _structure_now(self) -> dict[str, Any]:
         return {name: copy.copy(getattr(self, name)) for name in self._structure}
@@ -153,26 +148,16 @@ class Estimator(BaseEstimator):
             self.__dict__ = before
             raise
 
-    def _train(
-        self,
-        run_epoch: Callable[[int], Iterable[tuple[int, float]]],
-        *,
-        epochs: int,
-        rows: int,
-        stopping: EarlyStopping | None = None,
-        stage: str | None = None,
-        cure: str = "lower learning_rate",
-    ) -> None:
+    def _train(self, run_epoch: Callable[[int], Iterable[tuple[int, float]]], **options: Any) -> None:
         """`train` on this estimator's Variables and `history_`. Set every fitted attribute first, for Ctrl-C."""
-        variables, name, verbose = self._variables().values(), type(self).__name__, getattr(self, "verbose", False)
-        options: dict[str, Any] = {"stopping": stopping, "verbose": verbose, "name": name, "stage": stage, "cure": cure}
 
         def watched(epoch: int) -> Iterator[tuple[int, float]]:
             for stretch in run_epoch(epoch):
                 self._trained = True
                 yield stretch
 
-        train(watched, variables, self.history_, epochs=epochs, rows=rows, **options)
+        name, verbose = type(self).__name__, getattr(self, "verbose", False)
+        train(watched, self._variables().values(), self.history_, name=name, verbose=verbose, **options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted model, with all it needs to go on training, for `graphdl.models.load`."""

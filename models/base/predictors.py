@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -97,7 +96,8 @@ class Classifier(ClassifierMixin, Estimator):
         codes = encode_labels(labels, self.classes_, cure)
         weigh_classes(self, codes, totals, complete=fresh and classes is None)
         factors = class_weights(getattr(self, "class_weight", None), self.classes_, codes, totals)
-        return partial(_encode_classes, self.classes_, factors)
+        known = self.classes_  # the model itself stays away from the workers
+        return lambda X, y, weights: (X, (y := encode_labels(y, known)), weights * factors[y])
 
     def predict(self, X: Any) -> np.ndarray:
         """The label with the highest score."""
@@ -123,11 +123,6 @@ def _label_totals(part: Any) -> tuple[np.ndarray, np.ndarray]:
     return labels, np.bincount(encode_labels(y, labels), weights, len(labels))
 
 
-def _encode_classes(classes: np.ndarray, factors: np.ndarray, y: Any, weights: np.ndarray) -> tuple[Any, np.ndarray]:
-    codes = encode_labels(y, classes)
-    return codes, weights * factors[codes]
-
-
 class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
     """A predictor that gives each row of `X` one number or several, from `_scores(X)`.
 
@@ -145,7 +140,7 @@ class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
             self.n_outputs_: int = columns
         elif columns != self.n_outputs_:
             raise ValueError(f"y has {columns} columns, but had {self.n_outputs_} when training began")
-        return lambda y, weights: (y, weights)
+        return lambda *part: part
 
     def _new_target(self) -> Numbers:
         return Numbers(self.n_outputs_)
@@ -200,7 +195,7 @@ class TablePredictor(Predictor):
         """Checked rows in memory. Their `y` is read as one chunk of a Dask collection is."""
         X = check_rows(self, X, reset=fresh)
         weights, y = check_weights(sample_weight, X.shape[0], partial=partial), self._check_y(y, X.shape[0])
-        y, weights = self._encoder(Local([(X, y, weights)]), fresh, **labels)(y, weights)
+        X, y, weights = self._encoder(Local([(X, y, weights)]), fresh, **labels)(X, y, weights)
         return Table(X, y, weights, self.batch_size, getattr(self, "shuffle", True))
 
     def _examples(self, X: Any, y: Any, sample_weight: Any) -> tuple[Table, Chosen]:

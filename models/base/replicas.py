@@ -34,8 +34,8 @@ class Original:
         file = io.BytesIO()
         pickler = _Outliner(file)
         pickler.dump(objects)
-        streams = set(pickler.streams)
-        self.variables = [w for w in pickler.variables if w not in streams]
+        self.streams = set(pickler.streams)
+        self.variables = [w for w in pickler.variables if w not in self.streams]
         self._not_averaged = pickler.not_averaged
         pickler.dump((self.variables, pickler.streams))
         self.outline = file.getvalue()
@@ -59,26 +59,17 @@ class Original:
             w.assign(value)
 
 
-class Replica(NamedTuple):
-    """The copy of an `Original` in this process. It keeps its programs from round to round."""
-
-    objects: Any
-    variables: list[gd.Variable]
-    streams: list[gd.Variable]
-
-
-def run_replica(
-    outline: bytes, state: State, random: np.random.Generator, work: Callable[[Replica], Any]
-) -> tuple[Any, State]:
-    """`work` of a replica that starts from `state`, with draws of its own; and the state that it ends in."""
+def run_replica(outline: bytes, state: State, random: np.random.Generator, work: Callable[..., Any]) -> Any:
+    """`work(objects)` of a replica that starts from `state`, with draws of its own; and the state that it ends in."""
     with _training:
-        replica, default = _replica(outline, gd.default_device()), Snapshot([default_generator.state])
+        objects, variables, streams = _replica(outline, gd.default_device())
+        default = Snapshot([default_generator.state])
         try:
-            for w, value in zip(replica.variables, state):
+            for w, value in zip(variables, state):
                 w.assign(value)
-            for stream in default_generator.state, *replica.streams:
+            for stream in default_generator.state, *streams:
                 stream.assign(random.integers(2**64, dtype=np.uint64))
-            return work(replica), [w.numpy() for w in replica.variables]
+            return work(objects), [w.numpy() for w in variables]
         except BaseException:
             _replica.cache_clear()  # it may hold gradients that were never used
             raise
@@ -87,9 +78,10 @@ def run_replica(
 
 
 @functools.lru_cache(2)  # a step and its validation
-def _replica(outline: bytes, device: str) -> Replica:
+def _replica(outline: bytes, device: str) -> tuple[Any, ...]:
+    """The copy of an `Original` in this process. It keeps its programs from round to round."""
     unpickler = pickle.Unpickler(io.BytesIO(outline))
-    return Replica(unpickler.load(), *unpickler.load())
+    return unpickler.load(), *unpickler.load()
 
 
 class _Zeros(NamedTuple):

@@ -123,16 +123,13 @@ class Scaler(nn.Module):
         """
         rows = np.arange(X.shape[0]) if rows is None else rows
         if isinstance(rows, np.ndarray):
-            self.merge(Statistics.of(X, rows, None if weights is None else weights[rows]), len(rows))
+            new = Statistics.of(X, rows, None if weights is None else weights[rows])
         else:
-            self.merge(rows.statistics(array), len(rows))
-
-    def merge(self, statistics: Statistics, rows: int) -> None:
-        """Add the statistics of so many `rows`."""
+            new = rows.total(lambda *part: Statistics.of(part[array], None, part[2]), Statistics.merge)
         seen, was_constant = self.count.item(), self.factor.numpy() == 0
         before = Statistics(seen, self.mean.numpy(), self.variance.numpy(), self.density.numpy(), was_constant)
-        now = before.merge(statistics._replace(weight=rows))
-        self.count.assign(seen + rows)
+        now = before.merge(new._replace(weight=len(rows)))
+        self.count.assign(now.weight)
         self.mean.assign(now.mean)
         self.variance.assign(now.variance)
         self.density.assign(now.density)

@@ -22,12 +22,13 @@ def at_hand(*columns: Any) -> list[Any]:
 
 class ClassifierMixin(sklearn.base.ClassifierMixin):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of rows that get their label."""
+        """The share of rows that get their label; with several labels a row, all of them."""
         predicted, y, sample_weight = at_hand(self.predict(X), y, sample_weight)
-        y, weights = check_labels(self, y, len(predicted)), check_weights(sample_weight, len(predicted))
-        labels = [*plain_labels(distinct_labels(y)), *plain_labels(predicted[:1])]
+        rows = len(predicted)
+        y = check_labels(self, y, rows) if predicted.ndim == 1 else self._check_y(y, rows)
+        labels = [*plain_labels(distinct_labels(y)), *plain_labels(predicted.flat[:1])]
         require_one_type(labels, "y with the classes of fit")
-        return float(np.average(predicted == y, weights=weights))
+        return float(np.average((predicted == y).reshape(rows, -1).all(1), weights=check_weights(sample_weight, rows)))
 
 
 class RegressorMixin(sklearn.base.RegressorMixin):

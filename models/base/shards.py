@@ -6,7 +6,11 @@ import copy
 import functools
 import math
 import os
+import pickle
+import shutil
 import sys
+import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -14,19 +18,18 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from .disk import Folder, Stored, loaded
-
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class Shards:
     """In `update` and `collect`, each sequence in `each` gives one further argument for each chunk.
 
-    A `seat` is any number: on a cluster, equal ones mean the same worker.
+    A `seat` is any number: on a cluster, equal ones mean the same worker. With a `folder` the chunks are in files
+    there, and one is in memory at a time.
     """
 
-    def __init__(self, chunks: Iterable[Any]) -> None:
-        self.chunks = list(chunks)
+    def __init__(self, chunks: Iterable[Any], folder: Folder | None = None) -> None:
+        self.chunks, self.folder = list(chunks), folder
 
     def copy(self) -> Self:
         """The same chunks, which updates of these shards leave alone."""
@@ -40,7 +43,7 @@ class Shards:
 
     def store(self, value: Any) -> Any:
         """A chunk that holds `value`."""
-        return value
+        return value if self.folder is None else Stored(self.folder, value)
 
     def update(self, function: Callable[..., Any], *each: Sequence[Any]) -> Self:
         """Replace each chunk, where it is, by the function's result."""
@@ -64,8 +67,8 @@ class Shards:
         """`function(*chunks)` as a new chunk."""
         return self.store(function(*map(loaded, chunks)))
 
-    def bundled(self, groups: Sequence[list[Any]], seats: Sequence[int]) -> Self:
-        """Shards in which each chunk is a list of chunks, to be read with `loaded`."""
+    def bundled(self, groups: Sequence[list[Any]]) -> Self:
+        """Shards in which each chunk is a list of chunks, to be read with `loaded`. Its number is its seat."""
         return self.of(groups)
 
 
@@ -73,15 +76,36 @@ class Local(Shards):
     """Chunks in the memory of this process."""
 
 
-class Disk(Shards):
-    """Chunks in files under `parent`, or where the system keeps temporary ones. One is in memory at a time."""
+class Folder:
+    """A temporary folder that only this user can read, and that lasts as long as this object."""
 
     def __init__(self, parent: str | None) -> None:
-        super().__init__(())
-        self._folder = Folder(parent)
+        if parent:
+            os.makedirs(parent, exist_ok=True)
+        self.name = tempfile.mkdtemp(prefix="graphdl-", dir=parent)
+        weakref.finalize(self, shutil.rmtree, self.name, ignore_errors=True)
 
-    def store(self, value: Any) -> Stored:
-        return Stored(self._folder, value)
+
+class Stored:
+    """A value in a file, which lasts as long as this object."""
+
+    def __init__(self, folder: Folder, value: Any) -> None:
+        descriptor, self.path = tempfile.mkstemp(dir=folder.name)
+        self._folder = folder
+        weakref.finalize(self, Path(self.path).unlink, missing_ok=True)
+        try:
+            with open(descriptor, "wb") as file:
+                pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
+        except OSError as error:
+            error.add_note(f"The rows are copied to {folder.name}; Dask's setting temporary_directory moves them")
+            raise
+
+
+def loaded(chunk: Any) -> Any:
+    if not isinstance(chunk, Stored):
+        return chunk
+    with open(chunk.path, "rb") as file:
+        return pickle.load(file)
 
 
 def add(a: Any, b: Any) -> Any:

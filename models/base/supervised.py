@@ -72,7 +72,7 @@ def _weighted_batches(unit: float, X: Rows, y: np.ndarray, weights: np.ndarray, 
 
 
 def _loss_of_block(turn: Turn, X: Rows, y: np.ndarray, weights: np.ndarray) -> Epoch:
-    forward, target = turn.replica.objects
+    forward, target = turn.objects
     losses = target.losses(gd.tensor(map_rows(forward, X)), gd.tensor(y))
     yield weights.sum(), np.average(losses.numpy(), weights=weights)
 

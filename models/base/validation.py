@@ -2,6 +2,7 @@
 
 import datetime
 from collections import Counter
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -87,7 +88,7 @@ def check_targets(estimator: Any, y: Any, rows: int) -> np.ndarray:
         y = check_array(y, ensure_2d=False, ensure_all_finite=False, input_name="y")
     except ValueError as error:
         raise ValueError(f"y must hold numbers for {type(estimator).__name__}: {error}") from None
-    _check_finite(y.reshape(len(y), -1), "y")
+    _check_finite(y.ravel() if y.size == len(y) else y, "y")
     return check_length(y, "y", rows)
 
 
@@ -116,6 +117,21 @@ def unmasked(values: Any, filler: float | None = np.nan) -> Any:
         return np.ma.getdata(values) if np.ma.isMaskedArray(values) else values
     cells = values.data if values.dtype.kind in "biuf" else values.data.astype(object)
     return np.where(values.mask, np.array(filler), cells)[()]
+
+
+def first_look(X: Any) -> Any:
+    """`X`; or for a Dask collection one row of zeros, by which an estimator can record or check the columns."""
+    if not is_dask(X):
+        return X
+    if X.ndim != 2:
+        raise ValueError(f"X must have rows and columns, but has {X.ndim} axes; reshape it")
+    if hasattr(X, "columns"):
+        import pandas
+
+        return pandas.DataFrame(np.zeros((1, len(X.columns))), columns=X.columns)
+    if np.isnan(X.shape[1]):
+        raise ValueError("the number of columns of X is not known; call X.compute_chunk_sizes() first")
+    return np.zeros((1, X.shape[1]))
 
 
 def refuse_dask(estimator: Any, X: Any) -> None:
@@ -223,40 +239,40 @@ def _refuse_cell(X: Any, columns: list[Any]) -> None:
     except (ValueError, TypeError):
         return
     for (row, column), cell in np.ndenumerate(table if table.ndim == 2 else np.empty((0, 0))):
-        if is_pandas_na(cell):
-            raise ValueError(f"Input X contains NaN in {_place(row, column, columns)}, as pandas' NA") from None
-        if is_time(cell) or (isinstance(cell, str) and not _reads_as_number(cell)):
-            cure = "correct the value, or encode the column first (categories with OneHotEncoder)"
-            raise ValueError(
-                f"X must hold numbers, but has {str(cell)[:50]!r} in {_place(row, column, columns)}; "
-                + (_UNIT_CURE if is_time(cell) else cure)
-            ) from None
+        if cure := _cure_for(cell):
+            fault = "Input X contains NaN" if is_pandas_na(cell) else f"X must hold numbers, but has {str(cell)[:50]!r}"
+            raise ValueError(f"{fault} in {_place(columns, row, column)}; {cure}") from None
 
 
-def _reads_as_number(text: str) -> bool:
+def _cure_for(cell: Any) -> str | None:
+    if is_pandas_na(cell):
+        return "drop the rows with pandas' NA, or fill the gaps first with SimpleImputer"
     try:
-        float(text)
+        float(cell if isinstance(cell, str) else 0)
     except ValueError:
-        return False
-    return True
+        return "correct the value, or encode the column first (categories with OneHotEncoder)"
+    return _UNIT_CURE if is_time(cell) else None
 
 
-def _check_finite(rows: Rows, name: str, columns: list[Any] | None = None, allow_nan: bool = False) -> None:
+def _check_finite(rows: Rows, name: str, columns: Sequence[Any] = (), allow_nan: bool = False) -> None:
     values = rows.data if sparse.issparse(rows) else rows
     if values.dtype.kind != "f" or not values.size or np.isfinite([values.min(), values.max()]).all():
         return
-    wrong = np.isinf(values) if allow_nan else ~np.isfinite(values)
-    if not wrong.any():
-        return
-    first = np.unravel_index(wrong.argmax(), wrong.shape)
+    if (wrong := np.isinf(values) if allow_nan else ~np.isfinite(values)).any():
+        value, place = first_wrong(rows, wrong, columns)
+        cure = "drop such rows" + (", or fill the gaps first with SimpleImputer" if name == "X" else "")
+        raise ValueError(f"Input {name} contains {'NaN' if np.isnan(value) else 'infinity'} in {place}; {cure}")
+
+
+def first_wrong(rows: Rows, wrong: np.ndarray, columns: Sequence[Any] = ()) -> tuple[Any, str]:
+    """The first of the stored values for which `wrong` holds, and its place in words."""
+    first = wrong.argmax()
     if sparse.issparse(rows):
-        row, column = np.searchsorted(rows.indptr, first[0], "right") - 1, rows.indices[first[0]]
-    else:
-        row, column = first
-    place = row_name(row) if name == "y" and rows.shape[1] == 1 else _place(row, column, columns)
-    cure = "drop such rows" + (", or fill the gaps first with SimpleImputer" if name == "X" else "")
-    raise ValueError(f"Input {name} contains {'NaN' if np.isnan(values[first]) else 'infinity'} in {place}; {cure}")
+        return rows.data[first], _place(columns, np.searchsorted(rows.indptr, first, "right") - 1, rows.indices[first])
+    return rows.flat[first], _place(columns, *np.unravel_index(first, rows.shape))
 
 
-def _place(row: Any, column: Any, columns: list[Any] | None) -> str:
+def _place(columns: Sequence[Any], row: Any, column: Any = None) -> str:
+    if column is None:
+        return row_name(row)
     return f"{row_name(row)}, column {repr(columns[column]) if columns else column}"

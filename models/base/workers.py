@@ -85,8 +85,8 @@ class Cluster(Shards):
     def join(self, function: Callable[..., Any], chunks: Sequence[Any], seat: int) -> Any:
         return self._submit(self._seated(seat), function, *chunks)
 
-    def bundled(self, groups: Sequence[list[Any]], seats: Sequence[int]) -> Self:
-        return self.of(groups).update_on(list(map(self._seated, seats)), list)
+    def bundled(self, groups: Sequence[list[Any]]) -> Self:
+        return self.of(groups).update_on(list(map(self._seated, range(len(groups)))), list)
 
     def even_places(self, sizes: list[int]) -> list[Any]:
         """A worker for each chunk, so that all threads have about as many rows: its holder, while that has room."""

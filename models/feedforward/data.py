@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,10 @@ from scipy import sparse
 
 import graphdl as gd
 
-from ..base import check_weights, class_weights
+from ..base import class_weights
 from ..base.chunked import Encoder
 from ..base.descent import Classes
 from ..base.predictors import Classifier
-from ..base.scores import at_hand
 from ..base.shards import Shards
 from ..base.validation import as_floats, as_labels, check_length, row_name
 
@@ -88,7 +86,7 @@ class MultiLabelClassifier(Classifier):
             factors = np.divide(everything - totals, totals, out=np.ones_like(totals), where=varies)
         else:
             factors = class_weights(self.class_weight, self.classes_, self.classes_, totals)
-        return partial(_encode_indicators, factors)
+        return lambda X, y, weights: (X, np.where(y, factors, -1).astype(np.float32), weights)
 
     def _new_target(self) -> Classes:
         size, loss = len(self.classes_), getattr(self, "loss", "logistic")
@@ -100,19 +98,7 @@ class MultiLabelClassifier(Classifier):
             return super().predict(X)
         return self.label_values_[(self._scores(X) > 0).astype(np.intp)]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of rows that get their label; with several labels a row, all of them."""
-        if not hasattr(self, "label_values_"):
-            return super().score(X, y, sample_weight)
-        predicted, y, sample_weight = at_hand(self.predict(X), y, sample_weight)
-        right = (predicted == self._check_y(y, len(predicted))).all(1)
-        return float(np.average(right, weights=check_weights(sample_weight, len(right))))
-
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
-
-
-def _encode_indicators(factors: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[Any, np.ndarray]:
-    return np.where(y, factors, -1).astype(np.float32), weights

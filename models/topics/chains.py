@@ -8,23 +8,22 @@ from typing import Any
 import numpy as np
 
 import graphdl as gd
+from graphdl import nn
 
 from .model import Parameters
 from .words import sum_drawn_rows, word_edges
 
-_STEPS_A_CALL = 200
 _LONGEST_SWEEP = 8  # in typical lengths
-_CLIMBERS = 128
 _LEAST_GAIN = 1e-12
 
 
-class Annealer:
+class Annealer(nn.Module):
     """Chains of a float64 model whose documents have about `typical` words."""
 
     def __init__(self, model: Parameters, typical: float, generator: gd.random.Generator) -> None:
         self.model, self.typical, self.generator = model, typical, generator
         self.longest_sweep = _LONGEST_SWEEP * typical
-        self._moves, self._tempered_moves = gd.compile(_moves), gd.compile(_tempered_moves)
+        self.run = gd.compile(self._run)
 
     def schedule(self, steps: int) -> np.ndarray:
         """Lengths from 0 to `steps` times the typical one, which half of them stay below."""
@@ -33,79 +32,48 @@ class Annealer:
     def uniform_states(self, chains: int) -> gd.Tensor:
         return self.generator.bernoulli(gd.full((chains, len(self.model.hidden_bias)), 0.5, gd.float64))
 
-    def run(self, states: gd.Tensor, schedule: np.ndarray) -> tuple[gd.Tensor, gd.Tensor]:
+    def _run(self, states: gd.Tensor, schedule: gd.Tensor) -> tuple[gd.Tensor, gd.Tensor]:
         """One move at each length of `schedule` after the first; the last states, and the scores at each length.
 
         The schedule may have a column for each chain.
         """
-        parts = [self.model.scores(states)[None]]
-        for lengths, count in _calls(schedule[1:]):
-            states, scores = self._moves(self.model, states, lengths, count, self.longest_sweep, self.generator)
-            parts.append(scores[: int(count)])
-        return states, gd.concat(parts)
+        start = self._evaluate(states)
+        (states, _, _), scores = gd.scan(self._move, start, schedule[1:])
+        return states, gd.concat([start[2][None], scores])
 
-    def log_partition(self, length: int, steps: int, chains: int) -> float:
-        """log Z at one length, by annealing the weights and hidden biases from 0."""
-        _, word_bias, hidden_bias = self.model
-        start = len(hidden_bias) * math.log(2) + length * gd.logsumexp(word_bias) - math.log(chains)
-        carry = gd.zeros((chains, len(hidden_bias)), gd.float64), gd.broadcast_to(start, (chains,))
-        for temperatures, count in _calls(np.arange(steps) / steps):
-            arguments = temperatures, count, 1 / steps, np.full(chains, length), self.generator
-            carry = self._tempered_moves(self.model, carry, *arguments)
-        return gd.logsumexp(carry[1]).item()
+    def _evaluate(self, states: gd.Tensor) -> tuple[gd.Tensor, gd.Tensor, gd.Tensor]:
+        edges, log_normalizer = word_edges(self.model.word_logits(states))
+        return states, edges, states @ self.model.hidden_bias + log_normalizer
 
+    def _draw_inputs(self, edges: gd.Tensor, lengths: gd.Tensor) -> gd.Tensor:
+        """The input of the hidden units from a new document for each chain."""
+        weights, _, hidden_bias = self.model
+        return sum_drawn_rows(edges, lengths, weights, self.generator) + lengths[:, None] * hidden_bias
 
-def _calls(values: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-    """`values` in padded pieces of one shape, each with its true size. Ctrl-C is answered between them."""
-    pieces = [values[start : start + _STEPS_A_CALL] for start in range(0, len(values), _STEPS_A_CALL)]
-    return [(np.resize(piece, (_STEPS_A_CALL, *piece.shape[1:])), np.array(len(piece))) for piece in pieces]
-
-
-def _moves(
-    model: Parameters,
-    states: gd.Tensor,
-    lengths: gd.Tensor,
-    count: gd.Tensor,
-    longest: float,
-    generator: gd.random.Generator,
-) -> tuple[gd.Tensor, gd.Tensor]:
-    """A Gibbs sweep at a whole length of at most `longest` proposes, and a Metropolis test makes up the difference."""
-
-    def evaluate(states: gd.Tensor) -> tuple[gd.Tensor, gd.Tensor, gd.Tensor]:
-        edges, log_normalizer = word_edges(model.word_logits(states))
-        return states, edges, states @ model.hidden_bias + log_normalizer
-
-    def move(carry: tuple[gd.Tensor, ...], length: gd.Tensor) -> tuple[Any, gd.Tensor]:
-        states, edges, scores = carry
-        words = gd.broadcast_to(gd.astype(gd.ceil(gd.minimum(length, longest)), gd.int64), scores.shape)
-        logits = sum_drawn_rows(edges, words, model.weights, generator) + words[:, None] * model.hidden_bias
-        proposal, new_edges, new_scores = evaluate(generator.bernoulli(gd.sigmoid(logits)))
+    def _move(self, carry: tuple[gd.Tensor, ...], length: gd.Tensor) -> tuple[Any, gd.Tensor]:
+        """A Gibbs sweep at a whole and limited length proposes, and a Metropolis test makes up the difference."""
+        (states, edges, scores), generator = carry, self.generator
+        words = gd.broadcast_to(gd.astype(gd.ceil(gd.minimum(length, self.longest_sweep)), gd.int64), scores.shape)
+        logits = self._draw_inputs(edges, words)
+        proposal, new_edges, new_scores = self._evaluate(generator.bernoulli(gd.sigmoid(logits)))
         accept = gd.log(generator.uniform(len(states), dtype=gd.float64)) < (length - words) * (new_scores - scores)
         scores = gd.where(accept, new_scores, scores)
         return (gd.where(accept[:, None], proposal, states), gd.where(accept, new_edges, edges), scores), scores
 
-    (states, _, _), scores = gd.scan(move, evaluate(states), lengths, count)
-    return states, scores
+    def log_partition(self, lengths: gd.Tensor, steps: int) -> gd.Tensor:
+        """log Z at the one length that all chains have, by annealing the weights and hidden biases from 0."""
 
+        def move(carry: tuple[gd.Tensor, gd.Tensor], t: gd.Tensor) -> tuple[Any, None]:
+            logits, log_weights = carry
+            edges, _ = word_edges(self.model.word_logits(t * self.generator.bernoulli(gd.sigmoid(t * logits))))
+            logits = self._draw_inputs(edges, lengths)
+            gains = gd.softplus((t + 1 / steps) * logits) - gd.softplus(t * logits)
+            return (logits, log_weights + gd.sum(gains, 1)), None
 
-def _tempered_moves(
-    model: Parameters,
-    carry: tuple[gd.Tensor, gd.Tensor],
-    temperatures: gd.Tensor,
-    count: gd.Tensor,
-    spacing: float,
-    lengths: gd.Tensor,
-    generator: gd.random.Generator,
-) -> tuple[gd.Tensor, gd.Tensor]:
-    """The carry holds each chain's input to the hidden units, and its log-weight."""
-
-    def move(carry: tuple[gd.Tensor, gd.Tensor], t: gd.Tensor) -> tuple[Any, None]:
-        logits, log_weights = carry
-        edges, _ = word_edges(model.word_logits(t * generator.bernoulli(gd.sigmoid(t * logits))))
-        logits = sum_drawn_rows(edges, lengths, model.weights, generator) + lengths[:, None] * model.hidden_bias
-        return (logits, log_weights + gd.sum(gd.softplus((t + spacing) * logits) - gd.softplus(t * logits), 1)), None
-
-    return gd.scan(move, carry, temperatures, count)[0]
+        chains, units = len(lengths), len(self.model.hidden_bias)
+        start = units * math.log(2) + lengths * gd.logsumexp(self.model.word_bias) - math.log(chains)
+        (_, log_weights), _ = gd.scan(move, (gd.zeros((chains, units), gd.float64), start), np.arange(steps) / steps)
+        return gd.logsumexp(log_weights)
 
 
 def flip_gains(model: Parameters, states: gd.Tensor) -> tuple[gd.Tensor, gd.Tensor, gd.Tensor]:
@@ -129,17 +97,12 @@ def _improve(model: Parameters, states: gd.Tensor) -> tuple[gd.Tensor, gd.Tensor
 
 def climb(model: Parameters, starts: gd.Tensor) -> tuple[gd.Tensor, gd.Tensor]:
     """The distinct local maxima of the score that hill-climbing reaches, best first, and their scores."""
-    improve = gd.compile(_improve)
-    found: dict[bytes, tuple[float, np.ndarray]] = {}
-    waiting = starts.numpy()
-    earlier = np.full(len(waiting), -np.inf)
-    while len(waiting):
-        states = waiting[:_CLIMBERS]
-        padded = np.resize(states, (_CLIMBERS, states.shape[1]))
-        moved, scores = (x.numpy()[: len(states)] for x in improve(model, padded))
-        rising = (moved != states).any(1) & (scores > earlier[:_CLIMBERS])
-        found |= {state.tobytes(): (score, state) for state, score in zip(states[~rising], scores[~rising])}
-        waiting = np.concatenate([moved[rising], waiting[_CLIMBERS:]])
-        earlier = np.concatenate([scores[rising], earlier[_CLIMBERS:]])
-    best = sorted(found.values(), key=lambda mode: -mode[0])
-    return gd.tensor(np.array([state for _, state in best])), gd.tensor([score for score, _ in best])
+    improve, states, earlier = gd.compile(_improve), starts.numpy(), -np.inf
+    while True:
+        moved, scores = (x.numpy() for x in improve(model, states))
+        if not (rising := (moved != states).any(1) & (scores > earlier)).any():
+            break
+        states, earlier = np.where(rising[:, None], moved, states), scores
+    distinct = np.unique(states, axis=0, return_index=True)[1]
+    best = distinct[np.argsort(-scores[distinct], kind="stable")]
+    return gd.tensor(states[best]), gd.tensor(scores[best])

@@ -16,7 +16,7 @@ from scipy import sparse
 import graphdl as gd
 
 from ..base import check_rows, gather, spread
-from ..base.validation import row_name
+from ..base.validation import first_wrong
 
 MAX_COUNT, MAX_BATCH_WORDS = 2**31, 1 << 24
 _CHUNK_SLOTS = 1 << 18
@@ -28,16 +28,13 @@ def check_counts(estimator: Any, X: Any, *, reset: bool, logarithm: bool) -> spa
     rows = check_rows(estimator, X, reset=reset)
     if not sparse.issparse(rows):  # SciPy's matrices hold neither float16 nor a foreign byte order
         rows = rows.astype(np.float32 if rows.dtype == np.float16 else rows.dtype.newbyteorder("="), copy=False)
-    rows = sparse.csr_array(rows)
+    rows = sparse.csr_array(rows)  # a new object, so that its `data` may be replaced
     values, name = rows.data.astype(np.float64, copy=False), type(estimator).__name__
 
     def refuse(wrong: np.ndarray, fault: str, cure: str) -> None:
         if wrong.any():
-            entry = wrong.argmax()
-            row, column = np.searchsorted(rows.indptr, entry, "right") - 1, rows.indices[entry]
-            raise ValueError(
-                f"{fault} in data passed to {name}: {values[entry]} in {row_name(row)}, column {column}. {cure}"
-            )
+            value, place = first_wrong(rows, wrong, list(getattr(X, "columns", ())))
+            raise ValueError(f"{fault} in data passed to {name}: {float(value)} in {place}. {cure}")
 
     raw = "It models word counts as CountVectorizer gives them"
     refuse(values < 0, "Negative values", f"{raw}: do not centre them, and give HashingVectorizer alternate_sign=False")
@@ -45,9 +42,8 @@ def check_counts(estimator: Any, X: Any, *, reset: bool, logarithm: bool) -> spa
         cure = f"{raw}, not TF-IDF or normalised rows; to damp frequent words set log_counts=True"
         refuse(values != np.round(values), "Fractional values", cure)
     refuse(values > MAX_COUNT, "Huge values", f"A count may be at most {MAX_COUNT:,}")
-    return sparse.csr_array(
-        (np.round(np.log1p(values)) if logarithm else values, rows.indices, rows.indptr), rows.shape
-    )
+    rows.data = np.round(np.log1p(values)) if logarithm else values
+    return rows
 
 
 def lengths_of(counts: sparse.csr_array) -> np.ndarray:
@@ -85,8 +81,7 @@ class Batch(NamedTuple):
 def unobserved(value: float, mode: str, lengths: Any) -> Any:
     """The number of unobserved words in documents of these lengths, which are an array or a tensor."""
     extra = {"fixed": value + 0 * lengths, "ratio": value * lengths, "total": value - lengths}[mode]
-    is_tie_above_even = extra - 2 * np.floor(extra / 2) == 0.5
-    return np.maximum(np.floor(extra + 0.5) - is_tie_above_even, 0).astype(np.int64)  # `round`, in ops that ONNX has
+    return np.maximum(np.round(extra), 0).astype(np.int64)
 
 
 class LengthBatches:
@@ -102,9 +97,6 @@ class LengthBatches:
         self.draws = self.lengths + self.extra if full else self.lengths
         self.weights = np.ones(len(self.draws)) if by_document else self.draws / self.draws[self.rows].mean()
         self.steps = -(-len(self.rows) // size)
-
-    def __len__(self) -> int:
-        return len(self.rows)
 
     def chunks(self, random: np.random.Generator, coarse: bool = False) -> Iterator[Batch]:
         """One pass, as stacks of batches for `step.scan`. `coarse` pads more, so that unlike parts share programs."""

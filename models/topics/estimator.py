@@ -18,7 +18,7 @@ import graphdl as gd
 from ..base import Estimator, FeatureNamesOut, make_generator, map_rows, rules
 from ..base.shards import is_dask
 from . import themes, training
-from .data import MAX_BATCH_WORDS, LengthBatches, check_counts, check_lengths, lengths_of, unobserved
+from .data import MAX_BATCH_WORDS, check_counts, check_lengths, lengths_of, unobserved
 from .learning import Learner
 from .likelihood import Likelihood
 from .model import Parameters
@@ -123,7 +123,7 @@ class TopicModel(FeatureNamesOut, TransformerMixin, Estimator):
     device: str | None = None
     verbose: bool | int = False
 
-    _takes_dask = True
+    _accepts_sparse = _takes_dask = True
     _rules = {
         "log_counts": rules.FLAG,
         "algorithm": rules.one_of("pcd", "cd", "exact"),
@@ -152,7 +152,7 @@ class TopicModel(FeatureNamesOut, TransformerMixin, Estimator):
         check_is_fitted(self)
         self._check_arguments()
         lengths = lengths_of(counts := self._counts(X))
-        return map_rows(self._features, counts, lengths, self._extra(lengths), *self._inference(len(lengths)))
+        return map_rows(self._features, counts, lengths, self._extra(lengths), constants=[self._updates()])
 
     def score_samples(self, X: Any) -> np.ndarray:
         """For each document, the log-probability of one ordering of its words, given their number."""
@@ -188,7 +188,7 @@ class TopicModel(FeatureNamesOut, TransformerMixin, Estimator):
         rules.check("steps", steps, rules.integer(1))
         rules.check("random_state", random_state, rules.COMMON["random_state"])
         lengths, generator = check_lengths(lengths, MAX_BATCH_WORDS), make_generator(random_state)
-        return self._likelihood().sample(lengths, self._extra(lengths), steps, generator)
+        return self._likelihood().sample(lengths, lengths + self._extra(lengths), steps, generator)
 
     def top_words(self, vocabulary: Any = None, n_words: int = 10, *, off: bool = False) -> np.ndarray:
         """For each unit, the words that stand out in the training documents that turn it on most; with `off`, least.
@@ -231,33 +231,23 @@ class TopicModel(FeatureNamesOut, TransformerMixin, Estimator):
 
     def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
         """`transform` in engine ops."""
-        counts = gd.floor(gd.log(1 + x) + 0.5) if self._built_with["log_counts"] else x
-        model, lengths = self._learner.current(), gd.sum(counts, 1)
-        extra = self._extra(gd.astype(lengths, gd.float64)).astype(gd.float32)
-        logits, observed = model.fast_logits(counts, lengths, extra), model.hidden_logits(counts, lengths + extra)
-        for _ in range(self.mean_field_steps if self._inference(1) else 0):  # a scan cannot be exported
-            logits = model.refined(logits, observed, extra)
-        return gd.sigmoid(logits)
+        counts = gd.round(gd.log1p(x)) if self._built_with["log_counts"] else x
+        lengths = gd.sum(counts, 1).astype(gd.float64)
+        return self._learner.features(counts, lengths, self._extra(lengths), self._updates())
 
     def _parameters(self) -> Parameters:
         check_is_fitted(self)
         return self._learner.current(gd.float64)
 
-    def _inference(self, rows: int) -> list[np.ndarray]:
-        """Further arguments of `Learner.features`."""
-        return []
+    def _updates(self) -> int:
+        """The updates of mean field in `transform`."""
+        return int(self.mean_field_steps) if getattr(self, "inference", None) == "mean_field" else 0
 
     @property
     def _extra(self) -> Callable[[Any], Any]:
         """From the lengths of documents to their numbers of unobserved words."""
-        built = self._built_with
-        return functools.partial(
-            unobserved, float(built.get("hidden_words", 0)), built.get("hidden_words_mode", "fixed")
-        )
-
-    def _stages(self, budget: int) -> list[tuple[str | None, Any]]:
-        """The name and epochs of each stage of `fit`, where "auto" has a `budget`. The stage "full" uses mean field."""
-        return [(None, budget if self.epochs == "auto" else self.epochs)]
+        value, mode = self._built_with.get("hidden_words", 0), self._built_with.get("hidden_words_mode", "fixed")
+        return functools.partial(unobserved, float(value), mode)
 
     def _build(self) -> None:
         sizes = self.n_features_in_, int(self.n_components), self.batch_size_
@@ -275,10 +265,6 @@ class TopicModel(FeatureNamesOut, TransformerMixin, Estimator):
 
     def _mean_length(self) -> float:
         return max(1.0, self.n_words_seen_ / max(self.n_documents_seen_, 1))
-
-    def _batching(self, full: bool) -> Callable[[sparse.csr_array], LengthBatches]:
-        options = {"size": self.batch_size_, "by_document": self.weighting == "document", "full": full}
-        return functools.partial(LengthBatches, extra_for=self._extra, **options)
 
     def _likelihood(self) -> Likelihood:
         check_is_fitted(self)
@@ -309,6 +295,6 @@ class TopicModel(FeatureNamesOut, TransformerMixin, Estimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         # `categorical` is scikit-learn's only way to say that the values must be whole.
-        tags.input_tags.sparse = tags.input_tags.positive_only = tags.input_tags.categorical = True
+        tags.input_tags.positive_only = tags.input_tags.categorical = True
         tags.transformer_tags.preserves_dtype = ["float32"]
         return tags

@@ -59,13 +59,10 @@ class Learner(nn.Module):
             word_bias, hidden_bias = word_bias - weights @ hidden_mean, hidden_bias - unigram @ weights
         return Parameters(weights, word_bias, hidden_bias)
 
-    def features(self, counts: Any, lengths: gd.Tensor, extra: gd.Tensor, updates: Any = None) -> gd.Tensor:
-        """Hidden probabilities: the fast estimate, or after `updates` (the same in each row) of mean field."""
-        model = self.current()
-        counts, lengths, extra = (x.astype(gd.float32) for x in (counts, lengths, extra))
-        if updates is None:
-            return gd.sigmoid(model.fast_logits(counts, lengths, extra))
-        return gd.sigmoid(model.mean_field(counts, lengths, extra, updates[0]))
+    def features(self, counts: Any, lengths: gd.Tensor, extra: gd.Tensor, updates: int) -> gd.Tensor:
+        """Hidden probabilities after so many `updates` of mean field. With none they are the fast estimate."""
+        model, rows = self.current(), (counts.astype(gd.float32), lengths.astype(gd.float32), extra.astype(gd.float32))
+        return gd.sigmoid(model.mean_field(*rows, updates) if updates else model.fast_logits(*rows))
 
     def step(self, batch: Batch, rate: gd.Tensor, sweeps: gd.Tensor, updates: gd.Tensor, recipe: Recipe) -> gd.Tensor:
         """One update. It returns the root mean square gap between the units' mean activities in model and data."""

@@ -41,12 +41,11 @@ class Parameters(NamedTuple):
     def mean_field(self, counts: Any, lengths: gd.Tensor, extra: gd.Tensor, steps: Any) -> gd.Tensor:
         """The input of the hidden units after `steps` updates of both layers, starting from `fast_logits`."""
         observed = self.hidden_logits(counts, lengths + extra)
-        start = self.fast_logits(counts, lengths, extra)
-        return gd.scan(lambda logits, _: (self.refined(logits, observed, extra), None), start, length=steps)[0]
 
-    def refined(self, logits: gd.Tensor, observed: gd.Tensor, extra: gd.Tensor) -> gd.Tensor:
-        """One update of mean field, where `observed` is the input of the hidden units without the unobserved words."""
-        return observed + extra[:, None] * self.expected_weights(gd.sigmoid(logits))
+        def update(logits: gd.Tensor, _: None) -> tuple[gd.Tensor, None]:
+            return observed + extra[:, None] * self.expected_weights(gd.sigmoid(logits)), None
+
+        return gd.scan(update, self.fast_logits(counts, lengths, extra), length=steps)[0]
 
     def expected_weights(self, hidden: gd.Tensor) -> gd.Tensor:
         """The mean of the rows of W under the words' distribution, for each row of `hidden`."""

@@ -20,32 +20,23 @@ _CHAINS_A_MODE = 4
 _SURE = 30  # a logit
 
 
-def _log_sums(scores: gd.Tensor, lengths: np.ndarray) -> np.ndarray:
+def log_sums(scores: gd.Tensor, lengths: np.ndarray) -> np.ndarray:
     """logsumexp(N * scores) for each length N."""
     parts = np.array_split(lengths, min(len(lengths), 1 + len(lengths) * len(scores) // _BLOCK))
     return np.concatenate([gd.logsumexp(part[:, None] * scores, 1).numpy() for part in parts])
 
 
-def _numbered_scores(model: Parameters, numbers: gd.Tensor) -> gd.Tensor:
-    return model.scores(numbered_states(numbers, len(model.hidden_bias), gd.float64))
-
-
-class ExactPartition:
-    """The score of every state."""
-
-    def __init__(self, model: Parameters) -> None:
-        (words, units), self.model = model.weights.shape, model
-        if units > MAX_EXACT_UNITS:
-            raise ValueError(
-                f"likelihood='exact' sums 2**n_components terms and takes at most {MAX_EXACT_UNITS} units, "
-                f"not {units}; use likelihood='ais'"
-            )
-        block = min(2**units, 1 << max(4, (_BLOCK // max(words, units)).bit_length() - 1))
-        score = gd.compile(_numbered_scores) if block < 2**units else _numbered_scores
-        self.scores = gd.concat([score(model, gd.arange(start, start + block)) for start in range(0, 2**units, block)])
-
-    def __call__(self, lengths: np.ndarray) -> np.ndarray:
-        return _log_sums(self.scores, lengths)
+def all_scores(model: Parameters) -> gd.Tensor:
+    """The score of every state, in the order of `numbered_states`."""
+    words, units = model.weights.shape
+    if units > MAX_EXACT_UNITS:
+        raise ValueError(
+            f"likelihood='exact' sums 2**n_components terms and takes at most {MAX_EXACT_UNITS} units, "
+            f"not {units}; use likelihood='ais'"
+        )
+    block = min(2**units, 1 << max(4, (_BLOCK // max(words, units)).bit_length() - 1))
+    score = gd.compile(lambda numbers: model.scores(numbered_states(numbers, units, gd.float64)))
+    return score.scan(np.arange(2**units).reshape(-1, block)).reshape(-1)
 
 
 class Run:
@@ -91,7 +82,7 @@ class AnnealedPartition:
 
     def floor(self, lengths: np.ndarray) -> np.ndarray:
         """The log Z that the modes prove."""
-        return _log_sums(self.mode_scores, lengths)
+        return log_sums(self.mode_scores, lengths)
 
     def from_modes(self, lengths: np.ndarray) -> np.ndarray:
         return np.maximum(self.downward(lengths), self.floor(lengths))

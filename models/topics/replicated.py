@@ -6,8 +6,6 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
-import numpy as np
-
 from ..base import rules
 from . import training
 from .data import MAX_BATCH_WORDS
@@ -90,11 +88,3 @@ class OverReplicatedSoftmax(TopicModel):
         super()._check_arguments()
         if self.hidden_words_mode != "ratio" and self.hidden_words != math.floor(self.hidden_words):
             raise ValueError(f"hidden_words={self.hidden_words} is no whole number; set hidden_words_mode='ratio'")
-
-    def _stages(self, budget: int) -> list[tuple[str | None, Any]]:
-        full = budget - budget // 4 if self.full_epochs == "auto" else self.full_epochs
-        first = self.epochs if self.epochs != "auto" else budget // 4 if full else budget
-        return [("pretraining", first), ("full", full)] if full else [("pretraining", first)]
-
-    def _inference(self, rows: int) -> list[np.ndarray]:
-        return [np.full(rows, self.mean_field_steps, np.int64)] if self.inference == "mean_field" else []

@@ -11,7 +11,7 @@ from sklearn.preprocessing import normalize
 from sklearn.utils import check_consistent_length, column_or_1d, gen_batches
 from sklearn.utils.extmath import safe_sparse_dot
 
-from ..base import rules
+from ..base import encode_labels, rules
 
 _BLOCK = 1 << 21
 
@@ -97,10 +97,7 @@ def retrieval_curves(
     check_consistent_length(queries, labels)
     check_consistent_length(database, database_labels)
     classes, codes = np.unique(column_or_1d(database_labels), return_inverse=True)
-    code_of = {label: code for code, label in enumerate(classes.tolist())}
-    if unknown := [label for label in labels.tolist() if label not in code_of]:
-        raise ValueError(f"no document of the database has the label {unknown[0]!r}, so its recall is undefined")
-    wanted = np.array([code_of[label] for label in labels.tolist()])
+    wanted = encode_labels(labels, classes, "no document of the database has it, so its recall is undefined")
 
     # Shuffled, so that a database that is sorted by label wins no ties.
     order = np.random.default_rng(0).permutation(len(codes))

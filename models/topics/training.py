@@ -50,7 +50,7 @@ def fit(model: Any, X: Any, partial: bool = False, stage: str | None = None) -> 
         if documents:
             _observe(model, documents, words, totals)
             for name, epochs in [(stage, 1)] if partial else _stages(model, documents):
-                _descend(model, blocks or counts, name, int(epochs), partial)
+                _descend(model, blocks or counts, documents, name, int(epochs), partial)
             earlier = getattr(model, "word_counts_", None)
             model.word_counts_ = themes.count_words(counts, model._learner.weights.numpy(), earlier)
     return model
@@ -64,7 +64,13 @@ def _mixed(model: Any, X: Any) -> Blocks:
 
 
 def _stages(model: Any, documents: int) -> list[tuple[str | None, int]]:
-    return model._stages(int(np.clip(round(_AUTO_UPDATES / math.ceil(documents / model.batch_size)), *_AUTO_EPOCHS)))
+    """The name and epochs of each stage of `fit`. The stage "full" uses mean field."""
+    budget = int(np.clip(round(_AUTO_UPDATES / math.ceil(documents / model.batch_size)), *_AUTO_EPOCHS))
+    if not hasattr(model, "full_epochs"):
+        return [(None, budget if model.epochs == "auto" else model.epochs)]
+    full = budget - budget // 4 if model.full_epochs == "auto" else model.full_epochs
+    first = model.epochs if model.epochs != "auto" else budget // 4 if full else budget
+    return [("pretraining", first), ("full", full)] if full else [("pretraining", first)]
 
 
 def _observe(model: Any, documents: int, words: int, totals: np.ndarray) -> None:
@@ -76,18 +82,23 @@ def _observe(model: Any, documents: int, words: int, totals: np.ndarray) -> None
     model._learner.unigram.assign((seen + 1) / gd.sum(seen + 1))
 
 
-def _descend(model: Any, documents: sparse.csr_array | Blocks, stage: str | None, epochs: int, partial: bool) -> None:
+def _descend(
+    model: Any, X: sparse.csr_array | Blocks, documents: int, stage: str | None, epochs: int, partial: bool
+) -> None:
     """One stage of training. The functions in here go to the workers, so they hold nothing of `model`."""
     # "auto" is a fixed prior on the weights, which counts for less as documents come in.
     decay = 0.1 / model.n_documents_seen_ if model.weight_decay == "auto" else model.weight_decay
     penalties = map(float, (decay, model.mode_penalty, model.sparsity_target, model.sparsity_cost))
     recipe = Recipe(model.algorithm, model.reconstruction == "sample", stage == "full", *penalties)
     (first, last), updates = np.broadcast_to(model.gibbs_steps, 2), getattr(model, "mean_field_steps", 0)
-    rate = _rate(model, documents.replicas if isinstance(documents, Blocks) else 1)
-    taken, batches_of = model._learner.steps_taken(), model._batching(stage == "full")
-    rows = documents if isinstance(documents, Blocks) else batches_of(documents)
+    rate = _rate(model, X.replicas if isinstance(X, Blocks) else 1)
+    taken = model._learner.steps_taken()
+    batching = model.batch_size_, model._extra, model.weighting == "document", stage == "full"
 
-    def run(step: Any, batches: LengthBatches, generator: Any, epoch: int, start: float = 0, stop: float = 1) -> Epoch:
+    def run(epoch: int, turn: Turn, counts: sparse.csr_array, *_: Any) -> Epoch:
+        if not counts.data.any():
+            return
+        (step, generator, start, stop), batches = turn, LengthBatches(counts, *batching)
         sweeps, done = last if partial else first + (last - first + 1) * epoch // epochs, 0
         for batch in batches.chunks(host_generator(generator), coarse=partial and batches.steps < _STEADY_STEPS):
             steps = range(done, done + len(batch.draws))
@@ -100,16 +111,12 @@ def _descend(model: Any, documents: sparse.csr_array | Blocks, stage: str | None
             done = steps.stop
             yield int(np.count_nonzero(batch.lengths)), float(gaps.mean())
 
-    def run_block(epoch: int, turn: Turn, counts: sparse.csr_array, *_: Any) -> Epoch:
-        if counts.count_nonzero():
-            yield from run(turn.replica.objects, batches_of(counts), turn.generator, epoch, turn.start, turn.stop)
-
     def run_epoch(epoch: int) -> Epoch:
-        if isinstance(rows, Blocks):
-            return rows.epoch(functools.partial(run_block, epoch), model._step, model._generator)
-        return run(model._step, rows, model._generator, epoch)
+        if isinstance(X, Blocks):
+            return X.epoch(functools.partial(run, epoch), model._step, model._generator)
+        return run(epoch, Turn(model._step, model._generator), X)
 
-    model._train(run_epoch, epochs=epochs, rows=len(rows), stage=stage, cure=f"lower learning_rate from {rate:.3g}")
+    model._train(run_epoch, epochs=epochs, rows=documents, stage=stage, cure=f"lower learning_rate from {rate:.3g}")
 
 
 def _rate(model: Any, replicas: int) -> float:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import numpy as np
+from scipy import sparse
+
 import graphdl as gd
 
 _DRAWS_A_ROUND = 16
+_BLOCK = 1 << 20
 
 
 def word_edges(logits: gd.Tensor) -> tuple[gd.Tensor, gd.Tensor]:
@@ -26,6 +30,17 @@ def draw_words(edges: gd.Tensor, owners: gd.Tensor, generator: gd.random.Generat
         words = gd.where(flat[(words + (half - 1)) * columns + owners] <= points, words + half, words)
         remaining -= half
     return words
+
+
+def draw_documents(logits: gd.Tensor, lengths: np.ndarray, generator: gd.random.Generator) -> sparse.csr_array:
+    """For each column of `logits`, the counts of that many words."""
+    (edges, _), ends = word_edges(logits), np.cumsum(lengths)
+    counts = sparse.csr_array(edges.shape[::-1], dtype=np.int64)
+    for first in range(0, ends[-1], _BLOCK):
+        owners = np.searchsorted(ends, np.arange(first, min(first + _BLOCK, ends[-1])), "right")
+        words = draw_words(edges, gd.tensor(owners), generator).numpy()
+        counts += sparse.csr_array((np.ones_like(words), (owners, words)), counts.shape)
+    return counts
 
 
 def sum_drawn_rows(edges: gd.Tensor, lengths: gd.Tensor, table: gd.Tensor, generator: gd.random.Generator) -> gd.Tensor:

@@ -10,9 +10,10 @@ from scipy.special import expit, logsumexp, softmax
 import graphdl as gd
 from graphdl.models import OverReplicatedSoftmax, ReplicatedSoftmax
 from graphdl.models.topics.chains import Annealer, climb
+from graphdl.models.topics.data import LengthBatches
 from graphdl.models.topics.learning import Recipe, exchange
 from graphdl.models.topics.model import Parameters
-from graphdl.models.topics.partition import ExactPartition
+from graphdl.models.topics.partition import all_scores, log_sums
 from graphdl.models.topics.words import draw_words, sum_drawn_rows, word_edges
 
 WORKED = np.array([[1, -1], [0, 0.5], [-0.5, 0]]), np.array([0, 0.3, -0.3]), np.array([-0.2, 0.1])
@@ -125,7 +126,8 @@ def test_without_weights_it_is_the_unigram_and_a_shift_of_b_changes_nothing():
 def gradients(model, X, algorithm="exact", *, sample_words=True, full=False, sweeps=1, decay=0.0, repeats=1):
     """The mean gradient with respect to the stored weights and biases, on one batch."""
     learner, counts = model._learner, model._counts(X)
-    (batch,) = model._batching(full)(counts).chunks(np.random.default_rng(0))
+    batches = LengthBatches(counts, model.batch_size_, model._extra, model.weighting == "document", full)
+    (batch,) = batches.chunks(np.random.default_rng(0))
     recipe = Recipe(algorithm, sample_words, full, decay, 0.0, 0.5, 0.0)
 
     def once(batch):
@@ -309,6 +311,6 @@ def test_hill_climbing_finds_exactly_the_local_maxima():
 
 def test_enumeration_in_blocks_and_its_limit():
     weights = random_weights(600, 12, 0.1)
-    np.testing.assert_allclose(ExactPartition(parameters(*weights))(np.array([7])), exact_log_z([7], *weights))
+    np.testing.assert_allclose(log_sums(all_scores(parameters(*weights)), np.array([7])), exact_log_z([7], *weights))
     with pytest.raises(ValueError, match="at most 20 units"):
         model_of(*random_weights(3, 21), likelihood="exact").log_partition(1)
