@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -65,6 +66,12 @@ def on_the_device(request, monkeypatch):
         with gd.device("cuda"):
             yield
     assert DEVICE != "cuda-host" or not host_cupy.overruns, "a kernel wrote outside its arrays"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c_interrupts():
+    """A process that a shell started in the background ignores the signal."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -51,7 +51,7 @@ def test_float_arguments_promote_as_python_floats(f, dtype):
 @pytest.mark.filterwarnings("ignore::graphdl.RetraceWarning")
 @pytest.mark.parametrize("static", ["s", 1, ["s"]])
 def test_static_arguments_key_the_cache(static):
-    f = gd.compile(lambda x, s: x if s > 0 else x / s, backend="numpy", static=static)
+    f = gd.compile(lambda x, s: x if s > 0 else gd.divide(x, s), backend="numpy", static=static)
     values = [1.0, -2.0, 0.0, -0.0, np.float32(-4), np.array(-8.0), gd.tensor(-0.5)]
     for _ in range(2):
         assert [f(1.0, s).item() for s in values] == [1, -0.5, np.inf, -np.inf, -0.25, -0.125, -2]

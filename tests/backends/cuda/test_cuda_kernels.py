@@ -242,15 +242,12 @@ def test_failed_linear_algebra_raises():
             call()
 
 
-def test_ctrl_c_waits_for_whole_steps(monkeypatch, request):
+def test_ctrl_c_waits_for_whole_steps(monkeypatch):
     from graphdl.backends.cupy.table import Table
 
     a, b = (gd.Variable(np.zeros(n), device="cuda") for n in (2, 3))
     step = gd.compile(lambda x: (a.assign(a + x), b.assign(b + x)))
     step(np.array(0.0))
-    # A process that a shell started in the background ignores the signal.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     point = Table.point
     monkeypatch.setattr(Table, "point", lambda *args: (os.kill(os.getpid(), signal.SIGINT), point(*args)))
     with pytest.raises(KeyboardInterrupt) as caught:
