@@ -17,7 +17,7 @@ from .batches import gather, split_plan
 from .blocks import Blocks, Epoch, Part, Turn
 from .shards import Shards, is_dask, length
 from .training import Snapshot, host_generator, make_generator, train
-from .validation import check_rows, check_weights, first_look
+from .validation import check_rows, check_target_order, check_weights, first_look
 
 Encoder = Callable[[Any, Any, np.ndarray], Part]
 """From a chunk's checked X, y and weights to the rows, targets and weights of training."""
@@ -41,6 +41,7 @@ def open_table(
     from .cluster import open_rows
 
     check_rows(model, first_look(X), reset=reset)
+    check_target_order(model, y if has_targets else None, reset=reset)
     blank = clone(model)  # all that goes to the workers
 
     def check(X: Any, y: Any, sample_weight: Any) -> Part:

@@ -28,6 +28,8 @@ n_features_in_ : int
     The number of columns in training.
 feature_names_in_ : ndarray of shape (n_features_in_,)
     The names of the columns, if the training data had any.
+target_names_in_ : list of str
+    The names of the columns of `y`, if that was a frame with several.
 history_ : list of dict
     One record an epoch, with its number `epoch`, the mean training `loss` and any `validation_loss`.
 """

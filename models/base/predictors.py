@@ -24,7 +24,7 @@ from .scores import ClassifierMixin, RegressorMixin
 from .shards import Local, Shards, is_dask
 from .supervised import Chosen, Table
 from .training import hold_out
-from .validation import check_labels, check_rows, check_targets, check_weights
+from .validation import check_labels, check_rows, check_target_order, check_targets, check_weights
 
 _FEWEST_TRIAL_EPOCHS = 10
 
@@ -129,6 +129,7 @@ class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
     Attributes
     ----------
     n_outputs_
+    target_names_in_
     """
 
     def _check_y(self, y: Any, rows: int) -> np.ndarray:
@@ -194,6 +195,7 @@ class TablePredictor(Predictor):
     def _table(self, X: Any, y: Any, sample_weight: Any, fresh: bool, partial: bool = False, **labels: Any) -> Table:
         """Checked rows in memory. Their `y` is read as one chunk of a Dask collection is."""
         X = check_rows(self, X, reset=fresh)
+        check_target_order(self, y, reset=fresh)
         weights, y = check_weights(sample_weight, X.shape[0], partial=partial), self._check_y(y, X.shape[0])
         X, y, weights = self._encoder(Local([(X, y, weights)]), fresh, **labels)(X, y, weights)
         return Table(X, y, weights, self.batch_size, getattr(self, "shuffle", True))

@@ -8,7 +8,7 @@ from sklearn.metrics import r2_score
 
 from .labels import distinct_labels, plain_labels, require_one_type
 from .shards import is_dask
-from .validation import check_labels, check_targets, check_weights
+from .validation import check_labels, check_target_order, check_targets, check_weights
 
 
 def at_hand(*columns: Any) -> list[Any]:
@@ -23,6 +23,7 @@ def at_hand(*columns: Any) -> list[Any]:
 class ClassifierMixin(sklearn.base.ClassifierMixin):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of rows that get their label; with several labels a row, all of them."""
+        check_target_order(self, y)
         predicted, y, sample_weight = at_hand(self.predict(X), y, sample_weight)
         rows = len(predicted)
         y = check_labels(self, y, rows) if predicted.ndim == 1 else self._check_y(y, rows)
@@ -34,6 +35,7 @@ class ClassifierMixin(sklearn.base.ClassifierMixin):
 class RegressorMixin(sklearn.base.RegressorMixin):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R^2, averaged over the targets."""
+        check_target_order(self, y)
         predicted, y, sample_weight = at_hand(self.predict(X), y, sample_weight)
         y, weights = check_targets(self, y, len(predicted)), check_weights(sample_weight, len(predicted))
         return float(r2_score(y, predicted, sample_weight=weights))

@@ -17,6 +17,7 @@ Rows = Any
 
 _TIMES = datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64
 _UNIT_CURE = "convert dates and durations to numbers in a unit of your choice, as in t / np.timedelta64(1, 'h')"
+_SETS_OF_LABELS = "y holds a collection of labels for each row; make a table of 0 and 1 of it with MultiLabelBinarizer"
 
 first_row = ContextVar("first_row", default=0)
 """Where the rows at hand begin among all, while they are a chunk of a Dask collection."""
@@ -68,12 +69,18 @@ def check_labels(estimator: Any, y: Any, rows: int) -> np.ndarray:
             f"{type(estimator).__name__} takes one label a row, so y should be a 1d array, not of shape {y.shape}; "
             "undo a one-hot encoding with y.argmax(1), or for several labels a row use MultiOutputClassifier"
         )
-    return check_length(column_or_1d(y, warn=True), "y", rows)
+    y = check_length(column_or_1d(y, warn=True), "y", rows)
+    if y.dtype == object and any(isinstance(label, list | set | np.ndarray) for label in y):
+        raise ValueError(_SETS_OF_LABELS)
+    return y
 
 
 def as_labels(y: Any) -> np.ndarray:
     """`y` as an array that holds each label as it was given, and None for a masked one."""
-    labels = np.asarray(y := unmasked(y, None))
+    try:
+        labels = np.asarray(y := unmasked(y, None))
+    except ValueError as error:  # rows of different lengths
+        raise ValueError(_SETS_OF_LABELS) from error
     # NumPy would turn NaN beside text into "nan", cut an Enum's name short and round huge integers.
     if isinstance(y, list | tuple) and labels.dtype.kind in "SUf" and labels.ndim == 1 and labels.tolist() != list(y):
         return np.array(y, object)
@@ -90,6 +97,15 @@ def check_targets(estimator: Any, y: Any, rows: int) -> np.ndarray:
         raise ValueError(f"y must hold numbers for {type(estimator).__name__}: {error}") from None
     _check_finite(y.ravel() if y.size == len(y) else y, "y")
     return check_length(y, "y", rows)
+
+
+def check_target_order(estimator: Any, y: Any, *, reset: bool = False) -> None:
+    """With `reset` the estimator records the columns of a frame `y`; without, those must not be in another order."""
+    names = list(map(str, getattr(y, "columns", ())))
+    if reset and len(names) > 1:
+        estimator.target_names_in_ = names
+    elif names != (known := getattr(estimator, "target_names_in_", names)) and sorted(names) == sorted(known):
+        raise ValueError(f"the columns of y must be in the same order as in training, which began {known[:5]}")
 
 
 def check_weights(sample_weight: Any, rows: int, *, partial: bool = False) -> np.ndarray:

@@ -50,6 +50,7 @@ class MultiLabelClassifier(Classifier):
         The labels, in sorted order. With several labels a row, the column numbers.
     label_values_ : ndarray of shape (2,)
         0 and 1 in the dtype of `y`. It exists only with several labels a row.
+    target_names_in_
     """
 
     def _check_y(self, y: Any, rows: int) -> np.ndarray:

@@ -16,7 +16,7 @@ from graphdl.base import tree
 from ..base import Rows, Statistics, bucket, check_rows, check_weights, encode_labels, gather
 from ..base.chunked import first_look
 from ..base.shards import Local, Shards, concatenate, is_dask
-from ..base.validation import as_labels, row_name
+from ..base.validation import as_labels, check_target_order, row_name
 from .model import Block
 
 _GOLDEN = (5**0.5 - 1) / 2
@@ -62,6 +62,7 @@ class Chunk(NamedTuple):
 def open_shards(model: Any, data: tuple[Any, ...], reset: bool) -> Shards:
     """The rows, checked, less those of weight 0. With `reset` the model records the columns."""
     X, y, sample_weight, qid = data
+    check_target_order(model, y, reset=reset)
     if is_dask(X):
         from ..base.cluster import open_rows
 

@@ -226,7 +226,7 @@ class DeepStackingNetwork(base.Estimator, ABC):
             learning.require_memory(width, inputs + widened, steps, is_dask(training[0]))
             host, held = base.host_generator(self._generator), None
             if validation[0] is not None:
-                held = self._open_development(validation, training[1])
+                held = self._open_development(validation)
             elif self.validation_fraction:
                 held = data.hold_out(rows, self.validation_fraction, host.random())
             columns = data.column_statistics(rows)
@@ -247,9 +247,7 @@ class DeepStackingNetwork(base.Estimator, ABC):
             raise
         self._adopt(coding, *best)
 
-    def _open_development(self, validation: tuple[Any, ...], y: Any) -> Shards:
-        if base.is_reordered(validation[1], known := list(getattr(y, "columns", ()))):
-            raise ValueError(f"the columns of y_val must be in the same order as those of y, {known}")
+    def _open_development(self, validation: tuple[Any, ...]) -> Shards:
         try:
             return self._encode(data.open_shards(self, validation, reset=False), reset=False)
         except ValueError as error:

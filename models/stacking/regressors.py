@@ -40,6 +40,10 @@ class DSNRegressor(MultiOutputMixin, RealOutputs):
 
     The mean squared error on development rows chooses its depth.
 
+    Attributes
+    ----------
+    target_names_in_
+
     Examples
     --------
     >>> import numpy as np

@@ -12,6 +12,8 @@ from sklearn.utils import check_consistent_length, column_or_1d, gen_batches
 from sklearn.utils.extmath import safe_sparse_dot
 
 from ..base import encode_labels, rules
+from ..base.labels import distinct_labels
+from ..base.validation import as_labels
 
 _BLOCK = 1 << 21
 
@@ -91,12 +93,13 @@ def retrieval_curves(
         raise ValueError(f"recall must be a list of shares in (0, 1], not {recall!r}")
     if all(hasattr(x, "columns") for x in (queries, database)) and list(queries.columns) != list(database.columns):
         raise ValueError("the queries and the database must have the same columns, in the same order")
-    queries, database, labels = normalize(queries), normalize(database), column_or_1d(query_labels)
+    queries, database = normalize(queries), normalize(database)
+    labels, database_labels = (column_or_1d(as_labels(y)) for y in (query_labels, database_labels))
     if queries.shape[1] != database.shape[1]:
         raise ValueError(f"the queries have {queries.shape[1]} features, but the database has {database.shape[1]}")
     check_consistent_length(queries, labels)
     check_consistent_length(database, database_labels)
-    classes, codes = np.unique(column_or_1d(database_labels), return_inverse=True)
+    codes = encode_labels(database_labels, classes := distinct_labels(database_labels))
     wanted = encode_labels(labels, classes, "no document of the database has it, so its recall is undefined")
 
     # Shuffled, so that a database that is sorted by label wins no ties.

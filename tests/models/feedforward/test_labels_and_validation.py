@@ -8,7 +8,7 @@ from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import accuracy_score, log_loss
 
-from graphdl.models import LinearClassifier, MLPClassifier, load
+from graphdl.models import LinearClassifier, MLPClassifier, MLPRegressor, load
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(200, 4))
@@ -58,3 +58,21 @@ def test_without_early_stopping_validation_rows_are_only_watched():
     for wrong, message in ({}, "both X_val and y_val"), ({"y_val": y + 5}, r"validation rows.*classes \[0, 1\]$"):
         with pytest.raises(ValueError, match=message):
             model.fit(X, y, X_val=X, **wrong)
+
+
+@pytest.mark.parametrize("kind", [LinearClassifier, MLPRegressor])
+def test_target_columns_in_another_order_are_refused(kind, tmp_path):
+    rows = np.random.default_rng(0).normal(size=(20, 2))
+    targets = pd.DataFrame(rows > 0, columns=["p", "q"])
+    kind(epochs=1).fit(rows, targets).save(tmp_path / "model")
+    model, swapped = load(tmp_path / "model"), targets[["q", "p"]]
+    assert model.score(rows, swapped[model.target_names_in_]) == model.score(rows, targets.to_numpy())
+    for call in model.score, model.partial_fit, lambda X, y: model.fit(X, targets, X_val=X, y_val=y):
+        with pytest.raises(ValueError, match="columns of y must be in the same order"):
+            call(rows, swapped)
+
+
+@pytest.mark.parametrize("form", [list, pd.Series, lambda rows: list(map(set, rows))])
+def test_lists_of_labels_get_the_way_to_a_table(form):
+    with pytest.raises(ValueError, match="MultiLabelBinarizer"):
+        LinearClassifier().fit([[0], [1], [2]], form([["a", "b"], ["a"], []]))

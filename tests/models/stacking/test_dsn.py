@@ -322,7 +322,7 @@ def test_bad_arguments_are_named(options, arguments, message):
 
 def test_development_targets_in_another_order_are_refused():
     y = pd.DataFrame(X[:, :2], columns=["height", "weight"])
-    with pytest.raises(ValueError, match="y_val must be in the same order"):
+    with pytest.raises(ValueError, match=r"y_val.*must be in the same order"):
         DSNRegressor(**QUICK).fit(X, y, X_val=X, y_val=y[["weight", "height"]])
 
 

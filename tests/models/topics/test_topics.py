@@ -296,3 +296,12 @@ def test_an_export_transforms_raw_counts(inference, mode, words, tmp_path):
     (features,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"input0": counts})
     np.testing.assert_allclose(features, model.transform(counts), atol=1e-5)
     assert not counts[0].any() and features.std(0).max() > 0.01
+
+
+def test_retrieval_reads_labels_as_classifiers_do():
+    features, huge = np.eye(2), pd.Series([2**53, 2**53 + 1], dtype="Int64")
+    assert retrieval_curves(features, huge, features, huge, [1], of="database").mean().tolist() == [0.5]
+    for gappy in np.ma.array([0, 1], mask=[False, True]), [0, np.nan]:
+        for labels in ([0, 0], gappy), (gappy, [0, 1]):
+            with pytest.raises(ValueError, match="no label in row 1"):
+                retrieval_curves(features, labels[0], features, labels[1])
