@@ -49,7 +49,7 @@ def read_rows(estimator: Any, X: Any, *, allow_nan: bool = False) -> Rows:
     try:
         rows = check_array(X, "csr", dtype=_dtype_for(X), ensure_all_finite=False, estimator=estimator, input_name="X")
         if rows.dtype.kind not in "biuf":
-            rows = _as_numbers(rows, "X")
+            rows = as_floats(rows, "X") if allow_nan else _as_numbers(rows, "X")
     except (ValueError, TypeError):
         _refuse_cell(X, columns)
         raise
@@ -113,7 +113,10 @@ def check_weights(sample_weight: Any, rows: int, *, partial: bool = False) -> np
 
     Only the weights of a `partial` batch, beside which there are other rows, may all be 0.
     """
-    weights = np.array(as_floats(1 if sample_weight is None else sample_weight, "sample_weight"))
+    try:
+        weights = np.array(as_floats(1 if sample_weight is None else sample_weight, "sample_weight"))
+    except ValueError as error:
+        raise ValueError(f"sample_weight must hold one number a row: {error}") from None
     if weights.ndim > 1:
         raise ValueError(f"sample_weight must hold one number a row, not shape {weights.shape}")
     weights = check_length(weights, "sample_weight", rows) if weights.ndim else np.full(rows, weights)

@@ -54,23 +54,19 @@ class HedgeClassifier(base.ClassifierMixin, HedgeEstimator, RiverClassifier):
 
     def predict_proba_one(self, x: Any) -> dict[Any, float]:
         """The probability of each label so far; empty before any learning. Unknown features are ignored."""
-        shares = self._event_shares(x)
+        shares = self._event_answers(x)
         return dict(zip(self._labels.names, shares)) if any(shares) else {}
 
     def predict_one(self, x: Any) -> Any:
         """The most probable label, or None before any learning."""
-        shares = self._event_shares(x)
+        shares = self._event_answers(x)
         return self._labels.names[shares.index(max(shares))] if any(shares) else None
 
     def predict_proba_many(self, X: Any) -> Any:
         """`predict_proba_one` for each row of a DataFrame, as a DataFrame with a column for each label."""
-        import pandas
-
-        if not (self.__sklearn_is_fitted__() and self._learner.known.any()):
-            return pandas.DataFrame(index=X.index)
-        return pandas.DataFrame(
-            self._table_answers(X, by_name=True)[:, : len(self.labels_)], X.index, self._labels.names
-        )
+        shares = self._frame_answers(X)
+        names = self._labels.names if shares.any(axis=None) else []
+        return shares.iloc[:, : len(names)].set_axis(names, axis=1)
 
     def predict_many(self, X: Any) -> Any:
         """`predict_one` for each row of a DataFrame, as a Series."""
@@ -127,17 +123,17 @@ class HedgeClassifier(base.ClassifierMixin, HedgeEstimator, RiverClassifier):
     def _dense_output(self, x: gd.Tensor) -> gd.Tensor:
         return gd.take(super()._dense_output(x), self._labels.sorted, axis=1)
 
-    def _add_labels(self, labels: Labels, at_least: int) -> None:
-        """Take on the first `at_least` of `labels`, and as many more as there is then room for."""
+    def _add_labels(self, labels: Labels, at_least: int | None = None) -> None:
+        """Take on all `labels`; or the first `at_least` of them, and as many more as there is then room for."""
         if len(labels.names) > len(self.labels_):
             if isinstance(self.class_weight, Mapping):
                 require_one_type([*labels.names, *self.class_weight], "y with the keys of class_weight")
-            self._make_room(0, at_least)
+            self._make_room(0, at_least or len(labels.names))
             self.labels_ = labels.array[: self.capacity_[1]]
             self._labels = Labels(self.labels_)
 
     def _meet_target(self, y: Any) -> None:
-        self._add_labels(labels := self._labels.extended(as_label(y)), len(labels.names))
+        self._add_labels(self._labels.extended(as_label(y)))
 
     def _target_of(self, y: Any, weight: float) -> tuple[int, float] | None:
         """The place of a label, and the weight times that of its class; None if it is new, or no label."""
@@ -149,11 +145,6 @@ class HedgeClassifier(base.ClassifierMixin, HedgeEstimator, RiverClassifier):
     def _weight_of(self, label: Any) -> float:
         return self.class_weight.get(label, 1) if isinstance(self.class_weight, Mapping) else 1
 
-    def _event_shares(self, x: Any) -> list[float]:
-        if not (self._settings or self.__sklearn_is_fitted__()):
-            return []
-        return self._runner.call(self._runner.predict, self._features.read(x)[0]).tolist()
-
     def _read_stream(
         self, table: Table, y: Any, sample_weight: Any, classes: Any = None, complete: bool = False
     ) -> Stream:
@@ -161,15 +152,13 @@ class HedgeClassifier(base.ClassifierMixin, HedgeEstimator, RiverClassifier):
         y = base.check_labels(self, y, table.rows.shape[0])
         if complete or classes is not None:
             classes = base.find_classes(y if complete else classes)
-            self._add_labels(labels := self._labels.extended(classes), len(labels.names))
-            self._learner.known.assign(self._learner.known.at[labels.encode(classes)].set(True))
+            self._add_labels(self._labels.extended(classes))
+            self._learner.known.assign(self._learner.known.at[self._labels.encode(classes)].set(True))
         labels = self._labels.extended(y)
         codes, weights = labels.encode(y), base.check_weights(sample_weight, len(y), partial=not complete)
         weights *= np.array([self._weight_of(label) for label in labels.names])[codes]
-        if complete:  # all classes are at hand, so a misspelt one shows
-            base.class_weights(self.class_weight, self.labels_, codes, weights)
-        if complete and len(np.unique(codes[weights > 0])) < 2:
-            raise ValueError("a classifier needs at least two classes, but the weights leave at most one class")
+        if complete:  # all classes are at hand, so a misspelt one shows, and weights that leave only one
+            base.weigh_classes(self, codes, weights)
         return Stream(table, codes, weights, labels)
 
     def _by_class(self, shares: np.ndarray) -> np.ndarray:

@@ -86,7 +86,7 @@ class Features:
         if isinstance(x, tuple) and hasattr(x, "_fields") and self.places.keys() >= set(x._fields):
             x = dict(zip(x._fields, x))
         if not is_named(x):
-            return self._in_order(as_row(x)), ()
+            return self.in_order(as_row(x)), ()
         if type(x) is not dict:
             refuse_repeated([name for name, _ in x.items()])
         row, new = [math.nan] * self.room, []
@@ -99,7 +99,7 @@ class Features:
             raise ValueError(f"the model has learned from arrays, so it knows no feature {new[0]!r}; pass an array")
         return tuple(row), new
 
-    def _in_order(self, values: list[Any]) -> tuple[Any, ...]:
+    def in_order(self, values: list[Any]) -> tuple[Any, ...]:
         """Values without names are refused, unless it is clear which feature each of them is."""
         if not (self._positional or self._numbered):
             raise ValueError(f"the model knows its features by name ({self.names[:3]}...); pass dicts or a DataFrame")
@@ -132,15 +132,15 @@ def _as_number(name: Any, value: Any) -> float:
 
 
 class Table(NamedTuple):
-    """Checked rows, and the place of each column among the model's features; -1 for a column it does not know."""
+    """Checked rows, and the place of each column among the model's features."""
 
     rows: Rows
     places: np.ndarray
 
     def events(self, chunk: np.ndarray, width: int) -> np.ndarray:
         values = self.rows[chunk].toarray() if sparse.issparse(self.rows) else self.rows[chunk]
-        events, known = np.full((len(chunk), width), np.nan), self.places >= 0
-        events[:, self.places[known]] = values[:, known]
+        events = np.full((len(chunk), width), np.nan)
+        events[:, self.places] = values
         return events
 
 

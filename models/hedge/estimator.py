@@ -236,7 +236,8 @@ class HedgeEstimator(base.Estimator):
     def _use(self, learner: Any, capacity: tuple[int, int]) -> None:
         self._learner, self.capacity_ = learner, capacity
         self._features = Features(self.features_, capacity[0], self.positional_)
-        self._runner = Runner(learner, self._features, type(self).__name__)
+        programs = map(gd.compile, (learner.step, learner.learn, learner.predict))
+        self._runner = Runner(type(self).__name__, learner, self._features, *programs)
 
     def _state(self) -> dict[str, Any]:
         parts = vars(self._learner.network) | vars(self._learner)
@@ -263,10 +264,9 @@ class HedgeEstimator(base.Estimator):
             self.features_, self.positional_ = [*self.features_, *in_fixed_order(names)], False
             self._features = Features(self.features_, self.capacity_[0], positional=False)
             self._learner.expects_gaps = True  # the events so far lacked these
-            self._runner = self._runner.reading(self._features)
+            self._runner = self._runner._replace(features=self._features)
             self.n_features_in_ = len(self.features_)
-            if hasattr(self, "feature_names_in_"):
-                del self.feature_names_in_
+            vars(self).pop("feature_names_in_", None)
 
     def _make_room(self, *needed: int) -> None:
         """Move to a larger network if need be. That takes new programs, so it at least doubles."""
@@ -283,16 +283,20 @@ class HedgeEstimator(base.Estimator):
             if fresh:
                 self._start(getattr(X, "columns", range(rows.shape[1])), positional=True)
             return Table(rows, np.arange(rows.shape[1]))
-        rows = read_rows(self, X, allow_nan=True)
-        names = list(getattr(X, "columns", range(rows.shape[1])))
+        if not hasattr(X, "columns"):
+            rows = read_rows(self, X, allow_nan=True)
+            self._features.in_order([0] * rows.shape[1])  # it refuses columns that it cannot place
+            return Table(rows, np.arange(rows.shape[1]))
         if fresh:
-            self._start(in_fixed_order(names), positional=False)
-        new = self._features.read(dict.fromkeys(names) if hasattr(X, "columns") else names)[1]
+            self._start(in_fixed_order(X.columns), positional=False)
+        new = self._features.read(dict.fromkeys(X.columns))[1]
         if learning:
             self._add_features(new)
-        elif len(new) == len(names):
-            raise ValueError(f"X has the columns {names[:5]}, but none of the model's features {self.features_[:5]}")
-        return Table(rows, np.array([self._features.places.get(name, -1) for name in names]))
+        elif len(new) == len(X.columns):
+            raise ValueError(f"X has the columns {new[:5]}, but none of the model's features {self.features_[:5]}")
+        elif new:  # they are ignored, so they need not hold numbers
+            X = X[[name for name in X.columns if name in self._features.places]]
+        return Table(read_rows(self, X, allow_nan=True), np.array([self._features.places[name] for name in X.columns]))
 
     def _meet_target(self, y: Any) -> None:
         """Make sure that `_target_of` knows `y`."""
@@ -339,6 +343,19 @@ class HedgeEstimator(base.Estimator):
                 self._trained = False
 
         return min(_falling(10), _BRIEF_PACES, key=trial)
+
+    def _event_answers(self, x: Any) -> list[float]:
+        """There are none before any learning."""
+        if not (self._settings or self.__sklearn_is_fitted__()):
+            return []
+        return self._runner.call(self._runner.predict, self._features.read(x)[0]).tolist()
+
+    def _frame_answers(self, X: Any) -> Any:
+        """A DataFrame with the index of `X`, and no columns before any learning."""
+        import pandas
+
+        answers = self._table_answers(X, by_name=True) if self.__sklearn_is_fitted__() else np.empty((len(X), 0))
+        return pandas.DataFrame(answers, X.index if isinstance(X, pandas.DataFrame) else None)
 
     def _table_answers(self, X: Any, by_name: bool = False) -> np.ndarray:
         check_is_fitted(self)

@@ -41,15 +41,11 @@ class HedgeRegressor(base.RegressorMixin, HedgeEstimator, RiverRegressor):
 
     def predict_one(self, x: Any) -> float:
         """The expected target, or 0 before any learning, as in river. Unknown features are ignored."""
-        if not (self._settings or self.__sklearn_is_fitted__()):
-            return 0.0
-        return self._runner.call(self._runner.predict, self._features.read(x)[0]).item()
+        return answers[0] if (answers := self._event_answers(x)) else 0.0
 
     def predict_many(self, X: Any) -> Any:
         """`predict_one` for each row of a DataFrame, as a Series."""
-        import pandas
-
-        return pandas.Series(self._table_answers(X, True)[:, 0] if self.__sklearn_is_fitted__() else 0.0, X.index)
+        return self._frame_answers(X).reindex(columns=[0], fill_value=0.0)[0].rename(None)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """`learn_one` on each row in turn."""

@@ -1,8 +1,7 @@
 """Runner: a learner's compiled functions on events and tables, and the reason why it refuses one."""
 
-import copy
 import math
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -15,18 +14,13 @@ from .learning import LIMIT, TRAILERS, Learner
 _CHUNK_VALUES = 1 << 17
 
 
-class Runner:
-    """`name` is that of the estimator, for messages."""
-
-    def __init__(self, learner: Learner, features: Features, name: str) -> None:
-        self.learner, self.features, self.name = learner, features, name
-        self.step, self.learn, self.predict = map(gd.compile, (learner.step, learner.learn, learner.predict))
-
-    def reading(self, features: Features) -> Self:
-        """The same programs, for more features within the same room."""
-        runner = copy.copy(self)
-        runner.features = features
-        return runner
+class Runner(NamedTuple):
+    name: str  # of the estimator, for messages
+    learner: Learner
+    features: Features
+    step: gd.Compiled
+    learn: gd.Compiled
+    predict: gd.Compiled
 
     def call(self, function: gd.Compiled, row: tuple[Any, ...], trailers: tuple[Any, ...] = ()) -> gd.Tensor:
         """`predict` or `learn` on one event."""
@@ -40,13 +34,13 @@ class Runner:
         return self.call(function, row, trailers)
 
     def predict_rows(self, table: Table, rows: np.ndarray) -> np.ndarray:
-        size = self._chunk_size(table)
+        size = self._chunk_size()
         chunks = np.split(rows, range(size, len(rows), size))
         return np.concatenate([self._scan(self.predict, table.events(i, self.features.room), i) for i in chunks])
 
     def learn_rows(self, stream: Stream, rows: np.ndarray, settings: Any) -> tuple[np.ndarray, np.ndarray]:
         """Learn a chunk from the start of `rows`, up to a class that has no room. Gives it, and what was predicted."""
-        chunk, width = rows[: self._chunk_size(stream.table)], self.features.room
+        chunk, width = rows[: self._chunk_size()], self.features.room
         if stream.labels:
             chunk = chunk[np.maximum.accumulate(stream.y[chunk]) < self.learner.outputs]
         events = stream.table.events(chunk, width + TRAILERS)
@@ -54,8 +48,8 @@ class Runner:
         events[:, width + 2 :] = settings
         return chunk, self._scan(self.step, events, chunk)
 
-    def _chunk_size(self, table: Table) -> int:
-        return max(1, _CHUNK_VALUES // max(self.features.room, self.learner.outputs, len(table.places)))
+    def _chunk_size(self) -> int:
+        return max(1, _CHUNK_VALUES // max(self.features.room, self.learner.outputs))
 
     def _scan(self, function: gd.Compiled, events: np.ndarray, rows: np.ndarray) -> np.ndarray:
         if not self.learner.expects_gaps and np.isnan(events).any():
@@ -67,13 +61,12 @@ class Runner:
             self._refuse(events[step], f"row {rows[step]}")
 
     def _refuse(self, event: np.ndarray, place: str) -> NoReturn:
-        features = self.features
-        for name, value in zip(features.names, event):
+        for name, value in zip(self.features.names, event):
             if abs(value) >= self.learner.input_limit:
                 too_large = f"{value:g}, which is too large to use without scale=True"
                 fault = "infinite; pass NaN or None for a missing value" if math.isinf(value) else too_large
                 raise ValueError(f"cannot use {place}: feature {name!r} is {fault}") from None
-        weight = event[features.room + 1] if len(event) > features.room else 1
+        weight = event[self.features.room + 1] if len(event) > self.features.room else 1
         if weight and not 1e-150 < weight < 1e150:
             raise ValueError(f"cannot use {place}: its weight {weight:g} is too extreme; rescale the weights") from None
         cure = "lower learning_rate" + ("" if self.learner.standardizer else ", or set scale=True")

@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.datasets import make_classification
 
@@ -69,3 +70,17 @@ def test_the_memory_holds_the_last_events_and_draws_each_in_turn():
         replay.record((gd.zeros(1), gd.zeros(1), gd.tensor(t), gd.tensor(1)), gd.tensor(t), gd.tensor(True))
     drawn = [target for events in (100, 101) for target in replay.draw(gd.tensor(events))[2].tolist()]
     assert sorted(drawn) == list(range(100 - 2 * REPLAYED, 100))
+
+
+@pytest.mark.parametrize("kind", [HedgeClassifier, HedgeRegressor])
+def test_many_rows_are_read_as_their_events_are(kind):
+    frame = pd.DataFrame({"a": [1.0, 2.0, 4.0, 3.0], "b": [5.0, pd.NA, 1.0, 0.0]}, index=[9, 7, 8, 6])
+    model, y = kind((), random_state=0), [0, 1, 1, 0]
+    assert model.predict_many(np.ones((2, 2))).tolist() == [model.predict_one([1, 1])] * 2
+    model.learn_many(frame, y)
+    named = frame.assign(id=list("wxyz"))
+    predicted = model.predict_many(named)
+    assert predicted.to_dict() == pytest.approx({i: model.predict_one(x) for i, x in named.iterrows()})
+    rows = [[1.0, 5.0], [2.0, np.nan], [4.0, 1.0], [3.0, 0.0]]
+    by_position = kind((), random_state=0).partial_fit(rows, y)
+    assert by_position.predict_many(rows).to_dict() == dict(enumerate(predicted))
