@@ -8,10 +8,11 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, groupby, islice
+from numbers import Integral
 
 import numpy as np
 
-from ..base import rules
+from ..base import rules, warn
 
 File = str | os.PathLike[str]
 Tagged = tuple[list[list[str]], list[list[str]]]
@@ -22,6 +23,9 @@ _BLANK = " \t\r\n"  # other kinds of space can be tokens
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 _NUMBER_AT_END = re.compile(r" [-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?$")
 _QUOTED = re.compile('"([^"]|"")+"')
+_COMMENT = re.compile(r"# (.*=|newdoc\b|newpar\b)")
+_SEPARATOR = rules.one_of(None) | rules.Rule("one character", lambda x: isinstance(x, str) and len(x) == 1)
+_LONGEST_LONE_SENTENCE = 1000
 _HEADER = re.compile(r"(token|word|form|text)s? (\w+_)?(tag|label|ner|u?pos|slot)s?", re.IGNORECASE)
 
 
@@ -76,7 +80,7 @@ def read_columns(
     r"""Read sentences and their tags from a file with a token a line and blank lines between, as in CoNLL-2003.
 
     It skips "-DOCSTART-" lines, a header such as "word tag", and comments before a sentence. Since "#" can be a token,
-    a comment either has one column or looks like "# id = 7".
+    a comment either has one column or looks like "# id = 7" or "# newdoc".
 
     Parameters
     ----------
@@ -102,9 +106,12 @@ def read_columns(
     >>> read_columns("train.txt")
     ([['to', 'Rome'], ['fares']], [['O', 'B-city'], ['O']])
     """
+    for name, position in ("token", token), ("tag", tag):
+        rules.check(name, position, rules.instance(Integral, "the position of a column, such as 0 or -1"))
+    rules.check("separator", separator, _SEPARATOR)
     lines = list(_lines(path, encoding))
     if separator is None:
-        has_tab = ["\t" in line.rstrip(_BLANK) for _, line in lines if line.strip(_BLANK)]
+        has_tab = ["\t" in line.rstrip(_BLANK) for _, line in lines if line.strip(_BLANK) and line[0] != "#"]
         separator = "\t" if 2 * sum(has_tab) > len(has_tab) else " "
     blocks = list(_blocks(lines, separator))
     widths = Counter(len(cells) for block in blocks for _, cells in block)
@@ -120,6 +127,11 @@ def read_columns(
     rows = [[(cells[token], cells[tag]) for _, cells in block] for block in blocks]
     if rows and _HEADER.fullmatch(" ".join(rows[0][0])):
         del rows[0][0]
+    if width > 2 and all(word in (str(i), str(i + 1)) for row in rows[1:] or rows for i, (word, _) in enumerate(row)):
+        number, cells = blocks[-1][-1]
+        raise _fault(path, number, f"column {token} only counts the tokens; pass token=", separator.join(cells))
+    if len(rows) == 1 and len(rows[0]) > _LONGEST_LONE_SENTENCE:
+        warn(f"{os.fspath(path)} has no blank lines between sentences, so its {len(rows[0])} tokens are read as one")
     return _unzip(path, rows)
 
 
@@ -130,7 +142,7 @@ def _blocks(lines: list[tuple[int, str]], separator: str) -> Iterator[list[tuple
         return not item[1].strip(_BLANK + separator) or item[1].startswith("-DOCSTART-")
 
     def is_comment(line: str) -> bool:  # a token may start with # too
-        return line.startswith("#") and (separator not in line or (line.startswith("# ") and "=" in line))
+        return line.startswith("#") and (separator not in line or bool(_COMMENT.match(line)))
 
     for is_gap, run in groupby(lines, is_break):
         block = [] if is_gap else list(run)
@@ -214,7 +226,9 @@ def _lines(path: File, encoding: str) -> Iterator[tuple[int, str]]:
         try:
             for number, line in enumerate(file, start=1):
                 if _UNDECODED.search(line):
-                    raise _fault(path, number, f"not text in {encoding}; pass the file's encoding=", line)
+                    raise _fault(
+                        path, number, f"not text in {encoding}; pass its encoding=, or convert it to text", line
+                    )
                 yield number, line.removeprefix("\ufeff").rstrip("\n")
         except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeError) as error:
             raise ValueError(f"{os.fspath(path)}, line {number + 1}: cannot be read ({error})") from None

@@ -11,20 +11,20 @@ from .words import tokenize
 
 
 def read_texts(X: Any) -> list[list[str]]:
-    return _read_rows(_column(X), "X", "texts", _read_text)
+    return read_each(_column(X), "X", "texts", _read_text)
 
 
 def read_sentences(X: Any) -> list[list[str]]:
-    return _read_rows(X, "X", "sentences", _read_tokens)
+    return read_each(X, "X", "sentences", _read_tokens)
 
 
 def read_trees(X: Any) -> list[Tree]:
-    return _read_rows(_column(X), "X", "trees", _read_tree)
+    return read_each(_column(X), "X", "trees", _read_tree)
 
 
 def read_tags(y: Any, name: str = "y", like: list[list[Any]] | None = None, like_name: str = "X") -> list[list[Any]]:
     """A list of tags for each sentence, with one for each token of `like`."""
-    rows = _read_rows(y, name, "lists of tags", _read_tags)
+    rows = read_each(y, name, "lists of tags", _read_tags)
     if like is not None and len(rows) != len(like):
         raise ValueError(
             f"inconsistent numbers of samples: {like_name} has {len(like)} rows, but {name} has {len(rows)}"
@@ -39,7 +39,7 @@ def _column(X: Any) -> Any:
     return X[:, 0] if isinstance(X, np.ndarray) and X.shape[1:] == (1,) else X
 
 
-def _read_rows(data: Any, name: str, what: str, read: Callable[[Any], Any]) -> list[Any]:
+def read_each(data: Any, name: str, what: str, read: Callable[[Any], Any]) -> list[Any]:
     """`read(row)` for each row of a list, array, Series or one-column table. An error is told its row."""
     if hasattr(data, "columns"):
         if len(data.columns) != 1:

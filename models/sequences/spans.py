@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .inputs import read_tags
+from .inputs import read_each, read_tags
 
 SCHEMES = {"BIO": "BIIB", "BIOES": "BIES", "BILOU": "BILU", "BMES": "BMES"}
 """The letters of a span's first, inner and last tokens, and that of a span of one token."""
@@ -83,8 +83,8 @@ def span_report(y_true: Any, y_pred: Any) -> dict[str | None, SpanScores]:
     true_rows = read_tags(y_true, "y_true")
     predicted_rows = read_tags(y_pred, "y_pred", like=true_rows, like_name="y_true")
     true, predicted = (
-        {(row, span) for row, tags in enumerate(rows) for span in find_spans(tags)}
-        for rows in (true_rows, predicted_rows)
+        {(row, span) for row, spans in enumerate(read_each(rows, name, "tags", find_spans)) for span in spans}
+        for name, rows in (("y_true", true_rows), ("y_pred", predicted_rows))
     )
     counts = [Counter(span.kind for _, span in spans) for spans in (true & predicted, true, predicted)]
     report: dict[str | None, SpanScores] = {None: _scores(*(count.total() for count in counts))}

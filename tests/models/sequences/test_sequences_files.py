@@ -54,6 +54,22 @@ def test_columns_by_position_separator_and_encoding(file):
     assert read_columns(file(text), 1, 0, separator=",") == ([["New York", ","], ["go"]], [["B-loc", "O"], ["O"]])
 
 
+def test_comments_are_no_tokens_and_have_no_say_in_the_separator(file):
+    assert read_columns(file("# newdoc\n# O\n\n# newpar\ngo B\n")) == ([["#"], ["go"]], [["O"], ["B"]])
+    assert read_columns(file("# sentence one\n# of two\nNew York\tB\n")) == ([["New York"]], [["B"]])
+
+
+def test_a_long_file_without_sentence_breaks_is_pointed_out(file):
+    with pytest.warns(UserWarning, match="no blank lines .* 2000 tokens"):
+        read_columns(file("go O\n" * 2000))
+
+
+@pytest.mark.parametrize("argument", [{"token": "word"}, {"tag": None}, {"separator": "||"}, {"separator": ""}])
+def test_a_wrong_argument_is_named(file, argument):
+    with pytest.raises(ValueError, match=f"{next(iter(argument))} must be"):
+        read_columns(file(COLUMNS), **argument)
+
+
 def test_quotes_between_tabs_are_tokens_unless_a_spreadsheet_wrote_them(file):
     text = '"\tO\n"so"\tO\n""""\tO\n"go"\t"B"\n'
     assert read_columns(file(text)) == ([['"', '"so"', '"', "go"]], [["O", "O", "O", "B"]])
@@ -80,6 +96,8 @@ def test_vectors_with_and_without_a_header(file, header):
         (read_columns, "a\tO\n\tO\n", "line 2: the token or its tag is missing"),
         (read_columns, "a\tO\nb\tO\nc\t\n", "line 3: expected 2 columns"),
         (read_columns, "a,O\n", "line 1: too few columns .* separator"),
+        (read_columns, "1 to O\n2 Rome B\n\n1 go O\n", "line 4: column 0 only counts the tokens"),
+        (read_columns, "id token tag\n0 to O\n\n0 Rome B\n", "line 4: column 0 only counts the tokens"),
         (read_columns, "", "holds no sentences"),
         (read_word_vectors, "a 1 2\nb 1\n", "line 2: expected a word and 2"),
         (read_word_vectors, "a 1 2\nb 0.5 1 2\n", "line 2: expected a word and 2"),

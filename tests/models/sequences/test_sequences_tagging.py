@@ -164,3 +164,8 @@ def test_both_kinds_of_weight_multiply_for_trees():
     model = TreeClassifier(4, embedding_dim=4, epochs=150, learning_rate=0.05, dropout=0, word_dropout=0)
     model.set_params(class_weight={"q": 2}, random_state=0).fit([("a", "b")] * 2, ["p", "q"], [1, 2])
     assert_allclose(model.predict_proba([("a", "b")])[0], [0.2, 0.8], atol=0.03)
+
+
+def test_a_tag_that_marks_no_span_is_named_with_its_row():
+    with pytest.raises(ValueError, match=r"row 1 of y_pred: spans are marked .* not 'PER'"):
+        span_f1([["O"], ["B-per"]], [["O"], ["PER"]])
