@@ -100,17 +100,23 @@ class Training:
     trial_share: float = 1.0
     """The share of the epochs that a trial gets."""
     most_trials: int = 3
+    shortened: Callable[[list[float]], int] | None = None
+    """The number of epochs in place of `epochs`, given the losses of those so far. The schedule follows it."""
 
     def run(self, rows: Chosen, held: Chosen = None, stage: str | None = None) -> None:
         """Train on `rows`. The loss of any `held` rows stops it early, by the model's `patience` and `tol`."""
+        start = len(self.model.history_)
 
         def run_epoch(epoch: int) -> Epoch:
+            losses = [record["loss"] for record in self.model.history_[start:]]
+            if epoch >= (end := min(self.epochs, self.shortened(losses)) if self.shortened else self.epochs):
+                return iter(())
             knobs = self.opening if self.opening and epoch < self.epochs // 4 else self.knobs
             if isinstance(rows, Blocks):
                 knobs = knobs._replace(rate=self.model._rate_of_replicas(knobs.rate, rows.replicas))
 
             def knobs_at(done: float) -> Knobs:
-                return knobs._replace(rate=knobs.rate * pace(self.schedule, epoch + done, self.epochs))
+                return knobs._replace(rate=knobs.rate * pace(self.schedule, epoch + done, end))
 
             return self.examples.epoch(self.step, rows, knobs_at, self.descent.generator)
 

@@ -104,7 +104,8 @@ def train(
     """Run `run_epoch(0)`, `run_epoch(1)` ..., and add a record of each to `history`.
 
     An epoch trains as it is iterated, and yields the number of rows and their mean loss after each stretch of work;
-    `rows` is their total. `variables` are watched for NaN, and put back to their best values by early stopping.
+    `rows` is their total. One that yields nothing ends the training. `variables` are watched for NaN, and put back to
+    their best values by early stopping.
     """
     variables, name, epoch = list(variables), f"{name} ({stage})" if stage else name, 0
 
@@ -120,6 +121,8 @@ def train(
                     require(math.isfinite(loss))
                     total, seen = total + count * loss, seen + count
                     bar.update(count)
+                if not seen:
+                    break
                 losses = {"loss": total / seen} | ({"validation_loss": float(stopping.validate())} if stopping else {})
                 require(all(map(math.isfinite, losses.values())))
                 number = history[-1]["epoch"] + 1 if history and history[-1].get("stage") == stage else 1

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base import bucket
+from ..base import bucket, plan_rows
 
 _FEWEST_STEPS = 16
 _POSITIONS_A_STEP = 1 << 15
@@ -62,16 +62,14 @@ class Corpus:
                 width = max(1, _POSITIONS_A_PREDICTION // steps)
             else:
                 width = max(1, min(batch_size, _POSITIONS_A_STEP // steps, bucket(len(members))))
-            plan += [(chosen, width) for chosen in cut(members, width)]
+            plan += list(plan_rows(members, width))
         for i in range(len(plan)) if shuffler is None else shuffler.permutation(len(plan)):
-            yield len(plan[i][0]), *self.pad(*plan[i])
+            yield int(np.sum(plan[i] >= 0)), *self.pad(plan[i])
 
-    def pad(self, rows: np.ndarray, width: int) -> tuple[Padded, np.ndarray]:
-        """These sentences in a batch of `width` columns, each in its own."""
-        members = np.full(width, -1)
-        members[: len(rows)] = rows
+    def pad(self, members: np.ndarray) -> tuple[Padded, np.ndarray]:
+        """These sentences of one bucket, each in a column of its own. Those that are -1 leave theirs empty."""
         lengths = np.where(members < 0, 0, self._lengths[members])
-        steps = np.arange(self._buckets[rows].max())[:, None]
+        steps = np.arange(self._buckets[members[0]])[:, None]
         tokens = np.where(steps < lengths, self._starts[members] + steps, -1)
         return Padded(self._ids[tokens], lengths), tokens if self._by_token else members
 

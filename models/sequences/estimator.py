@@ -11,6 +11,7 @@ import graphdl as gd
 from graphdl import nn
 
 from ..base import check_labels, check_weights, rules, warn
+from ..base.labels import require_one_type
 from ..base.predictors import Classifier
 from .data import Corpus
 from .forest import Forest
@@ -67,7 +68,7 @@ class TextClassifier(Classifier, WordModel):
     _structure = ("encoder", "hidden_layer_sizes", "embedding_dim", "lowercase", "bigrams")
 
     def _make_network(self, words: Table) -> nn.Module:
-        layers = [] if self.encoder_ == "bag" else _listed(self.hidden_layer_sizes)
+        layers = () if self.encoder_ == "bag" else self.hidden_layer_sizes
         encoder = Encoder(words, len(self.bigrams_), self.encoder_, layers, self._generator)
         return TextNetwork(encoder, len(self.classes_), self._generator)
 
@@ -137,7 +138,7 @@ class SequenceTagger(WordModel):
     _structure = ("encoder", "hidden_layer_sizes", "embedding_dim", "lowercase", "affixes")
 
     def _make_network(self, words: Table) -> nn.Module:
-        encoder = Encoder(words, len(self.affixes_), self.encoder, _listed(self.hidden_layer_sizes), self._generator)
+        encoder = Encoder(words, len(self.affixes_), self.encoder, self.hidden_layer_sizes, self._generator)
         if getattr(self, "crf_", False):  # a file need not have it
             return CRFNetwork(encoder, allowed_moves(self.classes_.tolist(), self.scheme_), self._generator)
         return TaggerNetwork(encoder, len(self.classes_), self._generator)
@@ -198,15 +199,12 @@ class SequenceTagger(WordModel):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of all tokens that get the right tag."""
         sentences = read_sentences(X)
-        tags, best = np.array(list(chain(*read_tags(y, like=sentences))), object), self._tags(sentences)
-        if not len(tags):
+        tags, best = list(chain(*read_tags(y, like=sentences))), self._tags(sentences)
+        if not tags:
             raise ValueError("X has no tokens to score")
-        if (given := isinstance(tags[0], str)) != isinstance(known := self.classes_.tolist()[0], str):
-            raise ValueError(
-                f"y has tags such as {tags[0]!r}, {'' if given else 'not '}strings, unlike {known!r} in fit"
-            )
+        require_one_type([*tags, *best[:1].tolist()], "y with the tags of fit")
         weights = np.repeat(check_weights(sample_weight, len(sentences)), _lengths(sentences))
-        return float(np.average(best == tags, weights=weights))
+        return float(np.average(best == np.array(tags, object), weights=weights))
 
 
 @dataclass(repr=False, eq=False)
@@ -239,9 +237,6 @@ class TreeClassifier(Classifier, WordModel):
 
     def _read(self, X: Any, fresh: bool = False) -> list[Tree]:
         return read_trees(X)
-
-    def _words_of(self, row: Tree) -> list[str]:
-        return row.words()
 
     def _targets(self, trees: list[Tree], y: Any, fresh: bool = False) -> Targets:
         forest = Forest(trees)
@@ -276,10 +271,6 @@ class TreeClassifier(Classifier, WordModel):
 def _as_written(label: Any) -> str:
     """One form for the 3 of brackets, the "3" of NLTK and the 3.0 of a table."""
     return str(int(label) if isinstance(label, int | float | np.floating) and label % 1 == 0 else label)
-
-
-def _listed(sizes: Any) -> list[int]:
-    return np.atleast_1d(sizes).astype(int).tolist()
 
 
 def _lengths(sentences: list[list[str]]) -> np.ndarray:

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, Self
 
@@ -21,6 +22,7 @@ from ..base.predictors import Predictor
 from ..base.supervised import Epoch, Scored, Training
 from .data import Corpus, ranges
 from .forest import Forest
+from .trees import Tree
 from .vectors import SOURCES, PretrainedTable, Table, align, words_and_vectors
 from .words import look_up, make_vocabulary, spelling
 
@@ -28,6 +30,7 @@ Source = Corpus | Forest
 """Rows that come in batches. Row i has `sizes[i]` outputs, and these are numbered through all the rows."""
 
 _AUTO_EPOCHS, _AUTO_STEPS, _MOST_AUTO_EPOCHS = 5, 1000, 200
+_VANISHED, _FEWEST_EPOCHS = 0.1, 8
 _MAX_NORM = 5.0
 _AMPLE_OUTPUTS = 2000  # a held-out fifth of so many shows enough for calibration
 
@@ -39,6 +42,12 @@ def all_scores(forward: gd.Compiled, source: Source, classes: int, rows: np.ndar
         for _, batch, places in source.batches(np.flatnonzero(source.sizes) if rows is None else rows):
             scores[places[places >= 0]] = forward(batch).numpy()[places >= 0]
     return scores
+
+
+def _epochs_needed(labels_a_row: float, losses: list[float]) -> int:
+    """Once the loss of whole rows has vanished, as many epochs again let the rate fall. More would only cost time."""
+    ends = (2 * epoch for epoch, loss in enumerate(losses, start=1) if loss * labels_a_row < _VANISHED)
+    return max(next(ends, _MOST_AUTO_EPOCHS), _FEWEST_EPOCHS)
 
 
 class Targets(NamedTuple):
@@ -105,7 +114,7 @@ class WordModel(Predictor):
     learning_rate : float
         Adam's first rate, which falls linearly to 0.
     epochs : int or "auto"
-        The number of passes over the rows. "auto" takes 5, and more if there are few rows.
+        The number of passes over the rows. "auto" takes 5, or with few rows more, until the loss has vanished.
     calibrate : bool
         Whether to soften the probabilities by as much as a trial on held-out rows shows them to be too sure. The
         predictions stay the same. False saves the time of the trial, and there is none with `early_stopping`.
@@ -177,7 +186,7 @@ class WordModel(Predictor):
             if not is_validated:
                 rows, held = self._hold_out(rows, codes if (targets.sizes == 1).all() else None)
             # Only these rows give words: those of others would keep their random vectors.
-            self._start([self._words_of(data[row]) for row in rows])
+            self._start([data[i].words() if isinstance(data[i], Tree) else data[i] for i in rows])
             validation = self._validation(X_val, y_val, sample_weight_val) if is_validated else None
             calibrates = self.calibrate and not self.early_stopping  # for the outputs that `predict` reads
             examples = self._examples(data, codes, weights)._replace(roots_only=calibrates)
@@ -216,9 +225,6 @@ class WordModel(Predictor):
 
     def _state(self) -> dict[str, Any]:
         return {"network": self._network}
-
-    def _words_of(self, row: Any) -> list[str]:
-        return row
 
     def _learn_features(self, sentences: list[list[str]]) -> None:
         """Find what the network sees of a token beside its word."""
@@ -270,15 +276,14 @@ class WordModel(Predictor):
         descent = Descent(self._network, self._target, optimizer, self._generator, max_norm=_MAX_NORM)
         noise = float(self.dropout) or None, float(self.word_dropout) or None
         knobs = Knobs(float(self.learning_rate), dropout=noise[0], word_dropout=noise[1])
-        step, epochs = gd.compile(descent.step), self._epochs(math.ceil(rows / self.batch_size))
         scored = rows if isinstance(examples.source, Forest) else len(examples.codes)
         options: dict[str, Any] = {"validation": validation, "most_trials": min(math.ceil(_AMPLE_OUTPUTS / scored), 3)}
-        return Training(self, descent, step, self._forward, examples, knobs, "linear", epochs, **options)
-
-    def _epochs(self, steps: int) -> int:
-        if self.epochs != "auto":
-            return int(self.epochs)
-        return min(max(_AUTO_EPOCHS, math.ceil(_AUTO_STEPS / steps)), _MOST_AUTO_EPOCHS)
+        if (epochs := self.epochs) == "auto":
+            steps = math.ceil(rows / self.batch_size)
+            epochs = min(max(_AUTO_EPOCHS, math.ceil(_AUTO_STEPS / steps)), _MOST_AUTO_EPOCHS)
+            options["shortened"] = partial(_epochs_needed, np.count_nonzero(examples.weights) / rows)
+        step = gd.compile(descent.step)
+        return Training(self, descent, step, self._forward, examples, knobs, "linear", int(epochs), **options)
 
     def _scores(self, X: Any) -> np.ndarray:
         """Those of each text, token or tree."""

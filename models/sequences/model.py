@@ -1,7 +1,7 @@
 """The networks of the three estimators. Model files keep the names of their attributes."""
 
 import math
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,10 +21,10 @@ LAYERS = {"lstm": nn.LSTM, "gru": nn.GRU, "rnn": nn.RNN}
 class Encoder(nn.Module):
     """A vector for each token: the sum of those of its word and its features, through any bidirectional layers."""
 
-    def __init__(self, words: Table, features: int, kind: str, sizes: Sequence[int], generator: Generator) -> None:
+    def __init__(self, words: Table, features: int, kind: str, sizes: Any, generator: Generator) -> None:
         self.words, self.features = words, Table(features, words.embedding_dim, generator)
         self.layers, self.width = nn.ModuleList(), words.embedding_dim
-        for size in sizes:
+        for size in np.atleast_1d(sizes).tolist():
             self.layers.append(LAYERS[kind](self.width, size, bidirectional=True, generator=generator))
             self.width = 2 * size
 

@@ -213,7 +213,7 @@ def test_score_counts_tokens(tagger):
     wrong = [["PRON", "AUX", "NEW"], [], ["ADV"]]
     assert tagger.score([SENTENCES[0], [], ["sadly"]], wrong) == 3 / 4
     assert tagger.score([SENTENCES[0], [], ["sadly"]], wrong, sample_weight=[1, 1, 5]) == 7 / 8
-    with pytest.raises(ValueError, match="unlike 'ADV' in fit"):
+    with pytest.raises(ValueError, match="y with the tags of fit mixes int and str"):
         tagger.score([["sadly"]], [[3]])
 
 
@@ -281,3 +281,16 @@ def test_the_users_validation_rows_stop_a_tagger_which_keeps_all_its_own_rows():
 def test_unusable_validation_rows_are_named(validation, message):
     with pytest.raises(ValueError, match=f"in the validation rows: .*{message}"):
         TextClassifier("bag").fit(TEXTS, LABELS, **validation)
+
+
+def test_automatic_epochs_end_soon_after_the_loss_has_vanished():
+    model = TextClassifier("bag", word_dropout=0, learning_rate=0.003, random_state=0).fit(TEXTS, LABELS)
+    vanished = next(record["epoch"] for record in model.history_ if record["loss"] < 0.1)
+    assert 8 < len(model.history_) == 2 * vanished < 200 and model.score(TEXTS, LABELS) == 1
+    assert len(model.set_params(epochs=2 * vanished + 5).fit(TEXTS, LABELS).history_) == 2 * vanished + 5
+    assert len(model.set_params(epochs="auto").fit(["same", "same"], ["yes", "no"]).history_) == 200
+
+
+def test_a_weight_for_each_token_is_refused():
+    with pytest.raises(ValueError, match="sample_weight must hold one number a row"):
+        SequenceTagger().fit([["a", "b"], ["c"]], [["X", "Y"], ["X"]], sample_weight=[[1, 2], [1]])
