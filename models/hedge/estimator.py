@@ -266,7 +266,7 @@ class HedgeEstimator(base.Estimator):
             self._learner.expects_gaps = True  # the events so far lacked these
             self._runner = self._runner._replace(features=self._features)
             self.n_features_in_ = len(self.features_)
-            vars(self).pop("feature_names_in_", None)
+            self.__dict__.pop("feature_names_in_", None)
 
     def _make_room(self, *needed: int) -> None:
         """Move to a larger network if need be. That takes new programs, so it at least doubles."""

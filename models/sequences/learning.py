@@ -44,10 +44,10 @@ def all_scores(forward: gd.Compiled, source: Source, classes: int, rows: np.ndar
     return scores
 
 
-def _epochs_needed(labels_a_row: float, losses: list[float]) -> int:
+def _epochs_needed(fewest: int, labels_a_row: float, losses: list[float]) -> int:
     """Once the loss of whole rows has vanished, as many epochs again let the rate fall. More would only cost time."""
     ends = (2 * epoch for epoch, loss in enumerate(losses, start=1) if loss * labels_a_row < _VANISHED)
-    return max(next(ends, _MOST_AUTO_EPOCHS), _FEWEST_EPOCHS)
+    return max(next(ends, _MOST_AUTO_EPOCHS), fewest)
 
 
 class Targets(NamedTuple):
@@ -281,7 +281,8 @@ class WordModel(Predictor):
         if (epochs := self.epochs) == "auto":
             steps = math.ceil(rows / self.batch_size)
             epochs = min(max(_AUTO_EPOCHS, math.ceil(_AUTO_STEPS / steps)), _MOST_AUTO_EPOCHS)
-            options["shortened"] = partial(_epochs_needed, np.count_nonzero(examples.weights) / rows)
+            fewest = max(math.ceil(epochs / 3), _FEWEST_EPOCHS)  # the loss of a few rows can dip by chance
+            options["shortened"] = partial(_epochs_needed, fewest, np.count_nonzero(examples.weights) / rows)
         step = gd.compile(descent.step)
         return Training(self, descent, step, self._forward, examples, knobs, "linear", int(epochs), **options)
 

@@ -286,8 +286,9 @@ def test_unusable_validation_rows_are_named(validation, message):
 def test_automatic_epochs_end_soon_after_the_loss_has_vanished():
     model = TextClassifier("bag", word_dropout=0, learning_rate=0.003, random_state=0).fit(TEXTS, LABELS)
     vanished = next(record["epoch"] for record in model.history_ if record["loss"] < 0.1)
-    assert 8 < len(model.history_) == 2 * vanished < 200 and model.score(TEXTS, LABELS) == 1
-    assert len(model.set_params(epochs=2 * vanished + 5).fit(TEXTS, LABELS).history_) == 2 * vanished + 5
+    assert len(model.history_) == 2 * vanished < 200 and model.score(TEXTS, LABELS) == 1
+    assert len(model.set_params(learning_rate=0.05).fit(TEXTS, LABELS).history_) == 67
+    assert len(model.set_params(epochs=90).fit(TEXTS, LABELS).history_) == 90
     assert len(model.set_params(epochs="auto").fit(["same", "same"], ["yes", "no"]).history_) == 200
 
 
