@@ -9,6 +9,7 @@ project, release = "graphdl", graphdl.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 exclude_patterns = ["README.md"]  # index.rst includes it
 html_theme, html_title, html_show_copyright = "furo", f"graphdl {release}", False
+html_static_path = html_css_files = ["style.css"]
 smartquotes_action = "D"  # dashes only, since many quoted words are strings to type
 
 myst_enable_extensions = ["dollarmath"]
