@@ -15,12 +15,24 @@ import graphdl as gd
 from . import rules
 from .batches import gather, split_plan
 from .blocks import Blocks, Epoch, Part, Turn
-from .shards import Shards, is_dask, length
+from .shards import Local, Shards, is_dask, length
 from .training import Snapshot, host_generator, make_generator, train
 from .validation import check_rows, check_target_order, check_weights, first_look
 
 Encoder = Callable[[Any, Any, np.ndarray], Part]
 """From a chunk's checked X, y and weights to the rows, targets and weights of training."""
+
+
+def open_chunks(model: Any, check: Callable[..., Any], reset: bool, X: Any, y: Any, **columns: Any) -> Shards:
+    """`check(model, reset, X, y, *columns)` for each chunk of `X`. Rows in memory are one chunk."""
+    check_target_order(model, y, reset=reset)
+    if not is_dask(X):
+        return Local([check(model, reset, X, *(x.compute() if is_dask(x) else x for x in (y, *columns.values())))])
+    from .cluster import open_rows
+
+    check_rows(model, first_look(X), reset=reset)
+    blank = clone(model)  # all that goes to the workers
+    return open_rows(lambda *chunk: check(clone(blank), True, *chunk), X, y=y, **columns)
 
 
 def open_table(
@@ -38,18 +50,13 @@ def open_table(
     Rows of weight 0 are left out. The targets are read by the model's `_check_y` and `_encoder`; without
     `has_targets` they are all 0.
     """
-    from .cluster import open_rows
 
-    check_rows(model, first_look(X), reset=reset)
-    check_target_order(model, y if has_targets else None, reset=reset)
-    blank = clone(model)  # all that goes to the workers
-
-    def check(X: Any, y: Any, sample_weight: Any) -> Part:
-        X = read_rows(clone(blank), X, reset=True)
-        y = blank._check_y(y, X.shape[0]) if has_targets else np.zeros(X.shape[0], np.int64)
+    def check(model: Any, reset: bool, X: Any, y: Any, sample_weight: Any) -> Part:
+        X = read_rows(model, X, reset=reset)
+        y = model._check_y(y, X.shape[0]) if has_targets else np.zeros(X.shape[0], np.int64)
         return X, y, check_weights(sample_weight, X.shape[0], partial=True)
 
-    shards = open_rows(check, X, y=y if has_targets else None, sample_weight=sample_weight)
+    shards = open_chunks(model, check, reset, X, y if has_targets else None, sample_weight=sample_weight)
     check_weights(shards.collect(lambda part: part[2].any()), len(shards.chunks))  # some row must count
     return shards.update(partial(_encoded, model._encoder(shards, reset))) if has_targets else shards
 

@@ -74,13 +74,8 @@ def _has_probabilities(model: Any) -> bool:
     return True
 
 
-class Classifier(ClassifierMixin, Estimator):
-    """A predictor that gives each row of `X` a class, from `_scores(X)`.
-
-    Attributes
-    ----------
-    classes_
-    """
+class ReadsLabels(Estimator):
+    """For an estimator whose `y` holds a class for each row."""
 
     def _check_y(self, y: Any, rows: int) -> np.ndarray:
         refuse_missing(y := check_labels(self, y, rows))
@@ -97,7 +92,16 @@ class Classifier(ClassifierMixin, Estimator):
         weigh_classes(self, codes, totals, complete=fresh and classes is None)
         factors = class_weights(getattr(self, "class_weight", None), self.classes_, codes, totals)
         known = self.classes_  # the model itself stays away from the workers
-        return lambda X, y, weights: (X, (y := encode_labels(y, known)), weights * factors[y])
+        return lambda X, y, weights: (X, (y := encode_labels(y, known, cure)), weights * factors[y])
+
+
+class Classifier(ClassifierMixin, ReadsLabels):
+    """A predictor that gives each row of `X` a class, from `_scores(X)`.
+
+    Attributes
+    ----------
+    classes_
+    """
 
     def predict(self, X: Any) -> np.ndarray:
         """The label with the highest score."""
@@ -123,14 +127,8 @@ def _label_totals(part: Any) -> tuple[np.ndarray, np.ndarray]:
     return labels, np.bincount(encode_labels(y, labels), weights, len(labels))
 
 
-class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
-    """A predictor that gives each row of `X` one number or several, from `_scores(X)`.
-
-    Attributes
-    ----------
-    n_outputs_
-    target_names_in_
-    """
+class ReadsNumbers(Estimator):
+    """For an estimator whose `y` holds one number or several for each row."""
 
     def _check_y(self, y: Any, rows: int) -> np.ndarray:
         return check_targets(self, y, rows).reshape(rows, -1)
@@ -142,6 +140,16 @@ class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
         elif columns != self.n_outputs_:
             raise ValueError(f"y has {columns} columns, but had {self.n_outputs_} when training began")
         return lambda *part: part
+
+
+class Regressor(MultiOutputMixin, RegressorMixin, ReadsNumbers):
+    """A predictor that gives each row of `X` one number or several, from `_scores(X)`.
+
+    Attributes
+    ----------
+    n_outputs_
+    target_names_in_
+    """
 
     def _new_target(self) -> Numbers:
         return Numbers(self.n_outputs_)

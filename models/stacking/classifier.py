@@ -10,22 +10,21 @@ import numpy as np
 import graphdl as gd
 
 from .. import base
-from ..base.labels import distinct_labels
+from ..base.chunked import Encoder
+from ..base.predictors import ReadsLabels
 from ..base.shards import Shards
-from . import calibration, data
+from . import calibration
 from .estimator import DeepStackingNetwork
 from .model import Coding
 
 
 @dataclass(repr=False, eq=False)
-class DSNClassifier(base.ClassifierMixin, DeepStackingNetwork):
+class DSNClassifier(base.ClassifierMixin, ReadsLabels, DeepStackingNetwork):
     """A deep stacking network on one-hot targets. The error rate on development rows chooses its depth.
 
     Attributes
     ----------
     classes_
-    class_weight_ : ndarray of shape (n_classes,)
-        The factor by which `class_weight` multiplies the weights of training and development rows of each class.
     calibration_ : ndarray of shape (3,)
         The coefficients of the rising curve that turns outputs into the logits of `predict_proba`.
 
@@ -43,21 +42,10 @@ class DSNClassifier(base.ClassifierMixin, DeepStackingNetwork):
     weight_decay: float | str = "auto"
     class_weight: dict[Any, float] | str | None = None
 
-    def _check_y(self, y: Any, rows: int) -> np.ndarray:
-        distinct_labels(y := base.check_labels(self, y, rows))  # names the row of a missing label
-        return y
-
-    def _encode(self, shards: Shards, reset: bool) -> Shards:
-        if reset:
-            self.classes_ = base.find_classes(data.distinct(shards, "y"))
-            self.n_outputs_ = len(self.classes_)
-        shards = data.encode(shards, "y", self.classes_)
-        if reset:
-            totals = shards.total(lambda chunk, size=self.n_outputs_: np.bincount(chunk.y, chunk.weights, size))
-            self.class_weight_ = base.class_weights(self.class_weight, self.classes_, np.arange(len(totals)), totals)
-            if np.count_nonzero(self.class_weight_) < 2:
-                raise ValueError("a classifier needs at least two classes, but the weights leave at most one class")
-        return shards if self.class_weight is None else data.weigh_classes(shards, self.class_weight_)
+    def _encoder(self, shards: Shards, fresh: bool, classes: Any = None, cure: str = "") -> Encoder:
+        encoder = super()._encoder(shards, fresh, classes, cure)
+        self.n_outputs_ = len(self.classes_)
+        return encoder
 
     def _target_scale(self, shards: Shards) -> tuple[np.ndarray, np.ndarray]:
         return np.zeros(self.n_outputs_), np.ones(self.n_outputs_)

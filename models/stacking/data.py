@@ -14,9 +14,9 @@ import graphdl as gd
 from graphdl.base import tree
 
 from ..base import Rows, Statistics, bucket, check_rows, check_weights, encode_labels, gather
-from ..base.chunked import first_look
-from ..base.shards import Local, Shards, concatenate, is_dask
-from ..base.validation import as_labels, check_target_order, row_name
+from ..base.chunked import Encoder, open_chunks
+from ..base.shards import Local, Shards, concatenate
+from ..base.validation import as_labels, row_name
 from .model import Block
 
 _GOLDEN = (5**0.5 - 1) / 2
@@ -62,21 +62,8 @@ class Chunk(NamedTuple):
 def open_shards(model: Any, data: tuple[Any, ...], reset: bool) -> Shards:
     """The rows, checked, less those of weight 0. With `reset` the model records the columns."""
     X, y, sample_weight, qid = data
-    check_target_order(model, y, reset=reset)
-    if is_dask(X):
-        from ..base.cluster import open_rows
-
-        check_rows(model, first_look(X), reset=reset)
-        # A new model for each chunk checks its rows, and leaves nothing behind.
-        check = partial(lambda kind, *columns: _check(kind(), True, *columns), type(model))
-        shards: Shards = open_rows(check, X, y=y, sample_weight=sample_weight, qid=qid)
-    else:
-        shards = Local([_check(model, reset, *(x.compute() if is_dask(x) else x for x in data))])
-    if not shards.total(count):
-        raise ValueError("sample_weight is zero in every row, so there is nothing to learn from")
-    if sample_weight is not None:  # only ratios count, and float32 has a short range
-        largest = max(shards.collect(lambda chunk: chunk.weights.max(initial=0)))
-        shards.update(lambda chunk: chunk._replace(weights=chunk.weights / largest))
+    shards = open_chunks(model, _check, reset, X, y, sample_weight=sample_weight, qid=qid)
+    check_weights(shards.collect(count), len(shards.chunks))  # some row must count
     return shards
 
 
@@ -88,7 +75,11 @@ def _check(model: Any, reset: bool, X: Any, y: Any, sample_weight: Any, qid: Any
     chunk = Chunk(X, np.arange(rows), y, weights, None if qid is None else check_queries(qid, rows))
     if qid is not None and (y < 0).any():
         raise ValueError(f"relevance cannot be negative, but y is {y.min():g} in {row_name(y.argmin())}")
-    return chunk if weights.all() else _subset(chunk, weights > 0)
+    return _without_weightless(chunk)
+
+
+def _without_weightless(chunk: Chunk) -> Chunk:
+    return chunk if chunk.weights.all() else _subset(chunk, chunk.weights > 0)
 
 
 def check_queries(qid: Any, rows: int) -> np.ndarray:
@@ -106,31 +97,34 @@ def count(chunk: Chunk) -> int:
     return len(chunk.rows)
 
 
-def distinct(shards: Shards, field: str) -> np.ndarray:
-    """The distinct `y` or `queries` of each chunk, joined."""
-    parts = shards.collect(lambda chunk: np.unique(getattr(chunk, field)))
+def effective_count(shards: Shards) -> float:
+    """How many rows of equal weight would give means that are as exact."""
+    total, squares = shards.total(lambda chunk: (chunk.weights.sum(), chunk.weights @ chunk.weights))
+    return total**2 / squares
+
+
+def distinct_queries(shards: Shards) -> np.ndarray:
+    """The distinct queries of each chunk, joined."""
+    parts = shards.collect(lambda chunk: np.unique(chunk.queries))
     return np.concatenate(parts, dtype=None if len({part.dtype.kind for part in parts}) == 1 else object)
 
 
-def encode(shards: Shards, field: str, known: np.ndarray) -> Shards:
-    """The shards with `y` or `queries` as positions in `known`."""
-
-    def encoded(chunk: Any) -> Chunk:
-        return chunk._replace(**{field: encode_labels(getattr(chunk, field), known, "drop such rows")})
-
-    return shards.update(encoded)
+def targets_of(shards: Shards) -> Shards:
+    """What an estimator's `_encoder` looks at."""
+    return shards.copy().update(lambda chunk: (None, chunk.y, chunk.weights))
 
 
-def weigh_classes(shards: Shards, factors: np.ndarray) -> Shards:
-    """The shards with each row's weight times that of its class, less the rows that then have none."""
+def encode(shards: Shards, encoder: Encoder) -> None:
+    """Give the rows the targets and the weights of training, and drop those that then have no weight."""
 
-    def weighed(chunk: Chunk) -> Chunk:
-        weights = chunk.weights * (factors / factors.max())[chunk.y]
-        return _subset(chunk._replace(weights=weights), weights > 0)
+    def encoded(chunk: Chunk) -> Chunk:
+        _, y, weights = encoder(None, chunk.y, chunk.weights)
+        return _without_weightless(chunk._replace(y=y, weights=weights))
 
-    if not shards.update(weighed).total(count):
+    if not (largest := max(shards.update(encoded).collect(lambda chunk: chunk.weights.max(initial=0)))):
         raise ValueError("class_weight is zero in every row")
-    return shards
+    if largest != 1:  # only ratios count, and float32 has a short range
+        shards.update(lambda chunk: chunk._replace(weights=chunk.weights / largest))
 
 
 def hold_out(shards: Shards, fraction: float | str, phase: float) -> Shards | None:

@@ -17,6 +17,7 @@ import graphdl as gd
 
 from .. import base
 from ..base import rules
+from ..base.chunked import Encoder
 from ..base.shards import Shards, is_dask
 from ..boltzmann import RBM
 from . import data, learning, model, passes
@@ -164,12 +165,8 @@ class DeepStackingNetwork(base.Estimator, ABC):
         return self._fit((X, y, sample_weight, None), (X_val, y_val, sample_weight_val, None))
 
     @abstractmethod
-    def _check_y(self, y: Any, rows: int) -> np.ndarray:
-        """The labels or the table of targets of one chunk."""
-
-    @abstractmethod
-    def _encode(self, shards: Shards, reset: bool) -> Shards:
-        """The shards with labels and queries as positions. With `reset`, also set `n_outputs_` and its like."""
+    def _encoder(self, shards: Shards, fresh: bool) -> Encoder:
+        """It checks the targets, and if `fresh` sets `n_outputs_` and its like."""
 
     @abstractmethod
     def _target_scale(self, shards: Shards) -> tuple[np.ndarray, np.ndarray]:
@@ -178,6 +175,9 @@ class DeepStackingNetwork(base.Estimator, ABC):
     @abstractmethod
     def _predictions(self, outputs: np.ndarray) -> np.ndarray:
         """What `predict` gives for these outputs of a module."""
+
+    def _encode(self, shards: Shards, encoder: Encoder) -> None:
+        data.encode(shards, encoder)
 
     def _errors(self, shards: Shards, coding: Coding) -> tuple[float, float]:
         """The mean squared error of the latest outputs, and the error by which the depth is chosen."""
@@ -220,13 +220,14 @@ class DeepStackingNetwork(base.Estimator, ABC):
             width, steps = int(self.n_components), int(self.n_steps)
             learning.require_memory(width, 0, steps, is_dask(training[0]))
             self.n_outputs_: int = 0
-            rows = self._encode(data.open_shards(self, training, reset=True), reset=True)
+            rows = data.open_shards(self, training, reset=True)
+            self._encode(rows, encoder := self._encoder(data.targets_of(rows), fresh=True))
             widened = self.n_outputs_ + (self.n_features_in_ if self.gamma else 0)
             inputs = self.n_features_in_ + self._stacked(self.n_modules - 1)
             learning.require_memory(width, inputs + widened, steps, is_dask(training[0]))
             host, held = base.host_generator(self._generator), None
             if validation[0] is not None:
-                held = self._open_development(validation)
+                held = self._open_development(validation, encoder)
             elif self.validation_fraction:
                 held = data.hold_out(rows, self.validation_fraction, host.random())
             columns = data.column_statistics(rows)
@@ -247,9 +248,13 @@ class DeepStackingNetwork(base.Estimator, ABC):
             raise
         self._adopt(coding, *best)
 
-    def _open_development(self, validation: tuple[Any, ...]) -> Shards:
+    def _open_development(self, validation: tuple[Any, ...], encoder: Encoder) -> Shards:
+        """The classes weigh what they do in the training rows, whose `encoder` this is."""
         try:
-            return self._encode(data.open_shards(self, validation, reset=False), reset=False)
+            held = data.open_shards(self, validation, reset=False)
+            self._encoder(data.targets_of(held), fresh=False)
+            self._encode(held, encoder)
+            return held
         except ValueError as error:
             raise ValueError(f"in the development rows (X_val, y_val): {error}") from None
 

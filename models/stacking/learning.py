@@ -17,7 +17,7 @@ from graphdl import optim
 from ..base import Patience
 from ..base.shards import Shards, local_memory
 from . import passes
-from .data import Chunk, count, share_of
+from .data import Chunk, count, effective_count, share_of
 from .metrics import error_sums
 from .model import Coding, Solution, best_alpha, solve
 
@@ -156,7 +156,7 @@ def grow(
     growth = 1
     while len(stack) < model.n_modules and not patience.exhausted:
         w = start(stack)
-        share = growth * _tuning_share(rows.total(count), w.size) if stops else 1.0
+        share = growth * _tuning_share(effective_count(rows), w.size) if stops else 1.0
         # Each module gets other rows, so that the stack still learns from all of them.
         sample = share_of(rows, share, share * len(stack)) if share <= 0.5 else None
         objectives = [Objective(sample or rows, coding, alpha, float(model.gamma), decay) for decay in decays]
@@ -177,7 +177,7 @@ def grow(
             growth *= 2  # the share may have been too small to show more
 
 
-def _tuning_share(rows: int, weights: int) -> float:
+def _tuning_share(rows: float, weights: int) -> float:
     """The share of the rows that is enough for the steps of a module with so many lower weights."""
     return max(_LEAST_SHARE, max(_FEWEST_TUNING_ROWS, _ROWS_A_WEIGHT * weights) / rows)
 

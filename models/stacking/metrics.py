@@ -10,7 +10,7 @@ import graphdl as gd
 from ..base import rules
 from ..base.shards import Shards
 from ..base.validation import unmasked
-from .data import Chunk, check_queries, distinct
+from .data import Chunk, check_queries, distinct_queries
 from .model import Coding, targets
 
 
@@ -66,7 +66,7 @@ def _each_query(relevance: np.ndarray, scores: np.ndarray, qid: np.ndarray, k: i
 
 def ranking_error(shards: Shards, k: int) -> float:
     """1 - NDCG@k. Only the scores of queries that span several chunks leave their workers."""
-    queries, chunks = np.unique(distinct(shards, "queries"), return_counts=True)
+    queries, chunks = np.unique(distinct_queries(shards), return_counts=True)
     total, loose = shards.total(partial(_whole_queries, spanning=queries[chunks > 1], k=k))
     relevance, scores, qid = map(np.concatenate, zip(*loose))
     return float(1 - (total + _each_query(relevance, scores, qid, k).sum()) / len(queries))

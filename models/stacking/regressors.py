@@ -11,7 +11,9 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 import graphdl as gd
 
-from ..base import RegressorMixin, check_targets, rules
+from ..base import RegressorMixin, check_targets, encode_labels, rules
+from ..base.chunked import Encoder
+from ..base.predictors import ReadsNumbers
 from ..base.scores import at_hand
 from ..base.shards import Shards
 from . import calibration, data
@@ -20,7 +22,7 @@ from .metrics import ndcg, ranking_error
 from .model import Coding
 
 
-class RealOutputs(RegressorMixin, DeepStackingNetwork):
+class RealOutputs(RegressorMixin, ReadsNumbers, DeepStackingNetwork):
     """A stack on standardised targets."""
 
     def _target_scale(self, shards: Shards) -> tuple[np.ndarray, np.ndarray]:
@@ -53,16 +55,6 @@ class DSNRegressor(MultiOutputMixin, RealOutputs):
     >>> model.predict([[-2], [1]]).round().tolist()
     [4.0, 1.0]
     """
-
-    def _check_y(self, y: Any, rows: int) -> np.ndarray:
-        return check_targets(self, y, rows).reshape(rows, -1)
-
-    def _encode(self, shards: Shards, reset: bool) -> Shards:
-        outputs = shards.collect(lambda chunk: chunk.y.shape[1])[0]
-        if not reset and outputs != self.n_outputs_:
-            raise ValueError(f"y_val has {outputs} columns, but y has {self.n_outputs_}")
-        self.n_outputs_ = outputs
-        return shards
 
 
 @dataclass(repr=False, eq=False)
@@ -135,14 +127,14 @@ class DSNRanker(RealOutputs):
     def _check_y(self, y: Any, rows: int) -> np.ndarray:
         return column_or_1d(check_targets(self, y, rows), warn=True)[:, None]
 
-    def _encode(self, shards: Shards, reset: bool) -> Shards:
-        self.n_outputs_ = 1
+    def _encode(self, shards: Shards, encoder: Encoder) -> None:
+        super()._encode(shards, encoder)
         self.has_queries_ = bool(shards.total(lambda chunk: chunk.queries is not None))
         are_rates = not shards.total(lambda chunk: int(((chunk.y < 0) | (chunk.y > 1)).sum()))
-        self.has_click_rates_: bool = are_rates and (reset or self.has_click_rates_)
-        if not self.has_queries_:
-            return shards
-        return data.encode(shards, "queries", np.unique(data.distinct(shards, "queries")))
+        self.has_click_rates_: bool = are_rates and getattr(self, "has_click_rates_", True)  # both sets of rows count
+        if self.has_queries_:
+            known = np.unique(data.distinct_queries(shards))
+            shards.update(lambda chunk: chunk._replace(queries=encode_labels(chunk.queries, known)))
 
     def _errors(self, shards: Shards, coding: Coding) -> tuple[float, float]:
         loss, error = super()._errors(shards, coding)

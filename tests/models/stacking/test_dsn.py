@@ -162,6 +162,23 @@ def test_with_many_rows_the_steps_read_shares_and_the_upper_weights_fit_all(monk
     np.testing.assert_allclose(u[:, 0], expected, atol=1e-10)
 
 
+@pytest.mark.parametrize("by", ["sample_weight", "class_weight"])
+def test_the_steps_read_all_rows_if_a_few_carry_the_weight(monkeypatch, by):
+    monkeypatch.setattr(learning, "_FEWEST_TUNING_ROWS", 100)
+    read, descend = [], learning.descend
+    monkeypatch.setattr(learning, "descend", lambda f, *rest: read.append(f.shards.chunks[0].rows) or descend(f, *rest))
+    rare, model = X[:, 0] > 2, DSNClassifier(**QUICK | {"n_components": 3, "n_modules": 1, "weight_decay": 0})
+    model.fit(X, rare, X_val=X, y_val=rare)
+    model.set_params(class_weight="balanced" if by == "class_weight" else None)
+    model.fit(X, rare, 1 + 50 * rare if by == "sample_weight" else None, X_val=X, y_val=rare)
+    np.testing.assert_allclose(list(map(len, read)), [120, 600], atol=3)
+
+
+def test_development_targets_of_another_width_are_refused():
+    with pytest.raises(ValueError, match=r"y_val.*2 columns, but had 1"):
+        DSNRegressor(**QUICK).fit(X, X[:, 0], X_val=X, y_val=X[:, :2])
+
+
 def test_held_rows_are_a_share_of_each_class_whatever_the_chunks():
     labels, found = np.r_[np.arange(599) % 2, 2], []
     for cuts in (), (3, 3, 410):

@@ -199,3 +199,13 @@ def test_a_killed_worker_changes_nothing(client, monkeypatch):
     assert victim not in client.nthreads()
     assert_same_model(model, expected)
     np.testing.assert_allclose(model.predict_proba(X), expected.predict_proba(X), atol=1e-7)
+
+
+@pytest.mark.parametrize("kind", [DSNClassifier, DSNRanker])
+def test_shares_of_sorted_and_weighted_rows_do_not_depend_on_the_chunks(client, monkeypatch, kind):
+    monkeypatch.setattr(learning, "_FEWEST_TUNING_ROWS", 10)
+    order, weights = LABELS.argsort(), np.r_[0, 1 + np.arange(399) % 2]  # the first chunk counts for nothing
+    y, options = np.unique(LABELS, return_inverse=True)[1][order], SMALL | {"n_components": 3, "rbm": False}
+    queries = {"qid": np.arange(400) % 30} if kind is DSNRanker else {}
+    model = kind(**options).fit(da.from_array(X[order], (UNEQUAL, -1)), y, weights, **queries)
+    assert_same_model(model, kind(**options).fit(X[order], y, weights, **queries))
