@@ -14,7 +14,7 @@ from ..base import Batches, Rows, Scaler
 from ..base.blocks import Blocks, Epoch
 from .units import ON, UNITS, Gaussian, Mixed
 
-_ROUNDING = 1e-6
+_ROUNDING, _FLOAT64_ROUNDING = 1e-6, 1e-13
 
 
 class Data(NamedTuple):
@@ -99,6 +99,13 @@ class InputScale(Scaler):
         """The scaled rows, where a column that seemed to be binary among mixed ones stays between its two values."""
         v = self(x)
         return gd.where(self.bits, gd.clip(v, 0, ON), v) if self.units is Mixed else v
+
+    def as_data(self, v: gd.Tensor) -> gd.Tensor:
+        """Drawn or guessed rows in the units of the data. A constant column gets its value, without noise."""
+        if not issubclass(self.units, Gaussian):
+            return self.inverse(v)
+        is_constant = (self.count > 0) & (gd.sqrt(self.variance) <= _FLOAT64_ROUNDING * abs(self.mean)) & ~self.bits
+        return self.inverse(gd.where(is_constant, 0, v))
 
     def log_jacobian(self) -> gd.Tensor:
         """What turns the log density of scaled rows into that of the rows as given. Probabilities need nothing."""

@@ -14,7 +14,7 @@ from graphdl.random import Generator
 
 from ..base import check_labels, check_rows, encode_labels, find_classes, map_finite, rules
 from ..base.descent import Classes
-from ..base.predictors import Classifier
+from ..base.predictors import ReadsLabels
 from ..base.shards import is_dask
 from . import auto, starts, training
 from .data import Data
@@ -34,7 +34,7 @@ def _has_labels(model: DBN) -> bool:
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
-class DBN(Layers, Generative):
+class DBN(Layers, Generative, ReadsLabels):
     """A deep belief network: a stack of restricted Boltzmann machines, trained a layer at a time.
 
     With label units it also classifies and draws rows of a given class. It can be fine-tuned as an autoencoder.
@@ -81,8 +81,6 @@ class DBN(Layers, Generative):
         "fine_tune_epochs": rules.integer(1),
     }
 
-    _check_y, _encoder = Classifier._check_y, Classifier._encoder
-
     def _build(self) -> None:
         super()._build()
         self._restack(self._stack.machines, self.n_untied_)
@@ -125,6 +123,9 @@ class DBN(Layers, Generative):
     def _settings(self, machine: Machine, rate: float | str, **others: Any) -> Settings:
         settings = training.settings_for(self, machine, rate, **others)
         return settings._replace(supervised_rate=float(self.label_weight) * settings.rate)
+
+    def _rate_name(self) -> str:
+        return "label_weight, or learning_rate" if hasattr(self, "classes_") and self.label_weight else "learning_rate"
 
     def _target(self, machine: Machine) -> Classes | None:
         return Classes(machine.visible.classes) if isinstance(machine.visible, Labelled) and self.label_weight else None

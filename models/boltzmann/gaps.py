@@ -38,7 +38,7 @@ def gap_inputs(machine: Machine, v: gd.Tensor, generator: Generator | None = Non
 
 def mean_field(stack: Stack, x: Any) -> gd.Tensor:
     """A guess at every value of the raw rows `x`, by a stack of one machine."""
-    return stack.scale.inverse(stack.top.visible.mean(gap_inputs(stack.top, stack.scale.states(x))))
+    return stack.scale.as_data(stack.top.visible.mean(gap_inputs(stack.top, stack.scale.states(x))))
 
 
 def gibbs_average(stack: Stack, x: Any, steps: int, generator: Generator) -> gd.Tensor:
@@ -51,7 +51,7 @@ def gibbs_average(stack: Stack, x: Any, steps: int, generator: Generator) -> gd.
         return (gd.where(missing, machine.visible.sample(a, generator), v), state[1] + machine.visible.mean(a)), None
 
     (settled, _), _ = gd.scan(step, (gd.where(missing, machine.average, v), nothing), length=steps // 4)
-    return stack.scale.inverse(gd.scan(step, (settled, nothing), length=steps)[0][1] / steps)
+    return stack.scale.as_data(gd.scan(step, (settled, nothing), length=steps)[0][1] / steps)
 
 
 def filled(X: Rows, guess: gd.Compiled, low: Any = -np.inf, high: Any = np.inf) -> np.ndarray:

@@ -79,7 +79,8 @@ class Generative(FeatureNamesOut, TransformerMixin, Boltzmann):
         check_is_fitted(self)
         return check_rows(self, X, reset=False, allow_nan=allow_nan)
 
-    _whole_rows = _rows
+    def _whole_rows(self, X: Any) -> Rows:
+        return self._rows(X)
 
     def _raw_layers(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each machine's upward weights (without those of labels) and biases, with the input's scaling folded in."""

@@ -172,7 +172,7 @@ class Stack(nn.Module):
         start = draw(gd.broadcast_to(top.base_bias(), (len(labels), top.visible.size)), generator)
         v = top.chain(start, steps - 1, draw, generator)
         a = self.bottom_input(top.hidden.sample(top.up(v), generator), generator)
-        return self.scale.inverse(lowest.mean(a) if mean else lowest.sample(a, generator))
+        return self.scale.as_data(lowest.mean(a) if mean else lowest.sample(a, generator))
 
     def log_weight(self, x: Any, generator: Generator | None = None) -> gd.Tensor:
         """log p(x, g) - log q(g | x) + log Z in float64, for one draw g of all hidden layers but the top one.

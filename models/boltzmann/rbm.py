@@ -145,7 +145,7 @@ class RBM(Generative):
         """Where `steps` Gibbs steps lead from each row of `X`. `random_state` is as in `sample`."""
         X, steps, generator = self._rows(X), count("steps", steps), self._draws(random_state)
         top, scale, draw = self._stack.top, self._stack.scale, self._stack.top.visible.sample
-        return map_finite(lambda x: scale.inverse(top.chain(scale.states(x), steps, draw, generator)), X, 32)
+        return map_finite(lambda x: scale.as_data(top.chain(scale.states(x), steps, draw, generator)), X, 32)
 
     def impute(self, X: Any, *, steps: int = 200, random_state: Any = None) -> Any:
         """`X` as float64, with each NaN replaced by its mean given the rest of its row. A data frame stays one.
@@ -162,8 +162,8 @@ class RBM(Generative):
         rows = gaps.filled(self._rows(X, allow_nan=True), guess)
         return type(X)(rows, X.index, X.columns) if hasattr(X, "iloc") else rows
 
-    def _whole_rows(self, X: Any, allow_nan: bool = True) -> Rows:
-        X = self._rows(X, allow_nan)
+    def _whole_rows(self, X: Any) -> Rows:
+        X = self._rows(X, allow_nan=True)
         return gaps.filled(X, self._guess) if gaps.has_gaps(X) else X
 
     def __sklearn_tags__(self) -> Any:

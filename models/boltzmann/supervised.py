@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from scipy import sparse
 from sklearn.utils.validation import check_is_fitted
 
 import graphdl as gd
@@ -18,7 +17,7 @@ from ..base.blocks import Blocks
 from ..base.chunked import first_look
 from ..base.descent import OPTIMIZERS, QUIET, Classes, Descent, Knobs, Noise, Numbers, blank_layer
 from ..base.predictors import Classifier, Regressor, TablePredictor
-from ..base.shards import is_dask
+from ..base.shards import concatenate, is_dask
 from ..base.supervised import Chosen, Table, Training
 from . import starts
 from .data import Data
@@ -175,9 +174,7 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
                 more = check_rows(self, X_unlabeled, reset=False)
             except ValueError as error:
                 raise ValueError(f"in X_unlabeled: {error}") from None
-            is_sparse = sparse.issparse(X) or sparse.issparse(more)
-            X = sparse.vstack([*map(sparse.csr_array, (X, more))], format="csr") if is_sparse else np.vstack([X, more])
-            y = np.concatenate([y, y[:1].repeat(more.shape[0], 0)])
+            X, y = concatenate([X, more]), np.concatenate([y, y[:1].repeat(more.shape[0], 0)])
         return Data(X, y, np.isin(np.arange(len(y)), rows).astype(np.float32))
 
     def _copy_layers(self, source: DBN | RBM) -> None:

@@ -6,6 +6,7 @@ import pytest
 from scipy import sparse, special
 from sklearn.base import clone
 from sklearn.datasets import load_iris
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.impute import KNNImputer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
@@ -122,3 +123,18 @@ def test_features_keep_a_small_difference_of_correlated_columns():
     models = [RBM(noise=noise, random_state=0).fit(rows) for noise in ("auto", 0.35 * 0.03**0.5)]
     chosen, blind = (Ridge().fit(h := model.transform(rows), difference).score(h, difference) for model in models)
     assert chosen > max(blind, 0.8)
+
+
+@pytest.mark.parametrize("visible", ["mixed", "gaussian"])
+def test_a_constant_column_is_drawn_and_filled_with_its_value(visible):
+    table = np.c_[np.full(600, 2024.0), 1000 * X[:, 1], FLAG]
+    model = RBM(4, visible=visible, epochs=2, random_state=0).fit(table)
+    filled = model.impute(np.where(MISSING[:, :3], np.nan, table), steps=4)
+    for rows in filled, model.sample(20, steps=2), model.gibbs(table):
+        assert (rows[:, 0] == 2024).all()
+        assert rows[:, 1].std() > 1000
+
+
+def test_a_label_weight_that_diverges_is_named():
+    with pytest.warns(ConvergenceWarning, match="lower label_weight"):
+        DBN((30,), label_units=True, label_weight=1e6, epochs=5, random_state=0).fit(X, GROUP)
