@@ -70,14 +70,14 @@ class NativeProgram(Program):
         self.borrows_memory = False
 
     def borrow_memory(self) -> None:
-        self.borrows_memory = True
+        self.borrows_memory, self._idle = True, []
 
     @property
     def nbytes(self) -> int:
         # General code is shared between sizes, so no program is charged for it.
         own_code = sum(code.nbytes for code in self.code if None not in code.pattern)
         scratch = self.scratch_size * (get_num_threads() if self._threaded else 1)
-        return super().nbytes + self.plan.arena_size + scratch + own_code
+        return super().nbytes + own_code + (0 if self.borrows_memory else self.plan.arena_size + scratch)
 
     def _slot(self, buffer: Buffer) -> int:
         return self.slots.setdefault(buffer.storage, HEADER + len(self.slots))
@@ -167,9 +167,7 @@ class NativeProgram(Program):
             failed = self._runtime.run_once(workspace.address, (*inputs, *outputs))
         if failed:
             self._raise(workspace)
-        if self.borrows_memory:
-            workspace.give_memory_back()
-        self._idle.append(workspace)
+        self._put_away(workspace)
         return outputs
 
     def scan(self, inputs: list[np.ndarray], stepped: Sequence[bool], steps: int) -> list[np.ndarray]:
@@ -192,8 +190,13 @@ class NativeProgram(Program):
         except BaseException as error:
             report_progress(error, int(table[STEP]), steps)
             raise
-        self._idle.append(workspace)
+        self._put_away(workspace)
         return outputs
+
+    def _put_away(self, workspace: Workspace) -> None:
+        if self.borrows_memory:
+            workspace.give_memory_back()
+        self._idle.append(workspace)
 
     def _start(self, entry: Callable[..., int], workspace: Workspace, arrays: tuple[np.ndarray, ...]) -> int:
         if workspace.epoch != clock.epoch:

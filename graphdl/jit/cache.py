@@ -39,7 +39,7 @@ class Cache:
         self._sizes: dict[Variant, int] = {}
         self._total_size = 0
         self._by_age: list[tuple[int, int, Key, Variant]] = []  # a heap by a past `last_use`, which `find` leaves stale
-        self._has_overflowed = False
+        self._has_overflowed = self._programs_borrow = False
         self._doubts: dict[Key, Doubt] = {}  # the kinds of call that run define-by-run
         self._changes: Counter[Key] = Counter()
         self._retraces: Counter[str] = Counter()
@@ -78,17 +78,26 @@ class Cache:
 
     def weigh(self, variant: Variant) -> None:
         """Take note of the memory that a variant holds now, and make room by dropping those unused for longest."""
-        size = variant.program.nbytes if variant.is_built else 0
         with bookkeeping:
-            if variant in self._sizes:
-                self._total_size += size - self._sizes[variant]
-                self._sizes[variant] = size
+            self._note_size(variant)
+            if self._total_size > CACHE_BYTES and len(self._sizes) > _ALWAYS_KEPT and not self._programs_borrow:
+                self._programs_borrow = True  # which costs far less than tracing them again
+                for other in self._sizes:
+                    self._note_size(other)
             while len(self._sizes) > (_ALWAYS_KEPT if self._total_size > CACHE_BYTES else CACHE_SIZE):
                 last_use, serial, key, oldest = heapq.heappop(self._by_age)
                 if last_use == oldest.last_use:
                     self._drop(key, oldest)
                 else:
                     heapq.heappush(self._by_age, (oldest.last_use, serial, key, oldest))
+
+    def _note_size(self, variant: Variant) -> None:
+        if variant.is_built and variant in self._sizes:
+            if self._programs_borrow:
+                variant.program.borrow_memory()
+            size = variant.program.nbytes
+            self._total_size += size - self._sizes[variant]
+            self._sizes[variant] = size
 
     def _put_first(self, key: Key, variant: Variant) -> None:
         # A key's list is replaced, never changed, so that other threads can read it without a lock.

@@ -4,6 +4,7 @@ import gc
 import os
 import subprocess
 import sys
+import tracemalloc
 import warnings
 import weakref
 
@@ -111,11 +112,23 @@ def test_hundreds_of_small_programs_stay_and_bring_no_warning():
     assert f.compilations == 300
 
 
-def test_programs_with_large_buffers_make_room_sooner(monkeypatch):
+def test_programs_with_large_buffers_share_them_rather_than_be_traced_again(monkeypatch):
     monkeypatch.setattr(cache, "CACHE_BYTES", 20 * 2**20)
     f, before = gd.compile(lambda x: (x.T @ (x @ x.T)).sum()), alive(NativeProgram)
-    for n in range(491, 525, 2):  # x @ x.T takes 2 MB, since an odd number of rows is not cut into parts
-        f(np.ones((n, 2)))
+    sizes = range(491, 525, 2)  # x @ x.T takes 2 MB, since an odd number of rows is not cut into parts
+    tracemalloc.start()
+    for n in [*sizes, *sizes]:
+        assert f(np.ones((n, 2))).item() == 4 * n * n
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert f.compilations == alive(NativeProgram) - before == len(sizes) and held < 20 * 2**20
+
+
+def test_programs_with_large_constants_make_room_sooner(monkeypatch):
+    monkeypatch.setattr(cache, "CACHE_BYTES", 20 * 2**20)
+    f, before = gd.compile(lambda x: (x * np.arange(x.size)).sum()), alive(NativeProgram)
+    for n in range(2**18, 2**18 + 17):  # the constant takes 2 MB
+        f(np.ones(n))
     assert 8 <= alive(NativeProgram) - before <= 10
 
 
