@@ -26,7 +26,7 @@ from graphdl import models
 CLASSIFIERS = ["LinearClassifier", "MLPClassifier", "DBNClassifier", "DSNClassifier", "HedgeClassifier"]
 MODELS = {
     "classes": [*CLASSIFIERS, "RBM", "DBN"],
-    "numbers": ["MLPRegressor", "DBNRegressor", "DSNRegressor"],
+    "numbers": ["MLPRegressor", "DBNRegressor", "DSNRegressor", "HedgeRegressor"],
     "texts": [*CLASSIFIERS, "TextClassifier", "TreeClassifier"],
 }
 MOST_ROWS, MOST_WORDS, LONGEST_TREE = 2000, 3000, 60

@@ -57,7 +57,8 @@ def noise(model: Any, X: Rows) -> float:
     variance = min(1.0, 4 * (rows != 0).mean().item() or 1)  # rare columns are scaled to vary little
     if model._generates:  # no fine-tuning will sharpen the features
         variance *= min(1.0, 0.35 * (columns / units) ** 0.5)  # the more units share a column, the less each gets
-        variance *= _volume(rows.toarray() if sparse.issparse(rows) else rows) if columns < units else 1
+        if columns < units and len(model.layer_sizes_) > 2:  # a lone machine needs it less, and would fill gaps worse
+            variance *= _volume(rows.toarray() if sparse.issparse(rows) else rows)
     return variance
 
 

@@ -116,11 +116,12 @@ def test_an_upper_layer_keeps_the_detail_of_a_narrow_table():
     assert sampled.mean() > averaged.mean()
 
 
-def test_features_keep_a_small_difference_of_correlated_columns():
+def test_the_noise_of_a_stack_keeps_a_small_difference_of_correlated_columns():
     random = np.random.default_rng(0)
     level, difference = random.normal(size=(2, 1000))
     rows = np.c_[level, level + 0.25 * difference, random.normal(size=1000)]
-    models = [RBM(noise=noise, random_state=0).fit(rows) for noise in ("auto", 0.35 * 0.03**0.5)]
+    of_a_stack = DBN((100, 100), epochs=1).fit(rows).noise_
+    models = [RBM(noise=noise, random_state=0).fit(rows) for noise in (of_a_stack, "auto")]
     chosen, blind = (Ridge().fit(h := model.transform(rows), difference).score(h, difference) for model in models)
     assert chosen > max(blind, 0.8)
 
