@@ -9,11 +9,10 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -21,14 +20,14 @@ from scipy import sparse
 from graphdl.random import Generator
 
 from . import rules
-from .batches import Batches, spaced_rows
+from .batches import spaced_rows
+from .scaling import column_range
 from .shards import Shards, add, concatenate, length, loaded
-from .training import host_generator
+from .table import Epoch, Table, Turn
+from .training import host_generator, too_few_to_hold_out
 
 Part = tuple[Any, ...]
 """The same rows of several arrays. For an estimator they are X, the targets and the weights."""
-
-Epoch = Iterator[tuple[Any, float]]
 
 _STEPS_PER_REPLICA_SQUARED = 500
 _FEWEST_STEPS_AN_EPOCH, _MOST_STEPS_A_ROUND, _FEWEST_ROUNDS = 8, 1000, 10
@@ -37,23 +36,17 @@ _SAMPLE_ROWS, _SAMPLE_BYTES = 5000, 64 << 20
 _FAN_OUT = 8
 
 
-class Turn(NamedTuple):
-    """A replica's turn on one block, which is its part of the epoch from `start` to `stop`."""
-
-    objects: Any
-    generator: Generator
-    start: float = 0
-    stop: float = 1
-
-
 @dataclass(frozen=True)
 class Blocks:
-    """Each of `rounds` has one chunk for each replica: a list of blocks. `views` act on a block as it is read."""
+    """Each of `rounds` has one chunk for each replica: a list of blocks. `views` act on a block as it is read.
+
+    For an estimator the first view makes a `Table` of it, and the methods of that name mean the same here.
+    """
 
     rounds: list[Shards]
     rows: int
     row_bytes: float
-    views: tuple[Callable[[Part], Part], ...] = ()
+    views: tuple[Callable[[Any], Any], ...] = ()
 
     @classmethod
     def in_order(cls, shards: Shards) -> Blocks:
@@ -85,45 +78,43 @@ class Blocks:
     def replicas(self) -> int:
         return len(self.rounds[0].chunks)
 
-    def total(self, function: Callable[..., Any], combine: Callable[[Any, Any], Any] = add) -> Any:
-        """`function(*arrays)` of all blocks that have rows, combined in a fixed order. None if there are none."""
+    @functools.cached_property
+    def sample(self) -> Table:
+        """A few thousand rows from all blocks, on this machine."""
+        share = min(_SAMPLE_ROWS, _SAMPLE_BYTES / self.row_bytes) / self.rows
+        tables = self.total(lambda x: [x.taking(spaced_rows(x.rows, math.ceil(share * len(x)))).compact()])
+        X, y, weights = _joined(*((x.X, x.y, x.weights) for x in tables))
+        return replace(tables[0], X=X, y=y, weights=weights, rows=np.arange(len(y)))
+
+    @functools.cached_property
+    def with_extremes(self) -> Any:
+        """The sample and two more rows, the least and the greatest value of each column in all blocks."""
+        ends = self.total(lambda x: column_range(x.X), lambda a, b: column_range(np.vstack(a + b)))
+        return concatenate([self.sample.X, np.vstack(ends)])
+
+    def total(self, function: Callable[[Any], Any], combine: Callable[[Any, Any], Any] = add) -> Any:
+        """`function` of all blocks that have rows, combined in a fixed order. None if there are none."""
         views = self.views
 
         def each(blocks: list[Any]) -> Any:
-            parts = (_read(views, block) for block in blocks)
-            return _reduce(combine, (function(*part) for part in parts if length(*part)))
+            return _reduce(combine, (function(table) for block in blocks if (table := _read(views, block))))
 
         return _reduce(combine, (result for shards in self.rounds for result in shards.collect(each)))
 
-    def sample(self) -> Part:
-        """A few thousand rows from all blocks, on this machine, for what a quick look can settle."""
-        share = min(_SAMPLE_ROWS, _SAMPLE_BYTES / self.row_bytes) / self.rows
-
-        def some(*part: Any) -> list[Part]:
-            return [tuple(spaced_rows(x, math.ceil(share * x.shape[0])).copy() for x in part)]
-
-        return _joined(*self.total(some, operator.add))
-
-    def with_extremes(self, X: Any) -> Any:
-        """A sample `X` and two more rows, the least and the greatest value of each column in all blocks."""
-        return concatenate([X, self.total(_extremes, lambda a, b: _extremes(np.vstack([a, b])))])
-
-    def viewed(self, view: Callable[[Part], Part]) -> Blocks:
+    def viewed(self, view: Callable[[Any], Any]) -> Blocks:
         return replace(self, views=(*self.views, view))
 
-    def hold_out(self, fraction: float) -> tuple[Blocks, Blocks]:
-        """The rows to train on, and the `fraction` of each block to validate by."""
+    def hold_out(self, fraction: float, generator: Generator) -> tuple[Blocks, Blocks]:
+        """The blocks are in random order already, so each gives up its first rows."""
         kept, held = (self.viewed(partial(_cut, fraction, side)) for side in (False, True))
-        if not (count := held.total(length)):
-            raise ValueError(
-                f"{self.rows} samples are too few to hold some out for validation; turn early_stopping off"
-            )
+        if not (count := held.total(len)):
+            raise too_few_to_hold_out(self.rows)
         return replace(kept, rows=self.rows - count), replace(held, rows=count)
 
     def epoch(self, work: Callable[..., Epoch], objects: Any, generator: Generator) -> Epoch:
-        """One pass of `work(turn, *arrays)` over the blocks, which trains `turn.objects`, copies of `objects`.
+        """One pass of `work(turn, block)` over the blocks, which trains `turn.objects`, copies of `objects`.
 
-        It yields rows and their mean loss, as `train` takes them. After each round `objects` hold the average.
+        After each round `objects` hold the average.
         """
         from .replicas import Original  # it needs Dask's cloudpickle
 
@@ -137,15 +128,12 @@ class Blocks:
                 original.merge(states, counts)
                 yield sum(counts), sum(losses) / sum(counts)
 
-    def run(
-        self, batches: Callable[..., Batches], step: Any, *constants: Any, generator: Generator, shuffle: bool = True
-    ) -> Epoch:
-        """`batches(*arrays).run(step, *constants)` on every block, as one epoch."""
+    def run(self, step: Any, settings_at: Callable[[float], Any], generator: Generator) -> Epoch:
+        settings = settings_at(0)
+        return self.epoch(lambda turn, x: x.run(turn.objects, lambda _: settings, turn.generator), step, generator)
 
-        def work(turn: Turn, *part: Any) -> Epoch:
-            return batches(*part).run(turn.objects, *constants, shuffle=turn.generator if shuffle else None)
 
-        return self.epoch(work, step, generator)
+Data = Table | Blocks
 
 
 def _plan(steps: int, epochs: int, chunks: int, size: int) -> tuple[int, int, int]:
@@ -205,17 +193,15 @@ def _measure(part: Part) -> tuple[int, int]:
     return length(*part), sum(x.data.nbytes + x.indices.nbytes if sparse.issparse(x) else x.nbytes for x in part)
 
 
-def _extremes(X: Any, *_: Any) -> np.ndarray:
-    return np.vstack([x.toarray() if sparse.issparse(x) else x for x in (X.min(0), X.max(0))])
+def _cut(fraction: float, held: bool, table: Table) -> Table:
+    edge = min(math.ceil(fraction * len(table)), len(table) - 1)
+    return table.taking(table.rows[:edge] if held else table.rows[edge:])
 
 
-def _cut(fraction: float, held: bool, part: Part) -> Part:
-    edge = min(math.ceil(fraction * length(*part)), max(length(*part) - 1, 0))
-    return tuple(x[:edge] if held else x[edge:] for x in part)
-
-
-def _read(views: Sequence[Callable[[Part], Part]], block: Any) -> Part:
-    return functools.reduce(lambda part, view: view(part), views, loaded(block))
+def _read(views: Iterable[Callable[[Any], Any]], block: Any) -> Any:
+    """A block as its views show it. Without rows it is false."""
+    part = loaded(block)
+    return length(*part) and functools.reduce(lambda seen, view: view(seen), views, part)
 
 
 def _reduce(combine: Callable[[Any, Any], Any], results: Iterator[Any]) -> Any:
@@ -232,8 +218,8 @@ def _round(outline: bytes, state: Any, views: Any, work: Any, span: Any, blocks:
     def run(objects: Any) -> tuple[Any, float]:
         rows, total, generator = 0, 0.0, Generator(int(random.integers(2**63)))
         for block, ends in zip(blocks, itertools.pairwise(edges)):
-            if length(*(part := _read(views, block))):
-                for count, loss in work(Turn(objects, generator, *ends), *part):
+            if table := _read(views, block):
+                for count, loss in work(Turn(objects, generator, *ends), table):
                     rows, total = rows + count, total + count * loss
         return rows, total
 

@@ -1,10 +1,10 @@
-"""From Dask collections to Blocks: for an estimator's `fit`, and for a compiled step of the user's own."""
+"""From what users pass to a Table or Blocks: for an estimator's `fit`, and for a compiled step of their own."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -14,13 +14,21 @@ import graphdl as gd
 
 from . import rules
 from .batches import gather, split_plan
-from .blocks import Blocks, Epoch, Part, Turn
+from .blocks import Blocks, Data, Part
 from .shards import Local, Shards, is_dask, length
+from .table import Epoch, Table, Turn
 from .training import Snapshot, host_generator, make_generator, train
-from .validation import check_rows, check_target_order, check_weights, first_look
+from .validation import check_rows, check_target_order, check_weights, first_look, refuse_dask
 
-Encoder = Callable[[Any, Any, np.ndarray], Part]
-"""From a chunk's checked X, y and weights to the rows, targets and weights of training."""
+
+class Checked(NamedTuple):
+    X: Any
+    y: np.ndarray
+    weights: np.ndarray
+
+
+Encoder = Callable[[Any], Any]
+"""It replaces a chunk's checked `y` and `weights` by those of training."""
 
 
 def open_chunks(model: Any, check: Callable[..., Any], reset: bool, X: Any, y: Any, **columns: Any) -> Shards:
@@ -42,28 +50,47 @@ def open_table(
     sample_weight: Any = None,
     *,
     reset: bool = True,
+    is_part: bool = False,
+    epochs: Callable[[int], int] | None = None,
     read_rows: Callable[..., Any] = check_rows,
     has_targets: bool = True,
-) -> Shards:
-    """Chunks of checked rows, targets and weights. With `reset` the model records the columns.
+    **labels: Any,
+) -> Data:
+    """Checked rows, targets and weights. With `reset` the model records the columns. Rows of weight 0 do not count.
 
-    Rows of weight 0 are left out. The targets are read by the model's `_check_y` and `_encoder`; without
-    `has_targets` they are all 0.
+    The targets are read by the model's `_check_y` and `_encoder(shards, **labels)`; without `has_targets` they are 0.
+    A Dask collection is mixed for `epochs(rows)` passes, if given. What `is_part` of a longer training must be in
+    memory, and may have no weight at all.
     """
 
-    def check(model: Any, reset: bool, X: Any, y: Any, sample_weight: Any) -> Part:
+    def check(model: Any, reset: bool, X: Any, y: Any, sample_weight: Any) -> Checked:
         X = read_rows(model, X, reset=reset)
         y = model._check_y(y, X.shape[0]) if has_targets else np.zeros(X.shape[0], np.int64)
-        return X, y, check_weights(sample_weight, X.shape[0], partial=True)
+        return Checked(X, y, check_weights(sample_weight, X.shape[0], partial=True))
 
+    if is_part:
+        refuse_dask(model, X)
     shards = open_chunks(model, check, reset, X, y if has_targets else None, sample_weight=sample_weight)
-    check_weights(shards.collect(lambda part: part[2].any()), len(shards.chunks))  # some row must count
-    return shards.update(partial(_encoded, model._encoder(shards, reset))) if has_targets else shards
+    check_weights(shards.collect(lambda part: part.weights.any()), len(shards.chunks), partial=is_part)
+    if has_targets:
+        shards.update(model._encoder(shards, **labels))
+    size, shuffle = int(model.batch_size), getattr(model, "shuffle", True)
+
+    def as_table(part: Part) -> Table:
+        X, y, weights = part
+        return Table(X, y, weights, np.flatnonzero(weights), size, shuffle)
+
+    if not is_dask(X):
+        return as_table(*shards.chunks)
+    rows = shards.update(_weighty).total(lambda part: length(*part))
+    blocks = (
+        Blocks.mixed(shards, size, epochs(rows), model._generator) if epochs and shuffle else Blocks.in_order(shards)
+    )
+    return blocks.viewed(as_table)
 
 
-def _encoded(encoder: Encoder, part: Part) -> Part:
-    part = encoder(*part)
-    return part if part[2].all() else tuple(x[np.flatnonzero(part[2])] for x in part)
+def _weighty(part: Checked) -> Part:
+    return tuple(part if part.weights.all() else (x[np.flatnonzero(part.weights)] for x in part))
 
 
 def train_on_chunks(
@@ -106,12 +133,12 @@ def train_on_chunks(
         raise TypeError(f"train_on_chunks takes a compiled step, not a {type(step).__name__}; use gd.compile")
     if not (arrays and is_dask(arrays[0])):
         raise TypeError("train_on_chunks takes a Dask array or DataFrame after the step; for local rows use step.scan")
-    for name, value in {"epochs": epochs, "batch_size": batch_size, "random_state": random_state}.items():
+    for name, value in {"epochs": epochs, "batch_size": batch_size}.items():
         rules.check(name, value, rules.COMMON[name])
     generator, variables = make_generator(random_state), Original(step).variables
     shards = open_rows(_as_arrays, arrays[0], **{f"array {i}": x for i, x in enumerate(arrays[1:], 2)})
     blocks = Blocks.mixed(shards, batch_size, epochs, generator)
-    size = min(int(batch_size), blocks.total(length, min))
+    size = min(int(batch_size), blocks.total(lambda part: length(*part), min))
     history: list[dict[str, Any]] = []
     before, work = Snapshot(variables), partial(_run_step, size)
     try:
@@ -127,7 +154,7 @@ def _as_arrays(*pieces: Any) -> Part:
     return tuple(sparse.csr_array(x) if sparse.issparse(x) else np.asarray(x) for x in pieces)
 
 
-def _run_step(size: int, turn: Turn, *part: Any) -> Epoch:
+def _run_step(size: int, turn: Turn, part: Part) -> Epoch:
     """One shuffled pass. The step knows no padding, so a few rows are left over."""
     step, order = turn.objects, host_generator(turn.generator).permutation(length(*part))
 

@@ -144,9 +144,12 @@ class Descent(nn.Module):
         """One update on a batch. It returns the loss without the penalty, whose value nothing needs."""
         scores, penalised = self.forward(x, Noise(self.generator, knobs.dropout, knobs.word_dropout))
         loss = gd.sum(share * self.target.losses(scores, y))
+        self.descend(loss, penalised, knobs)
+        return loss
+
+    def descend(self, loss: gd.Tensor, penalised: Sequence[gd.Tensor], knobs: Knobs) -> None:
         (loss + nn.l2_penalty(penalised, knobs.l2) if penalised else loss).backward()
         self.update(knobs)
-        return loss
 
     def forward(self, x: Any, noise: Noise) -> tuple[gd.Tensor, Sequence[gd.Tensor]]:
         """The scores, and the weights that this step penalises."""

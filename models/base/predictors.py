@@ -15,16 +15,14 @@ from graphdl import nn
 
 from . import rules
 from .batches import map_finite
-from .blocks import Blocks
-from .chunked import Encoder, open_table
+from .blocks import Data
+from .chunked import Encoder
 from .descent import OPTIMIZERS, Numbers, suited_rate
 from .estimator import Estimator
 from .labels import class_weights, distinct_labels, encode_labels, find_classes, refuse_missing, weigh_classes
 from .scores import ClassifierMixin, RegressorMixin
-from .shards import Local, Shards, is_dask
-from .supervised import Chosen, Table
-from .training import hold_out
-from .validation import check_labels, check_rows, check_target_order, check_targets, check_weights
+from .shards import Shards
+from .validation import check_labels, check_rows, check_targets
 
 _FEWEST_TRIAL_EPOCHS = 10
 
@@ -57,14 +55,9 @@ class Predictor(Estimator):
         self._network: Any = network
         self._target, self._forward = target, gd.compile(network.forward)
 
-    def _hold_out(self, rows: Chosen, y: np.ndarray | None) -> tuple[Chosen, Chosen]:
-        """The rows to train on, and any to stop early by. If `y` holds the class of each row, each is split alike."""
-        if not self.early_stopping:
-            return rows, None
-        if isinstance(rows, Blocks):
-            return rows.hold_out(self.validation_fraction)
-        groups = y[rows] if y is not None and y.ndim == 1 else None
-        return hold_out(rows, self.validation_fraction, self._generator, groups)
+    def _hold_out(self, data: Data) -> tuple[Data, Data | None]:
+        """The examples to train on, and any to stop early by."""
+        return data.hold_out(self.validation_fraction, self._generator) if self.early_stopping else (data, None)
 
 
 def _has_probabilities(model: Any) -> bool:
@@ -81,10 +74,10 @@ class ReadsLabels(Estimator):
         refuse_missing(y := check_labels(self, y, rows))
         return y
 
-    def _encoder(self, shards: Shards, fresh: bool, classes: Any = None, cure: str = "") -> Encoder:
+    def _encoder(self, shards: Shards, classes: Any = None, cure: str = "") -> Encoder:
         """From labels to their positions, and from weights to those times the classes'. `cure` is for a new label."""
         labels, totals = map(np.concatenate, zip(*shards.collect(_label_totals)))
-        if fresh:
+        if fresh := not hasattr(self, "classes_"):
             self.classes_ = find_classes(labels if classes is None else classes)
         elif classes is not None and find_classes(classes).tolist() != self.classes_.tolist():
             raise ValueError(f"classes must stay {self.classes_.tolist()}, as in the first call; start anew with fit")
@@ -92,7 +85,9 @@ class ReadsLabels(Estimator):
         weigh_classes(self, codes, totals, complete=fresh and classes is None)
         factors = class_weights(getattr(self, "class_weight", None), self.classes_, codes, totals)
         known = self.classes_  # the model itself stays away from the workers
-        return lambda X, y, weights: (X, (y := encode_labels(y, known, cure)), weights * factors[y])
+        return lambda part: part._replace(
+            y=(y := encode_labels(part.y, known, cure)), weights=part.weights * factors[y]
+        )
 
 
 class Classifier(ClassifierMixin, ReadsLabels):
@@ -122,9 +117,8 @@ class Classifier(ClassifierMixin, ReadsLabels):
 
 
 def _label_totals(part: Any) -> tuple[np.ndarray, np.ndarray]:
-    _, y, weights = part
-    labels = distinct_labels(y)
-    return labels, np.bincount(encode_labels(y, labels), weights, len(labels))
+    labels = distinct_labels(part.y)
+    return labels, np.bincount(encode_labels(part.y, labels), part.weights, len(labels))
 
 
 class ReadsNumbers(Estimator):
@@ -133,13 +127,12 @@ class ReadsNumbers(Estimator):
     def _check_y(self, y: Any, rows: int) -> np.ndarray:
         return check_targets(self, y, rows).reshape(rows, -1)
 
-    def _encoder(self, shards: Shards, fresh: bool, classes: Any = None, cure: str = "") -> Encoder:
-        columns = shards.collect(lambda part: part[1].shape[1])[0]
-        if fresh:
-            self.n_outputs_: int = columns
-        elif columns != self.n_outputs_:
+    def _encoder(self, shards: Shards, classes: Any = None, cure: str = "") -> Encoder:
+        columns = shards.collect(lambda part: part.y.shape[1])[0]
+        self.n_outputs_: int = getattr(self, "n_outputs_", columns)
+        if columns != self.n_outputs_:
             raise ValueError(f"y has {columns} columns, but had {self.n_outputs_} when training began")
-        return lambda *part: part
+        return lambda part: part
 
 
 class Regressor(MultiOutputMixin, RegressorMixin, ReadsNumbers):
@@ -200,35 +193,15 @@ class TablePredictor(Predictor):
         "schedule": rules.one_of("cosine", "constant"),
     }
 
-    def _table(self, X: Any, y: Any, sample_weight: Any, fresh: bool, partial: bool = False, **labels: Any) -> Table:
-        """Checked rows in memory. Their `y` is read as one chunk of a Dask collection is."""
-        X = check_rows(self, X, reset=fresh)
-        check_target_order(self, y, reset=fresh)
-        weights, y = check_weights(sample_weight, X.shape[0], partial=partial), self._check_y(y, X.shape[0])
-        X, y, weights = self._encoder(Local([(X, y, weights)]), fresh, **labels)(X, y, weights)
-        return Table(X, y, weights, self.batch_size, getattr(self, "shuffle", True))
-
-    def _examples(self, X: Any, y: Any, sample_weight: Any) -> tuple[Table, Chosen]:
-        """The examples of `fit`, and the rows of them that count. Of a Dask collection the table is a sample."""
-        if not is_dask(X):
-            table = self._table(X, y, sample_weight, fresh=True)
-            return table, np.flatnonzero(table.weights)
-        shards, shuffle = open_table(self, X, y, sample_weight), getattr(self, "shuffle", True)
-        epochs = self._epochs(shards.total(lambda part: len(part[2])))
-        rows = Blocks.mixed(shards, self.batch_size, epochs, self._generator) if shuffle else Blocks.in_order(shards)
-        X, y, weights = rows.sample()
-        return Table(X, y, weights, self.batch_size, shuffle), rows
-
     def _epochs(self, rows: int) -> int:
         return self.epochs
 
     def _rate(self, widest: float) -> float:
         return suited_rate(self.optimizer, widest) if self.learning_rate == "auto" else float(self.learning_rate)
 
-    def _rate_of_replicas(self, rate: float, replicas: int) -> float:
-        """Averaging cancels noise, so "auto" lets replicas take larger steps, up to those of a narrow network."""
-        most = max(rate, OPTIMIZERS[self.optimizer][1])
-        return min(rate * replicas**0.5, most) if self.learning_rate == "auto" else rate
+    def _most_rate(self) -> float:
+        """ "auto" lets replicas take steps as large as those of a narrow network."""
+        return OPTIMIZERS[self.optimizer][1] if self.learning_rate == "auto" else 0.0
 
     def _alpha(self, prior: float, rows: int) -> float:
         """ "auto" is a fixed prior on the weights, which counts for less as rows come in."""

@@ -25,6 +25,12 @@ def rounding_noise(mean: Any, is_float32: Any = False) -> Any:
     return np.maximum(_FLOAT64_NOISE * np.abs(mean), narrow * is_float32)
 
 
+def column_range(X: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the greatest value of each column, as float64."""
+    low, high = (np.array(x.toarray() if sparse.issparse(x) else x, np.float64).ravel() for x in (X.min(0), X.max(0)))
+    return low, high
+
+
 class Statistics(NamedTuple):
     """The weighted moments of each column. Those of the parts of a table merge into those of the whole."""
 
@@ -116,19 +122,19 @@ class Scaler(nn.Module):
         self.density = gd.Variable(np.zeros(columns), trainable=False)
         self.factor = gd.Variable(np.ones(columns), trainable=False)
 
-    def update(self, X: Rows, rows: Any = None, weights: np.ndarray | None = None, array: int = 0) -> None:
-        """Add `X[rows]` to the statistics. `weights[rows]` count relative to their mean.
-
-        If `rows` are Blocks, `X` only stands for their `array`: 0 for the table, or 1 for the targets.
-        """
+    def update(self, X: Rows, rows: np.ndarray | None = None, weights: np.ndarray | None = None) -> None:
+        """Add `X[rows]` to the statistics. `weights[rows]` count relative to their mean."""
         rows = np.arange(X.shape[0]) if rows is None else rows
-        if isinstance(rows, np.ndarray):
-            new = Statistics.of(X, rows, None if weights is None else weights[rows])
-        else:
-            new = rows.total(lambda *part: Statistics.of(part[array], None, part[2]), Statistics.merge)
+        self._add(Statistics.of(X, rows, None if weights is None else weights[rows]), len(rows))
+
+    def observe(self, data: Any, targets: bool = False) -> None:
+        """`update` with the rows, or their `targets`, of a Table or of Blocks."""
+        self._add(data.total(lambda table: table.statistics(targets), Statistics.merge), len(data))
+
+    def _add(self, new: Statistics, rows: int) -> None:
         seen, was_constant = self.count.item(), self.factor.numpy() == 0
         before = Statistics(seen, self.mean.numpy(), self.variance.numpy(), self.density.numpy(), was_constant)
-        now = before.merge(new._replace(weight=len(rows)))
+        now = before.merge(new._replace(weight=rows))
         self.count.assign(now.weight)
         self.mean.assign(now.mean)
         self.variance.assign(now.variance)

@@ -14,6 +14,8 @@ import graphdl as gd
 from graphdl import optim
 from graphdl.optim import lr_scheduler
 
+from . import rules
+
 
 class DivergenceError(FloatingPointError, ValueError):
     """Training reached NaN or infinity. The estimator is as it was before the call."""
@@ -145,7 +147,7 @@ def are_finite(variables: Iterable[gd.Variable]) -> bool:
 
 def make_generator(random_state: Any) -> gd.random.Generator:
     """A model's own stream of draws. As in scikit-learn, None takes the seed from NumPy's global generator."""
-    if isinstance(random_state, int | np.integer):
+    if isinstance(rules.check("random_state", random_state, rules.COMMON["random_state"]), int | np.integer):
         return gd.random.Generator(int(random_state))
     return gd.random.Generator(int.from_bytes((random_state or np.random).bytes(8), "little"))
 
@@ -167,8 +169,12 @@ def hold_out(
     order = order[np.argsort(groups[order], kind="stable")]
     candidates = order[1:][groups[order[1:]] == groups[order[:-1]]]
     if not len(candidates):
-        raise ValueError(f"{len(rows)} samples are too few to hold some out for validation; turn early_stopping off")
+        raise too_few_to_hold_out(len(rows))
     count = min(max(1, round(fraction * len(rows))), len(candidates))
     held = np.zeros(len(rows), bool)
     held[candidates[(2 * np.arange(count) + 1) * len(candidates) // (2 * count)]] = True
     return rows[~held], rows[held]
+
+
+def too_few_to_hold_out(rows: int) -> ValueError:
+    return ValueError(f"{rows} samples are too few to hold some out for validation; turn early_stopping off")

@@ -2,7 +2,8 @@
 
 import datetime
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -26,6 +27,22 @@ first_row = ContextVar("first_row", default=0)
 def row_name(row: Any) -> str:
     """A row of those at hand as a message names it."""
     return f"row {first_row.get() + row}"
+
+
+@contextmanager
+def prefixed(words: str) -> Iterator[None]:
+    """A ValueError in this block begins with `words`, which say what it is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{words}: {error}") from None
+
+
+def is_validated(X_val: Any, y_val: Any, *others: Any, needs_y: bool = True) -> bool:
+    """Whether `fit` was given validation rows. The `others` go with them."""
+    if any(x is not None for x in (X_val, y_val, *others)) and (X_val is None or (needs_y and y_val is None)):
+        raise ValueError("validation needs both X_val and y_val")
+    return X_val is not None
 
 
 def check_rows(estimator: Any, X: Any, *, reset: bool, allow_nan: bool = False) -> Rows:
@@ -90,11 +107,9 @@ def as_labels(y: Any) -> np.ndarray:
 def check_targets(estimator: Any, y: Any, rows: int) -> np.ndarray:
     """One finite number, or one row of them, for each row; as float64."""
     _require(estimator, y)
-    try:
+    with prefixed(f"y must hold numbers for {type(estimator).__name__}"):
         y = y if sparse.issparse(y) else as_floats(y, "it")
         y = check_array(y, ensure_2d=False, ensure_all_finite=False, input_name="y")
-    except ValueError as error:
-        raise ValueError(f"y must hold numbers for {type(estimator).__name__}: {error}") from None
     _check_finite(y.ravel() if y.size == len(y) else y, "y")
     return check_length(y, "y", rows)
 
@@ -113,10 +128,8 @@ def check_weights(sample_weight: Any, rows: int, *, partial: bool = False) -> np
 
     Only the weights of a `partial` batch, beside which there are other rows, may all be 0.
     """
-    try:
+    with prefixed("sample_weight must hold one number a row"):
         weights = np.array(as_floats(1 if sample_weight is None else sample_weight, "sample_weight"))
-    except ValueError as error:
-        raise ValueError(f"sample_weight must hold one number a row: {error}") from None
     if weights.ndim > 1:
         raise ValueError(f"sample_weight must hold one number a row, not shape {weights.shape}")
     weights = check_length(weights, "sample_weight", rows) if weights.ndim else np.full(rows, weights)

@@ -2,47 +2,19 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 import graphdl as gd
 
-from ..base import Batches, Rows, Scaler
-from ..base.blocks import Blocks, Epoch
+from ..base import Rows, Scaler
+from ..base.blocks import Data
+from ..base.scaling import column_range
 from .units import ON, UNITS, Gaussian, Mixed
 
 _ROUNDING, _FLOAT64_ROUNDING = 1e-6, 1e-13
-
-
-class Data(NamedTuple):
-    """Rows, their targets, and 1 or 0 for whether each target is known. With `blocks` they are a sample of those."""
-
-    X: Rows
-    y: np.ndarray
-    known: np.ndarray
-    blocks: Blocks | None = None
-
-    @classmethod
-    def of(cls, X: Rows, y: np.ndarray | None = None) -> Data:
-        rows = X.shape[0]
-        return cls(X, np.zeros(rows, np.int64) if y is None else y, np.full(rows, y is not None, np.float32))
-
-    @property
-    def rows(self) -> int:
-        return len(self.blocks or self.y)
-
-    def run(self, step: gd.Compiled, *constants: Any, batch_size: int, shuffle: Any) -> Epoch:
-        """One epoch of `step(x, y, known, share, *constants)`."""
-        if self.blocks:
-            return self.blocks.run(partial(_batches_of_block, batch_size), step, *constants, generator=shuffle)
-        return Batches(*self[:3], batch_size=batch_size).run(step, *constants, shuffle=shuffle)
-
-
-def _batches_of_block(batch_size: int, X: Rows, y: np.ndarray, weights: np.ndarray) -> Batches:
-    return Batches(*Data.of(X, y)[:3], batch_size=batch_size)
 
 
 def dense(x: Any) -> gd.Tensor:
@@ -66,13 +38,13 @@ class InputScale(Scaler):
         if self.units is Mixed:
             self.factor.assign(np.where(self.bits, ON, 1.0))
 
-    def learn(self, X: Rows, blocks: Blocks | None = None) -> None:
-        is_first, (low, high) = not self.count.item(), column_range(X)
+    def learn(self, data: Data) -> None:
+        is_first, (low, high) = not self.count.item(), column_range(X := data.with_extremes)
         if issubclass(self.units, Gaussian):
             origin, stretch = self.mean.numpy(), self.factor.numpy()
             if is_first:  # a constant bit keeps 0 and 1
                 origin, stretch = np.where(low < high, low, 0), ON / np.where(low < high, high - low, 1)
-            self.update(X, blocks)
+            self.observe(data)
             factor = self.factor.numpy()
             self._set_widths(np.divide(self.noise**0.5, factor, out=np.zeros_like(factor), where=factor > 0))
             self.mean.assign(np.where(self.bits, origin, self.mean.numpy()))
@@ -134,15 +106,7 @@ class InputScale(Scaler):
 
 
 def column_means(X: Rows) -> np.ndarray:
-    return _column(X.astype(np.float64).mean(0) if sparse.issparse(X) else X.mean(0, np.float64))
-
-
-def column_range(X: Rows) -> tuple[np.ndarray, np.ndarray]:
-    return _column(X.min(0)), _column(X.max(0))
-
-
-def _column(values: Any) -> np.ndarray:
-    return np.array(values.toarray() if sparse.issparse(values) else values, np.float64).ravel()
+    return np.ravel(X.astype(np.float64).mean(0) if sparse.issparse(X) else X.mean(0, np.float64))
 
 
 def is_unit_range(low: np.ndarray, high: np.ndarray) -> bool:

@@ -12,12 +12,11 @@ from sklearn.utils.validation import check_is_fitted
 import graphdl as gd
 from graphdl.random import Generator
 
-from ..base import check_labels, check_rows, encode_labels, find_classes, map_finite, rules
-from ..base.descent import Classes
+from ..base import encode_labels, map_finite, rules
+from ..base.blocks import Data
+from ..base.descent import Classes, Knobs
 from ..base.predictors import ReadsLabels
-from ..base.shards import is_dask
 from . import auto, starts, training
-from .data import Data
 from .estimator import RATE, Layers
 from .generative import Generative, count
 from .learning import Learner, Settings, WakeSleep, reconstruction_loss
@@ -96,29 +95,17 @@ class DBN(Layers, Generative, ReadsLabels):
         with self._fitting():
             if self.label_units and self.fine_tuning == "autoencoder":
                 raise ValueError("an autoencoder has no use for labels; set label_units=False")
-            if is_dask(X):
-                data = self._spread(X, y, has_targets=bool(self.label_units))
-            else:
-                data = self._labelled(check_rows(self, X, reset=True), y, self.label_units)
-            self.n_untied_ = 0
-            self._start(data.X, *self._layer_plan(), data.blocks)
+            data, self.n_untied_ = self._open(X, y, has_targets=bool(self.label_units)), 0
+            self._start(data, *self._layer_plan())
             self._contrast(data, self.epochs, self.learning_rate)
             if self.fine_tuning:
                 (self._up_down if self.fine_tuning == "wake_sleep" else self._autoencode)(data, self.fine_tune_epochs)
         return self
 
-    def _labelled(self, X: Any, y: Any, has_labels: bool) -> Data:
-        """Checked rows, with the positions of their labels if there are to be any."""
-        if not has_labels:
-            return Data.of(X)
-        y = check_labels(self, y, X.shape[0])
-        if not hasattr(self, "classes_"):
-            self.classes_ = find_classes(y)
-        return Data.of(X, encode_labels(y, self.classes_, cure=""))
-
     def _more_data(self, X: Any, y: Any) -> Data:
-        self._require_support(X := self._rows(X))
-        return self._labelled(X, y, y is not None or hasattr(self, "classes_"))
+        data = self._open(X, y, reset=False, is_part=True, has_targets=y is not None or hasattr(self, "classes_"))
+        self._require_support(data.with_extremes)
+        return data
 
     def _settings(self, machine: Machine, rate: float | str, **others: Any) -> Settings:
         settings = training.settings_for(self, machine, rate, **others)
@@ -136,7 +123,7 @@ class DBN(Layers, Generative, ReadsLabels):
             learner = training.contrastive_learner(self, machine, generator, self._target(machine))
             return learner, self._settings(machine, rate)
 
-        training.train_layers(self, data, learner_for, auto.epochs(self, epochs, data.rows), first)
+        training.train_layers(self, data, learner_for, auto.epochs(self, epochs, len(data)), first)
 
     def _up_down(self, data: Data, epochs: int, rate: float | str = "auto", gibbs_steps: int = 3) -> None:
         self._restack(self._stack.machines, len(self._stack.machines) - 1)
@@ -149,7 +136,7 @@ class DBN(Layers, Generative, ReadsLabels):
     def _autoencode(self, data: Data, epochs: int, rate: float | str = "auto") -> None:
         self._restack(self._stack.machines, len(self._stack.machines))
         rate = float(np.clip(3 / max(self.layer_sizes_), 0.001, 0.01) if rate == "auto" else rate)
-        training.Backpropagation(self._stack, reconstruction_loss).run(self, data, epochs, rate, stage="autoencoder")
+        training.backpropagate(self, reconstruction_loss, data, epochs, Knobs(rate), "autoencoder")
 
     def _require_belief_network(self, action: str, y: Any = None) -> None:
         check_is_fitted(self)

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 from ..base import Estimator, Rows, rules, warn
-from ..base.blocks import Blocks
+from ..base.blocks import Data
 from ..base.predictors import HiddenLayers
 from . import auto, starts
 from .data import InputScale
@@ -101,25 +101,25 @@ class Boltzmann(Estimator):
         **dict.fromkeys(["persistent", "sample_visible", "learn_variance"], rules.FLAG),
     }
 
-    def _start(self, X: Rows, sizes: Sequence[int], hidden: Sequence[str], blocks: Blocks | None = None) -> None:
-        """A new model with random weights, scaled for `X`, or for the `blocks` of which it is a sample."""
-        whole = blocks.with_extremes(X) if blocks else X
+    def _start(self, data: Data, sizes: Sequence[int], hidden: Sequence[str]) -> None:
+        """A new model with random weights, scaled for `data`."""
+        X, whole = data.sample.X, data.with_extremes
         self.layer_sizes_ = (X.shape[1], *map(int, sizes))
         self.units_ = (auto.visible_units(whole, self._generates) if self.visible == "auto" else self.visible, *hidden)
         if self.units_[0] == "mixed":
             self.binary_columns_ = auto.binary_columns(whole)
         self.noise_ = auto.noise(self, X) if self.noise == "auto" else float(self.noise)
         self._build()
-        self._observe(whole, blocks)
+        self._observe(data)
         for machine in self._stack.machines:
             starts.randomize(machine, self._generator)
         if auto.has_few_bits(self):
             starts.randomize(self._stack.machines[0], self._generator, spread=4 / X.shape[1] ** 0.5)
 
-    def _observe(self, X: Rows, blocks: Blocks | None = None) -> None:
+    def _observe(self, data: Data) -> None:
         if self.scale:
-            self._stack.scale.learn(X, blocks)
-        self._require_support(X)
+            self._stack.scale.learn(data)
+        self._require_support(data.with_extremes)
 
     def _require_support(self, X: Rows) -> None:
         complaint, cure = self._stack.scale.complaint(X), "bring X into that range, or fit with visible='gaussian'"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import graphdl as gd
 from graphdl.random import Generator
 
 from ..base import Rows, map_rows
+from ..base.table import Table
 from ..base.validation import row_name
 from .model import Machine, Stack
 
@@ -65,14 +67,14 @@ def filled(X: Rows, guess: gd.Compiled, low: Any = -np.inf, high: Any = np.inf) 
     return X
 
 
-def with_stand_ins(X: Rows, usual: np.ndarray | None = None) -> Rows:
-    """`X` with known values of each column in its gaps, so that it has their range and about their statistics.
+def with_stand_ins(table: Table, usual: np.ndarray | None = None) -> Table:
+    """The table with known values of each column in its gaps, so that it has their range and about their statistics.
 
     A column with none takes its `usual` value.
     """
-    if not has_gaps(X):
-        return X
-    X = _dense_copy(X)
+    if not has_gaps(table.X):
+        return table
+    X = _dense_copy(table.X)
     for i, column in enumerate(X.T):
         missing = np.isnan(column)
         if missing.all() and usual is None:
@@ -80,7 +82,7 @@ def with_stand_ins(X: Rows, usual: np.ndarray | None = None) -> Rows:
         known = np.sort(column[~missing]) if usual is None or not missing.all() else usual[i : i + 1]
         quantiles = (np.arange(missing.sum()) + 0.5) / max(missing.sum(), 1)
         column[missing] = known[(quantiles * len(known)).astype(int)]
-    return X
+    return replace(table, X=X)
 
 
 def _dense_copy(X: Rows) -> np.ndarray:

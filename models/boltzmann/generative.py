@@ -15,10 +15,9 @@ import graphdl as gd
 from graphdl.random import Generator
 
 from ..base import FeatureNamesOut, Rows, check_rows, is_reordered, make_generator, map_finite, map_rows, rules, warn
-from ..base.blocks import Blocks
+from ..base.blocks import Data
 from ..base.chunked import open_table
 from . import auto, likelihood
-from .data import Data
 from .estimator import Boltzmann
 
 
@@ -69,11 +68,9 @@ class Generative(FeatureNamesOut, TransformerMixin, Boltzmann):
         """A method of the stack, which is traced once for all calls."""
         return self._programs.get(method) or self._programs.setdefault(method, gd.compile(method))
 
-    def _spread(self, X: Any, y: Any = None, **options: Any) -> Data:
-        """The rows of a Dask collection, read with the `options` of `open_table`."""
+    def _open(self, X: Any, y: Any = None, **options: Any) -> Data:
         epochs = auto.USUAL_EPOCHS if self.epochs == "auto" else int(self.epochs)
-        blocks = Blocks.mixed(open_table(self, X, y, **options), self.batch_size, epochs, self._generator)
-        return Data.of(*blocks.sample()[:2])._replace(blocks=blocks)
+        return open_table(self, X, y, epochs=lambda _: epochs, **options)
 
     def _rows(self, X: Any, allow_nan: bool = False) -> Rows:
         check_is_fitted(self)
@@ -152,7 +149,6 @@ class Generative(FeatureNamesOut, TransformerMixin, Boltzmann):
     def _draws(self, random_state: Any) -> Generator:
         """The stream of a method that samples: the model's own, unless a seed is given."""
         check_is_fitted(self)
-        rules.check("random_state", random_state, rules.COMMON["random_state"])
         return self._generator if random_state is None else make_generator(random_state)
 
     def _generate(self, labels: Any, n_samples: int, steps: int, mean: bool, random_state: Any) -> np.ndarray:

@@ -11,14 +11,16 @@ from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 import graphdl as gd
-from graphdl import nn
 from graphdl.random import Generator
 
 from ..base import Estimator, check_rows, rules
+from ..base.chunked import open_table
+from ..base.descent import Knobs
+from ..base.scaling import column_range
 from . import auto, gaps, starts
-from .data import Data, InputScale, column_range
+from .data import InputScale
 from .model import Machine, Stack
-from .training import Backpropagation
+from .training import backpropagate
 from .units import Binary, Mixed
 
 _NOISE = 0.25
@@ -90,18 +92,18 @@ class RBMImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn from rows that may have gaps themselves. `y` is not used."""
         with self._fitting():
-            X = check_rows(self, X, reset=True, allow_nan=True)
-            whole, rows = gaps.with_stand_ins(X), X.shape[0]
-            self.binary_columns_, (self.data_min_, self.data_max_) = auto.binary_columns(whole), column_range(whole)
+            data = open_table(self, X, read_rows=functools.partial(check_rows, allow_nan=True), has_targets=False)
+            whole, rows = gaps.with_stand_ins(data.sample), len(data)
+            self.binary_columns_, (self.data_min_, self.data_max_) = auto.binary_columns(whole.X), column_range(whole.X)
             self._build()
             self._stack.scale.learn(whole)
             starts.randomize(self._stack.top, self._generator)
-            starts.center(self._stack, 0, Data.of(whole))
+            starts.center(self._stack, 0, whole)
             alpha = _PRIOR / rows if self.alpha == "auto" else float(self.alpha)
             enough = np.clip(_STEPS // -(-rows // self.batch_size), _FEWEST_EPOCHS, _MOST_EPOCHS)
             epochs = int(enough if self.epochs == "auto" else self.epochs)
-            descent = Backpropagation(self._stack, functools.partial(_surprise, self._generator))
-            descent.run(self, Data.of(X), epochs, self.learning_rate, alpha)
+            surprise = functools.partial(_surprise, self._generator)
+            backpropagate(self, surprise, data, epochs, Knobs(float(self.learning_rate), l2=alpha))
         return self
 
     def transform(self, X: Any) -> np.ndarray:
@@ -116,10 +118,10 @@ class RBMImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         return tags
 
 
-def _surprise(generator: Generator, stack: Stack, x: Any, share: gd.Tensor, alpha: float) -> tuple[Any, Any]:
-    """-log p of some known values, as mean field gives it from the others; with the penalty, and without."""
+def _surprise(generator: Generator, stack: Stack, x: Any, share: gd.Tensor) -> tuple[Any, Any]:
+    """-log p of some known values, as mean field gives it from the others; to descend on, and to show."""
     v, units, uniform = stack.scale.states(x), stack.top.visible, generator.uniform
     withheld = (uniform(v.shape) < _MOST_HIDDEN * uniform((len(v), 1))) & ~gd.isnan(v)
     a, wanted = gaps.gap_inputs(stack.top, gd.where(withheld, np.nan, v)), gd.where(withheld, v, 0)
     loss = gd.sum(share[:, None] * gd.where(withheld, units.log_partition(a) + units.energy(wanted) - a * wanted, 0))
-    return loss + nn.l2_penalty([stack.top.weights], alpha), loss
+    return loss, loss

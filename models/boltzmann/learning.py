@@ -9,7 +9,7 @@ import graphdl as gd
 from graphdl import nn
 from graphdl.random import Generator
 
-from ..base.descent import Target, blank_layer
+from ..base.descent import Descent, Knobs, Target, blank_layer
 from .gaps import gap_inputs
 from .model import Machine, Stack
 from .units import Labelled
@@ -30,6 +30,13 @@ class Settings(NamedTuple):
     sample_visible: bool = True
     supervised_rate: float = 0.0
     has_gaps: bool = False
+
+
+class Stage(NamedTuple):
+    """The settings of each layer that learns. No row counts for more than `most`, as in a short last batch it would."""
+
+    layers: tuple[Settings, ...]
+    most: float
 
 
 class Lesson(NamedTuple):
@@ -125,15 +132,16 @@ class Learner(nn.Module):
             [*self.weights, *(units.d for units in machine.gaussians().values() if learn_variance)]
         )
 
-    def step(self, g: gd.Tensor, share: gd.Tensor, settings: Settings, y: Any = None, known: Any = None) -> Lesson:
-        """One update on the visible values `g`. `known` is 1 or 0 for whether each row's `y` is known."""
+    def step(self, g: gd.Tensor, share: gd.Tensor, settings: Settings, y: Any = None) -> Lesson:
+        """One update on the visible values `g`. A row's `y` that is not known is the class -1, or the number NaN."""
         machine, head, W = self.machine, self.head, self.machine.weights
         v = machine.visible.attach(g, y)
         directions, losses, end = Lesson({}) if self.rule is None else self.rule(machine, v, share, settings)
         moves = {w: settings.rate * (d - settings.decay * w if w is W else d) for w, d in directions.items()}
         if self.target is not None:
             scores = machine.label_scores(g) if head is None else head(machine.hidden.mean(machine.up(v)))
-            errors = known * self.target.losses(scores, y)
+            known = y >= 0 if y.ndim == 1 else ~gd.isnan(y)
+            errors = known.reshape(len(y), -1)[:, 0] * self.target.losses(scores, gd.where(known, y, 0))
             losses = errors if losses is None else losses
             for w, d in _downhill(gd.sum(share * errors), self.weights).items():
                 # A head's scores move in proportion to its width.
@@ -154,12 +162,9 @@ class Pretraining(nn.Module):
         self.stack, self.first, self.by_samples = stack, first, by_samples
         self.learners, self.streams = tuple(learners), tuple(streams)
 
-    def step(self, x: Any, y: Any, known: Any, share: gd.Tensor, most: float, settings: Sequence[Settings]) -> Any:
-        """One update of each layer from the bottom up, and their summed loss.
-
-        No row counts for more than `most`, as the few rows of an epoch's last batch otherwise would.
-        """
-        v, loss, depth = self.stack.scale.states(x), gd.zeros((), gd.float32), 0
+    def step(self, x: Any, y: Any, share: gd.Tensor, stage: Stage) -> gd.Tensor:
+        """One update of each layer from the bottom up, and their summed loss."""
+        v, loss, depth, (settings, most) = self.stack.scale.states(x), gd.zeros((), gd.float32), 0, stage
         for layer, (learner, generator, setting) in enumerate(zip(self.learners, self.streams, settings), self.first):
             with gd.no_grad():
                 if setting.has_gaps:  # like hidden units, they are drawn given the rest of the row
@@ -169,7 +174,7 @@ class Pretraining(nn.Module):
                     a = below.up(v)
                     v = below.hidden.sample(a, generator) if self.by_samples else below.hidden.mean(a)
             depth = layer
-            loss = loss + gd.sum(share * learner.step(v, gd.minimum(share, most), setting, y, known).losses)
+            loss = loss + gd.sum(share * learner.step(v, gd.minimum(share, most), setting, y).losses)
         return loss
 
 
@@ -193,13 +198,13 @@ class WakeSleep(nn.Module):
         self.memory = Learner(stack.top, ContrastiveDivergence(generator), target)
         self.momenta = tuple(Momentum(machine.parameters()) for machine in stack.machines[:-1])
 
-    def step(self, x: Any, y: Any, known: Any, share: gd.Tensor, most: float, settings: Sequence[Settings]) -> Any:
+    def step(self, x: Any, y: Any, share: gd.Tensor, stage: Stage) -> gd.Tensor:
         """One update. The loss is the squared error of the visible means given the first hidden layer's sample."""
         *directed, top = self.stack.machines
-        wake, weight = [self.stack.scale.states(x)], gd.minimum(share, most)
+        wake, weight, settings = [self.stack.scale.states(x)], gd.minimum(share, stage.most), stage.layers
         for machine in directed:
             wake.append(machine.hidden.sample(machine.up(wake[-1]), self.generator).detach())
-        _, losses, end = self.memory.step(wake[-1], weight, settings[-1], y, known)
+        _, losses, end = self.memory.step(wake[-1], weight, settings[-1], y)
         with gd.no_grad():
             h = end[:, : top.visible.plain.size]
             for layer, machine in reversed(list(enumerate(directed))):
@@ -210,6 +215,15 @@ class WakeSleep(nn.Module):
                 self.momenta[layer]({w: settings[layer].rate * d for w, d in rules.items()}, settings[layer].momentum)
                 h = v
             return gd.sum(share * losses)
+
+
+class Backpropagation(Descent):
+    """Its `target(stack, x, share)` needs no `y`. It gives the loss to descend on, and that for the history."""
+
+    def step(self, x: Any, y: gd.Tensor, share: gd.Tensor, knobs: Knobs) -> gd.Tensor:
+        loss, shown = self.target(self.network, x, share)
+        self.descend(loss, self.penalised, knobs)
+        return shown.detach()
 
 
 def reconstruction_loss(stack: Stack, x: Any, share: gd.Tensor) -> tuple[gd.Tensor, gd.Tensor]:

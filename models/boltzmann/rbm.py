@@ -12,9 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 import graphdl as gd
 
 from ..base import Rows, check_rows, map_finite
-from ..base.shards import is_dask
 from . import auto, gaps, starts
-from .data import Data
 from .generative import Generative, count
 from .learning import Pretraining
 from .training import contrastive_learner, run_stage, settings_for
@@ -87,21 +85,16 @@ class RBM(Generative):
     def _fit(self, X: Any, partial: bool) -> Self:
         with self._fitting(resume=partial) as fresh:
             read = functools.partial(check_rows, allow_nan=True)
-            if is_dask(X) and not partial:
-                data = self._spread(X, read_rows=read, has_targets=False)
-            else:
-                data = Data.of(read(self, X, reset=fresh))
-            X, blocks = data.X, data.blocks
-            has_gaps = blocks.total(lambda X, *_: gaps.has_gaps(X), max) if blocks else gaps.has_gaps(X)
+            data = self._open(X, reset=fresh, is_part=partial, read_rows=read, has_targets=False)
             if fresh:
-                whole_blocks = blocks and blocks.viewed(lambda part: (gaps.with_stand_ins(part[0]), *part[1:]))
-                whole = gaps.with_stand_ins(X)
-                self._start(whole, [self.n_components], [self.hidden], whole_blocks)
-                starts.center(self._stack, 0, Data.of(whole))
+                self._start(whole := data.viewed(gaps.with_stand_ins), [self.n_components], [self.hidden])
+                starts.center(self._stack, 0, whole)
             else:
-                self._observe(gaps.with_stand_ins(X, self._stack.scale.inverse(self._stack.top.average).numpy()))
+                usual = self._stack.scale.inverse(self._stack.top.average).numpy()
+                self._observe(gaps.with_stand_ins(data.sample, usual))
+            has_gaps = data.total(lambda table: gaps.has_gaps(table.X), max)
             settings = [settings_for(self, self._stack.top, self.learning_rate, has_gaps=has_gaps)]
-            epochs = 1 if partial else auto.epochs(self, self.epochs, data.rows)
+            epochs = 1 if partial else auto.epochs(self, self.epochs, len(data))
             run_stage(self, self._step, data, settings, epochs, self._generator, done=len(self.history_))
         return self
 

@@ -11,7 +11,8 @@ import graphdl as gd
 from graphdl.random import Generator
 
 from ..base import Rows, map_rows, spaced_rows
-from .data import Data, column_means
+from ..base.blocks import Data
+from .data import column_means
 from .model import Machine, Stack, assign_first
 from .units import Binary, Labelled
 
@@ -32,7 +33,7 @@ def randomize(machine: Machine, generator: Generator, spread: float | None = Non
 
 def center(stack: Stack, layer: int, data: Data) -> None:
     """Give the visible biases of a layer the mean of what it will see, or all its hidden units would learn it."""
-    X, y, machine = data.X, data.y, stack.machines[layer]
+    X, y, machine = data.sample.X, data.sample.y, stack.machines[layer]
     rows = spaced_rows(np.arange(len(y)), _ROWS_FOR_MEAN if layer else len(y))
     with gd.no_grad():
         if layer:
@@ -85,7 +86,5 @@ def revive(stack: Stack, X: Rows, generator: Generator) -> None:
         for depth, machine in enumerate(stack.machines):
             if spread(depth, machine.weights) < _LEAST_SPREAD:
                 noise = generator.normal(machine.weights.shape, dtype=gd.float32)
-                machine.weights.assign(
-                    machine.weights + noise / max(spread(depth, noise), 1)
-                )  # enough to bend the units
+                machine.weights.assign(machine.weights + noise / max(spread(depth, noise), 1))  # this bends the units
                 machine.constrain()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,15 +12,16 @@ import graphdl as gd
 from graphdl import nn
 from graphdl.random import Generator
 
-from ..base import Rows, check_rows, rules, spaced_rows
-from ..base.blocks import Blocks
-from ..base.chunked import first_look
+from ..base import check_rows, rules, spaced_rows
+from ..base.blocks import Data
+from ..base.chunked import open_table
 from ..base.descent import OPTIMIZERS, QUIET, Classes, Descent, Knobs, Noise, Numbers, blank_layer
 from ..base.predictors import Classifier, Regressor, TablePredictor
 from ..base.shards import concatenate, is_dask
-from ..base.supervised import Chosen, Table, Training
+from ..base.supervised import Training
+from ..base.table import Table
+from ..base.validation import first_look, prefixed
 from . import starts
-from .data import Data
 from .dbn import DBN
 from .estimator import RATE, Boltzmann, Layers
 from .learning import Learner, Settings, tied_autoencoder
@@ -119,25 +120,21 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
         """
         with self._fitting():
             self._check_sources(X, X_unlabeled, pretrained)
-            table, rows = self._examples(X, y, sample_weight)
-            X, y, weights = table[:3]
-            if not isinstance(rows, Blocks) and len(rows) < len(y):
-                X, y, weights, rows = X[rows], y[rows], weights[rows], np.arange(len(rows))
-            rows, held = self._hold_out(rows, y)
-            data = self._pooled(X, y, rows, X_unlabeled)
+            everything = open_table(self, X, y, sample_weight, epochs=self._epochs).viewed(Table.compact)
+            examples, held = self._hold_out(everything)
+            pool = self._pooled(examples, X_unlabeled)
             if pretrained is None:
-                self._start(data.X, *self._layer_plan(), data.blocks)
+                self._start(pool, *self._layer_plan())
             else:
                 self._copy_layers(pretrained)
-                self._require_support(data.blocks.with_extremes(X) if data.blocks else X)
+                self._require_support(pool.with_extremes)
             if isinstance(self._target, Numbers):
-                self._target.scaler.update(y, rows, weights, array=1)
+                self._target.scaler.observe(examples, targets=True)
             if pretrained is None:
-                self._pretrain(data)
+                self._pretrain(pool)
             if self.pretraining or pretrained is not None:
-                starts.revive(self._stack, X, self._generator)
-            table = Table(X, y, weights, self.batch_size)
-            self._fine_tune(table._replace(unit=table.weight_of(rows) / len(rows)), rows, held)
+                starts.revive(self._stack, examples.sample.X, self._generator)
+            self._fine_tune(examples, held)
         return self
 
     def _check_sources(self, X: Any, X_unlabeled: Any, pretrained: Any) -> None:
@@ -165,17 +162,18 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
                 name = "partial_supervision" if X_unlabeled is None else "X_unlabeled"
                 raise ValueError(f"{name} belongs to unsupervised pre-training, and with {reason} there is none")
 
-    def _pooled(self, X: Rows, y: np.ndarray, rows: Chosen, X_unlabeled: Any) -> Data:
-        """All rows for pre-training. Only the targets of `rows` count as known."""
-        if isinstance(rows, Blocks):
-            return Data.of(X, y)._replace(blocks=rows)
-        if X_unlabeled is not None:
-            try:
-                more = check_rows(self, X_unlabeled, reset=False)
-            except ValueError as error:
-                raise ValueError(f"in X_unlabeled: {error}") from None
-            X, y = concatenate([X, more]), np.concatenate([y, y[:1].repeat(more.shape[0], 0)])
-        return Data(X, y, np.isin(np.arange(len(y)), rows).astype(np.float32))
+    def _pooled(self, examples: Data, X_unlabeled: Any) -> Data:
+        """All rows for pre-training, with equal weights. Held-out ones join the unlabelled."""
+        with prefixed("in X_unlabeled"):
+            more = [] if X_unlabeled is None else [check_rows(self, X_unlabeled, reset=False)]
+
+        def pool(table: Table) -> Table:
+            X = concatenate([table.X, *more]) if more else table.X
+            y = np.full((X.shape[0], *table.y.shape[1:]), -1 if table.y.ndim == 1 else np.nan)
+            y[table.rows] = table.y[table.rows]
+            return replace(table, X=X, y=y, weights=np.ones(len(y)), rows=np.arange(len(y)))
+
+        return examples.viewed(pool)
 
     def _copy_layers(self, source: DBN | RBM) -> None:
         self.layer_sizes_, self.units_ = source.layer_sizes_, source.units_
@@ -215,8 +213,10 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
         is_supervised = self.partial_supervision or self.pretraining == "supervised"
         return "supervised_rate, or pretrain_rate" if is_supervised else "pretrain_rate"
 
-    def _fine_tune(self, table: Table, rows: Chosen, held: Chosen) -> None:
-        filled = (spaced_rows(table.X, _PROBE_ROWS) != 0).sum(1).mean().item()  # only these columns move a unit
+    def _fine_tune(self, examples: Data, held: Data | None) -> None:
+        unit = examples.total(Table.weight) / len(examples)
+        filled = (spaced_rows(examples.sample.X, _PROBE_ROWS) != 0).sum(1).mean().item()  # only these move a unit
+        examples = examples.viewed(lambda table: replace(table, weights=table.weights / unit))
         network, rate = self._network, self._rate(max(filled, *self.layer_sizes_[1:]))
 
         def knobs_for(prior: float, rows: int) -> Knobs:
@@ -228,12 +228,14 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
         # With no penalty the scores of separable classes grow without bound, and a trial may hold no error to show it.
         priors = _PRIORS[1:] if isinstance(self._target, Classes) and self._wants_trial() else _PRIORS
         self.prior_ = priors[0]
-        knobs, stage = knobs_for(self.prior_, len(rows)), "fine-tuning"
-        training = Training(self, descent, step, self._forward, table, knobs, self.schedule, self.epochs, cure)
+        training = Training(
+            self, descent, step, examples, knobs_for(priors[0], len(examples)), self.schedule, self.epochs
+        )
+        training = replace(training, cure=cure, validation=held, most_rate=self._most_rate())
         if self._wants_trial():
-            self.prior_ = training.run_with_trial(rows, network.head, priors, knobs_for, stage)
+            self.prior_ = training.run_with_trial(network.head, priors, knobs_for, "fine-tuning")
         else:
-            training.run(rows, held, stage)
+            training.run("fine-tuning")
 
 
 @dataclass(kw_only=True, repr=False, eq=False)

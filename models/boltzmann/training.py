@@ -8,16 +8,17 @@ from typing import Any
 from sklearn.exceptions import ConvergenceWarning
 
 import graphdl as gd
-from graphdl import nn, optim
+from graphdl import optim
 from graphdl.random import Generator
 
 from ..base import host_generator, pace, warn
-from ..base.blocks import Epoch
-from ..base.descent import Target
+from ..base.blocks import Data
+from ..base.descent import Knobs, Target
+from ..base.supervised import Training
+from ..base.table import Epoch
 from . import auto, starts
-from .data import Data
-from .learning import ContrastiveDivergence, Learner, Pretraining, Settings
-from .model import Machine, Stack
+from .learning import Backpropagation, ContrastiveDivergence, Learner, Pretraining, Settings, Stage
+from .model import Machine
 
 WARM_UP_EPOCHS, _WARM_UP_MOMENTUM = 5, 0.5
 
@@ -52,11 +53,10 @@ def run_stage(
             s._replace(rate=share * s.rate, supervised_rate=share * s.supervised_rate, momentum=min(s.momentum, most))
             for s in settings
         )
-        size = int(model.batch_size)
-        return data.run(step, 1 / min(size, data.rows), now, batch_size=size, shuffle=shuffle)
+        return data.run(step, lambda _: Stage(now, 1 / min(int(model.batch_size), len(data))), shuffle)
 
     cure = f"{'' if model.scale else 'set scale=True, or '}lower {model._rate_name()} from {settings[0].rate:.3g}"
-    model._train(run_epoch, epochs=epochs, rows=data.rows, stage=stage, cure=cure)
+    model._train(run_epoch, epochs=epochs, rows=len(data), stage=stage, cure=cure)
     # A falling rate can stop a blow-up short of infinity, with the weights in ruins.
     worst = max((record["loss"] for record in model.history_[len(model.history_) - epochs :]), default=0)
     if model.scale and worst > 100 * sum(model.layer_sizes_) / model._stack.scale.noise:
@@ -88,23 +88,9 @@ def train_layers(
         run_stage(model, step, data, settings, epochs, Generator(shuffle), stage)
 
 
-class Backpropagation(nn.Module):
-    """Adam on the first result of `objective(stack, x, share, *constants)`. The second goes into the history."""
-
-    def __init__(self, stack: Stack, objective: Callable[..., tuple[gd.Tensor, gd.Tensor]]) -> None:
-        self.stack, self.objective, self.optimizer = stack, objective, optim.Adam(stack.parameters())
-
-    def step(self, x: Any, y: Any, known: Any, share: gd.Tensor, *constants: float) -> gd.Tensor:
-        loss, shown = self.objective(self.stack, x, share, *constants)
-        loss.backward()
-        self.optimizer.step()
-        return shown.detach()
-
-    def run(self, model: Any, data: Data, epochs: int, rate: float, *constants: float, stage: Any = None) -> None:
-        step, schedule = gd.compile(self.step), getattr(model, "schedule", "cosine")
-
-        def run_epoch(epoch: int) -> Epoch:
-            self.optimizer.lr = rate * pace(schedule, epoch, epochs)
-            return data.run(step, *constants, batch_size=model.batch_size, shuffle=model._generator)
-
-        model._train(run_epoch, epochs=epochs, rows=data.rows, stage=stage)
+def backpropagate(model: Any, objective: Any, data: Data, epochs: int, knobs: Knobs, stage: str | None = None) -> None:
+    """Adam on the `objective` of `Backpropagation`."""
+    stack, schedule = model._stack, getattr(model, "schedule", "cosine")
+    penalised = [machine.weights for machine in stack.machines] if knobs.l2 else []
+    descent = Backpropagation(stack, objective, optim.Adam(stack.parameters()), model._generator, penalised)
+    Training(model, descent, gd.compile(descent.step), data, knobs, schedule, epochs).run(stage)

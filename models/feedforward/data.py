@@ -75,19 +75,19 @@ class MultiLabelClassifier(Classifier):
             raise ValueError(f"y has {y.shape[1]} columns, but had {len(self.classes_)} when training began")
         return numbers if numbers is y else numbers.astype(np.int64)
 
-    def _encoder(self, shards: Shards, fresh: bool, classes: Any = None, cure: str = "") -> Encoder:
-        first = self._check_y(shards.collect(lambda part: part[1][:1].copy())[0], 1)
+    def _encoder(self, shards: Shards, classes: Any = None, cure: str = "") -> Encoder:
+        first = self._check_y(shards.collect(lambda part: part.y[:1].copy())[0], 1)
         if first.ndim == 1:
-            return super()._encoder(shards, fresh, classes, cure)
-        if fresh:
+            return super()._encoder(shards, classes, cure)
+        if not hasattr(self, "classes_"):
             self.classes_, self.label_values_ = np.arange(first.shape[1]), np.array([0, 1], first.dtype)
-        totals, everything = shards.total(lambda part: (part[2] @ part[1], part[2].sum()))
+        totals, everything = shards.total(lambda part: (part.weights @ part.y, part.weights.sum()))
         if isinstance(self.class_weight, str):
             varies = (totals > 0) & (totals < everything)
             factors = np.divide(everything - totals, totals, out=np.ones_like(totals), where=varies)
         else:
             factors = class_weights(self.class_weight, self.classes_, self.classes_, totals)
-        return lambda X, y, weights: (X, np.where(y, factors, -1).astype(np.float32), weights)
+        return lambda part: part._replace(y=np.where(part.y, factors, -1).astype(np.float32))
 
     def _new_target(self) -> Classes:
         size, loss = len(self.classes_), getattr(self, "loss", "logistic")

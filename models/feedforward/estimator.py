@@ -11,14 +11,15 @@ from sklearn.exceptions import ConvergenceWarning
 
 import graphdl as gd
 
-from ..base import Scaler, check_weights, rules, warn
-from ..base.blocks import Blocks
+from ..base import Scaler, rules, warn
+from ..base.blocks import Data
 from ..base.chunked import open_table
 from ..base.descent import OPTIMIZERS, Descent, Knobs
 from ..base.labels import NAME_THEM
 from ..base.predictors import HiddenLayers, Regressor, TablePredictor
-from ..base.shards import is_dask
-from ..base.supervised import Chosen, Table, Training
+from ..base.supervised import Training
+from ..base.table import Table
+from ..base.validation import is_validated, prefixed
 from .data import MultiLabelClassifier
 from .learning import LassoDescent, LazyDescent, Narrowing, is_wide_and_sparse
 from .model import ACTIVATIONS, Network
@@ -106,66 +107,56 @@ class FeedForward(TablePredictor):
             Rows whose loss is recorded after each epoch. With `early_stopping` they replace held-out rows.
         """
         with self._fitting():
-            table, rows = self._examples(X, y, sample_weight)
-            self._start(table)
-            validation = self._validation(X_val, y_val, sample_weight_val)
-            rows, held = (rows, None) if validation else self._hold_out(rows, table.y)
-            training = replace(self._observe(table, rows), validation=validation, trial_share=0.5)
-            if self._hidden_sizes() and self.penalty and self._wants_trial():
-                self.prior_ = training.run_with_trial(rows, self._network.layers[-1], _PRIORS, self._knobs)
+            data = open_table(self, X, y, sample_weight, epochs=self._epochs)
+            self._start(data)
+            if is_validated(X_val, y_val, sample_weight_val):
+                with prefixed("in the validation rows"):
+                    held: Data | None = open_table(self, X_val, y_val, sample_weight_val, reset=False)
             else:
-                training.run(rows, held)
+                data, held = self._hold_out(data)
+            training = replace(self._observe(data), validation=held, most_rate=self._most_rate(), trial_share=0.5)
+            if self._hidden_sizes() and self.penalty and self._wants_trial():
+                self.prior_ = training.run_with_trial(self._network.layers[-1], _PRIORS, self._knobs)
+            else:
+                training.run()
         self._warn_if_unstable(training.cure)
         return self
 
-    def _validation(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Chosen] | None:
-        """The user's own validation examples, if there are any, and the rows of them that count."""
-        if X is None and y is None and sample_weight is None:
-            return None
-        if X is None or y is None:
-            raise ValueError("validation needs both X_val and y_val")
-        try:
-            if is_dask(X):
-                return None, Blocks.in_order(open_table(self, X, y, sample_weight, reset=False))
-            table = self._table(X, y, sample_weight, fresh=False)
-            return table, np.flatnonzero(check_weights(table.weights, len(table.weights)))
-        except ValueError as error:
-            raise ValueError(f"in the validation rows: {error}") from None
-
     def _partial_fit(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
         with self._fitting(resume=True) as fresh:
-            table = self._table(X, y, sample_weight, fresh, partial=True, classes=classes, cure=NAME_THEM)
+            data = open_table(self, X, y, sample_weight, reset=fresh, is_part=True, classes=classes, cure=NAME_THEM)
             if fresh:
-                self._start(table)
-            if len(rows := np.flatnonzero(table.weights)):
-                training = self._observe(table, rows)
+                self._start(data)
+            if len(data):
+                training = self._observe(data)
                 rate = training.knobs.rate
                 if self.learning_rate == "auto" and self.schedule != "constant" and self.history_:
                     # At the full rate a few rows would undo what many have taught. The last rate says how far it is.
-                    slowness = rate / self._descent.optimizer.lr + len(rows) / _ROWS_TO_HALF_RATE
+                    slowness = rate / self._descent.optimizer.lr + len(data) / _ROWS_TO_HALF_RATE
                     rate *= np.clip(1 / slowness, _LEAST_PACE, 1).item()
-                replace(training, knobs=training.knobs._replace(rate=rate), epochs=1).run(rows)
+                replace(training, knobs=training.knobs._replace(rate=rate), epochs=1).run()
         return self
 
-    def _start(self, table: Table) -> None:
+    def _start(self, data: Data) -> None:
         is_logistic_regression = getattr(self, "loss", None) == "logistic"
         self.n_samples_seen_, self.prior_ = 0, _LOGISTIC_PRIOR if is_logistic_regression else _PRIORS[0]
         may_be_lazy = self.optimizer in _LAZY_OPTIMIZERS and self.penalty in ("l2", None)
-        self.lazy_ = may_be_lazy and is_wide_and_sparse(table.X, self.batch_size)
+        self.lazy_ = may_be_lazy and is_wide_and_sparse(data.sample.X, self.batch_size)
         self._build()
 
-    def _observe(self, table: Table, rows: Chosen) -> Training:
+    def _observe(self, data: Data) -> Training:
         """Bring the running statistics up to date. Weights count relative to their mean over all calls."""
-        for array, scaler in enumerate((self._columns, getattr(self._target, "scaler", None))):
+        for scaler, targets in (self._columns, False), (getattr(self._target, "scaler", None), True):
             if scaler is not None:
-                scaler.update(table[array], rows, table.weights, array)
-        seen, self.n_samples_seen_ = self.n_samples_seen_, self.n_samples_seen_ + len(rows)
-        self._mean_weight.assign((seen * self._mean_weight.item() + table.weight_of(rows)) / self.n_samples_seen_)
+                scaler.observe(data, targets)
+        seen, self.n_samples_seen_ = self.n_samples_seen_, self.n_samples_seen_ + len(data)
+        self._mean_weight.assign((seen * self._mean_weight.item() + data.total(Table.weight)) / self.n_samples_seen_)
         pack = Narrowing(self._columns, self.scale) if self._columns and self._is_lazy() else None
-        table, epochs = table._replace(unit=self._mean_weight.item(), pack=pack), self._epochs(len(rows))
+        unit = self._mean_weight.item()
+        data = data.viewed(lambda table: replace(table, weights=table.weights / unit, pack=pack))
         knobs = self._knobs(getattr(self, "prior_", _PRIORS[0]), self.n_samples_seen_)
         cure = f"{'' if self.scale else 'set scale=True, or '}lower learning_rate from {knobs.rate:.3g}"
-        return Training(self, self._descent, self._step, self._forward, table, knobs, self.schedule, epochs, cure)
+        return Training(self, self._descent, self._step, data, knobs, self.schedule, self._epochs(len(data)), cure)
 
     def _is_lazy(self) -> bool:
         return getattr(self, "lazy_", False)  # a file may be from before there was a choice

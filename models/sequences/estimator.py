@@ -20,7 +20,7 @@ from .learning import Targets, WordModel, all_scores
 from .model import LAYERS, CRFNetwork, Encoder, TaggerNetwork, TextNetwork, TreeNetwork
 from .spans import allowed_moves, find_scheme, mend
 from .trees import Tree
-from .vectors import Table
+from .vectors import Vectors
 from .words import AFFIXES_A_WORD, affixes, find_bigrams, look_up, look_up_bigrams, make_vocabulary, tokenize
 
 _LONGEST_MEAN_SENTENCE = 32  # longer texts are documents, for which a recurrent encoder is too slow a default
@@ -67,7 +67,7 @@ class TextClassifier(Classifier, WordModel):
     _rules = {"encoder": rules.one_of("auto", "bag", *LAYERS), "bigrams": rules.FLAG}
     _structure = ("encoder", "hidden_layer_sizes", "embedding_dim", "lowercase", "bigrams")
 
-    def _make_network(self, words: Table) -> nn.Module:
+    def _make_network(self, words: Vectors) -> nn.Module:
         layers = () if self.encoder_ == "bag" else self.hidden_layer_sizes
         encoder = Encoder(words, len(self.bigrams_), self.encoder_, layers, self._generator)
         return TextNetwork(encoder, len(self.classes_), self._generator)
@@ -137,7 +137,7 @@ class SequenceTagger(WordModel):
     _rules = {"encoder": rules.one_of(*LAYERS), "affixes": rules.FLAG, "crf": rules.AUTO | rules.FLAG}
     _structure = ("encoder", "hidden_layer_sizes", "embedding_dim", "lowercase", "affixes")
 
-    def _make_network(self, words: Table) -> nn.Module:
+    def _make_network(self, words: Vectors) -> nn.Module:
         encoder = Encoder(words, len(self.affixes_), self.encoder, self.hidden_layer_sizes, self._generator)
         if getattr(self, "crf_", False):  # a file need not have it
             return CRFNetwork(encoder, allowed_moves(self.classes_.tolist(), self.scheme_), self._generator)
@@ -232,7 +232,7 @@ class TreeClassifier(Classifier, WordModel):
 
     _structure = ("n_components", "embedding_dim", "lowercase")
 
-    def _make_network(self, words: Table) -> nn.Module:
+    def _make_network(self, words: Vectors) -> nn.Module:
         return TreeNetwork(words, self.n_components, len(self.classes_), self._generator)
 
     def _read(self, X: Any, fresh: bool = False) -> list[Tree]:

@@ -4,7 +4,7 @@ import copy
 import math
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, Self
@@ -15,15 +15,17 @@ from sklearn.utils.validation import check_is_fitted
 import graphdl as gd
 from graphdl import optim
 
-from ..base import check_weights, find_classes, host_generator, rules, weigh_classes
+from ..base import check_weights, find_classes, hold_out, host_generator, rules, weigh_classes
 from ..base.descent import Classes, Descent, Knobs
 from ..base.labels import refuse_missing
 from ..base.predictors import Predictor
-from ..base.supervised import Epoch, Scored, Training
+from ..base.supervised import Training
+from ..base.table import Epoch, Table
+from ..base.validation import is_validated, prefixed
 from .data import Corpus, ranges
 from .forest import Forest
 from .trees import Tree
-from .vectors import SOURCES, PretrainedTable, Table, align, words_and_vectors
+from .vectors import SOURCES, PretrainedVectors, Vectors, align, words_and_vectors
 from .words import look_up, make_vocabulary, spelling
 
 Source = Corpus | Forest
@@ -58,37 +60,32 @@ class Targets(NamedTuple):
     places: Any = slice(None)
 
 
-class Labelled(NamedTuple):
-    """Examples whose outputs each have a class and a weight. With `roots_only`, only those of trees are scored."""
+@dataclass(frozen=True)
+class Labelled(Table):
+    """`X` is a `Source`, whose outputs each have a class and a weight. With `roots_only`, trees are scored by those."""
 
-    source: Source
-    codes: np.ndarray
-    weights: np.ndarray
-    classes: int
-    batch_size: int
+    classes: int = 0
     roots_only: bool = False
 
-    def epoch(
-        self, step: gd.Compiled, rows: np.ndarray, knobs_at: Callable[[float], Knobs], generator: gd.random.Generator
-    ) -> Epoch:
-        size, done = min(self.batch_size, len(rows)), 0
+    def run(self, step: gd.Compiled, settings_at: Callable[[float], Any], generator: gd.random.Generator) -> Epoch:
+        size, done = min(self.batch_size, len(self)), 0
         # One divisor for all steps, or a word would count for more in a batch of short sentences. Padding comes last.
-        shares = np.append(self.weights * len(rows) / (size * self.weights[self._outputs(rows)].sum()), 0)
-        shares, codes = shares.astype(np.float32), np.append(self.codes, 0)
-        for count, batch, places in self.source.batches(rows, size, host_generator(generator)):
-            loss = step(batch, codes[places], shares[places], knobs_at(done / len(rows))).item()
+        shares = np.append(self.weights * len(self) / (size * self.weights[self._outputs()].sum()), 0)
+        shares, codes = shares.astype(np.float32), np.append(self.y, 0)
+        for count, batch, places in self.X.batches(self.rows, size, host_generator(generator)):
+            loss = step(batch, codes[places], shares[places], settings_at(done / len(self))).item()
             done += count
             yield count, loss * size / count
 
-    def scored(self, forward: gd.Compiled, rows: np.ndarray) -> Scored:
-        outputs = self._outputs(rows)
-        if self.roots_only and isinstance(self.source, Forest) and self.weights[self.source.roots[rows]].any():
-            outputs = self.source.roots[rows]
-        return all_scores(forward, self.source, self.classes, rows)[outputs], self.codes[outputs], self.weights[outputs]
+    def scored(self, forward: gd.Compiled) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        outputs = self._outputs()
+        if self.roots_only and isinstance(self.X, Forest) and self.weights[self.X.roots[self.rows]].any():
+            outputs = self.X.roots[self.rows]
+        return all_scores(forward, self.X, self.classes, self.rows)[outputs], self.y[outputs], self.weights[outputs]
 
-    def _outputs(self, rows: np.ndarray) -> np.ndarray:
-        sizes = self.source.sizes
-        return ranges((np.cumsum(sizes) - sizes)[rows], sizes[rows])
+    def _outputs(self) -> np.ndarray:
+        sizes = self.X.sizes
+        return ranges((np.cumsum(sizes) - sizes)[self.rows], sizes[self.rows])
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -182,19 +179,22 @@ class WordModel(Predictor):
             targets = self._targets(data, y, fresh=True)
             self.classes_ = find_classes(targets.labels)
             codes, weights, rows = self._weighed(targets, sample_weight, complete=True)
-            is_validated, held = any(given is not None for given in (X_val, y_val, sample_weight_val)), None
-            if not is_validated:
-                rows, held = self._hold_out(rows, codes if (targets.sizes == 1).all() else None)
+            has_own, held = is_validated(X_val, y_val, sample_weight_val, needs_y=False), None
+            if self.early_stopping and not has_own:
+                classes = codes[rows] if (targets.sizes == 1).all() else None
+                rows, held = hold_out(rows, self.validation_fraction, self._generator, classes)
             # Only these rows give words: those of others would keep their random vectors.
             self._start([data[i].words() if isinstance(data[i], Tree) else data[i] for i in rows])
-            validation = self._validation(X_val, y_val, sample_weight_val) if is_validated else None
-            calibrates = self.calibrate and not self.early_stopping  # for the outputs that `predict` reads
-            examples = self._examples(data, codes, weights)._replace(roots_only=calibrates)
-            training = self._training(examples, len(rows), validation)
-            if calibrates:
-                training.run_with_trial(rows, getattr(self._network, "softening", self._network.output))
+            examples = self._examples(data, codes, weights, rows)
+            validation = None if held is None else examples.taking(held)
+            training = self._training(
+                examples, self._validation(X_val, y_val, sample_weight_val) if has_own else validation
+            )
+            if self.calibrate and not self.early_stopping:  # for the outputs that `predict` reads
+                training = replace(training, examples=replace(examples, roots_only=True))
+                training.run_with_trial(getattr(self._network, "softening", self._network.output))
             else:
-                training.run(rows, held)
+                training.run()
         return self
 
     @property
@@ -209,9 +209,9 @@ class WordModel(Predictor):
         words, size = len(self.vocabulary_), self.embedding_dim
         if hasattr(self, "pretrained_dim_"):
             fixed = words + 1, self.pretrained_dim_
-            self._table: Any = PretrainedTable(self.n_trained_words_, size, fixed, self._generator)
+            self._table: Any = PretrainedVectors(self.n_trained_words_, size, fixed, self._generator)
         else:
-            self._table = Table(words, size, self._generator)
+            self._table = Vectors(words, size, self._generator)
         self._use(self._make_network(self._table), Classes(len(self.classes_)))
 
     def _describe(self, encoder: Any, prefix: str) -> dict[str, Any]:
@@ -258,33 +258,31 @@ class WordModel(Predictor):
         weights = weigh_classes(self, codes, weights, complete)
         return codes, weights, np.unique(owners[weights > 0])
 
-    def _examples(self, data: list[Any], codes: np.ndarray, weights: np.ndarray) -> Labelled:
-        return Labelled(self._source(data, codes), codes, weights, len(self.classes_), int(self.batch_size))
+    def _examples(self, data: list[Any], codes: np.ndarray, weights: np.ndarray, rows: np.ndarray) -> Labelled:
+        source = self._source(data, codes)
+        return Labelled(source, codes, weights, rows, int(self.batch_size), classes=len(self.classes_))
 
-    def _validation(self, X: Any, y: Any, sample_weight: Any) -> tuple[Labelled, np.ndarray]:
-        try:
+    def _validation(self, X: Any, y: Any, sample_weight: Any) -> Labelled:
+        with prefixed("in the validation rows"):
             data = self._read(X)
             codes, weights, rows = self._weighed(self._targets(data, y), sample_weight, complete=False)
             if not len(rows):
                 raise ValueError(f"none has one of the labels of y, such as {self.classes_[:3].tolist()}")
-        except ValueError as error:
-            raise ValueError(f"in the validation rows: {error}") from None
-        return self._examples(data, codes, weights), rows
+        return self._examples(data, codes, weights, rows)
 
-    def _training(self, examples: Labelled, rows: int, validation: Any) -> Training:
-        optimizer = optim.Adam(self._network.parameters())
+    def _training(self, examples: Labelled, validation: Labelled | None) -> Training:
+        optimizer, rows = optim.Adam(self._network.parameters()), len(examples)
         descent = Descent(self._network, self._target, optimizer, self._generator, max_norm=_MAX_NORM)
         noise = float(self.dropout) or None, float(self.word_dropout) or None
         knobs = Knobs(float(self.learning_rate), dropout=noise[0], word_dropout=noise[1])
-        scored = rows if isinstance(examples.source, Forest) else len(examples.codes)
+        scored = rows if isinstance(examples.X, Forest) else len(examples.y)
         options: dict[str, Any] = {"validation": validation, "most_trials": min(math.ceil(_AMPLE_OUTPUTS / scored), 3)}
         if (epochs := self.epochs) == "auto":
             steps = math.ceil(rows / self.batch_size)
             epochs = min(max(_AUTO_EPOCHS, math.ceil(_AUTO_STEPS / steps)), _MOST_AUTO_EPOCHS)
             fewest = max(math.ceil(epochs / 3), _FEWEST_EPOCHS)  # the loss of a few rows can dip by chance
             options["shortened"] = partial(_epochs_needed, fewest, np.count_nonzero(examples.weights) / rows)
-        step = gd.compile(descent.step)
-        return Training(self, descent, step, self._forward, examples, knobs, "linear", int(epochs), **options)
+        return Training(self, descent, gd.compile(descent.step), examples, knobs, "linear", int(epochs), **options)
 
     def _scores(self, X: Any) -> np.ndarray:
         """Those of each text, token or tree."""

@@ -13,7 +13,7 @@ from ..base.descent import QUIET, Noise
 from .crf import CRF
 from .data import Padded
 from .forest import Schedule, fold
-from .vectors import Table
+from .vectors import Vectors
 
 LAYERS = {"lstm": nn.LSTM, "gru": nn.GRU, "rnn": nn.RNN}
 
@@ -21,8 +21,8 @@ LAYERS = {"lstm": nn.LSTM, "gru": nn.GRU, "rnn": nn.RNN}
 class Encoder(nn.Module):
     """A vector for each token: the sum of those of its word and its features, through any bidirectional layers."""
 
-    def __init__(self, words: Table, features: int, kind: str, sizes: Any, generator: Generator) -> None:
-        self.words, self.features = words, Table(features, words.embedding_dim, generator)
+    def __init__(self, words: Vectors, features: int, kind: str, sizes: Any, generator: Generator) -> None:
+        self.words, self.features = words, Vectors(features, words.embedding_dim, generator)
         self.layers, self.width = nn.ModuleList(), words.embedding_dim
         for size in np.atleast_1d(sizes).tolist():
             self.layers.append(LAYERS[kind](self.width, size, bidirectional=True, generator=generator))
@@ -100,7 +100,7 @@ def _padding(batch: Padded) -> gd.Tensor:
 class TreeNetwork(nn.Module):
     """Scores for each node of a schedule, from a Tree-LSTM."""
 
-    def __init__(self, words: Table, size: int, classes: int, generator: Generator) -> None:
+    def __init__(self, words: Vectors, size: int, classes: int, generator: Generator) -> None:
         self.words = words
         self.cell = nn.TreeLSTMCell(words.embedding_dim, size, generator=generator)
         self.output = nn.Linear(size, classes, generator=generator)

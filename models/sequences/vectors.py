@@ -24,7 +24,7 @@ SOURCES = rules.Rule(
 )
 
 
-class Table(nn.Embedding):
+class Vectors(nn.Embedding):
     """Row 0, for unknown words, stays zero. The others start small, since a rare word's stays near its start."""
 
     def __init__(self, rows: int, size: int, generator: gd.random.Generator) -> None:
@@ -35,7 +35,7 @@ class Table(nn.Embedding):
         return self(ids)
 
 
-class PretrainedTable(Table):
+class PretrainedVectors(Vectors):
     """A word's vector is a learned map of its `fixed` one, plus for the first `rows` words a learned row.
 
     Tuning the pretrained vectors themselves would move the words of the training set away from all the others.

@@ -42,8 +42,8 @@ class DSNClassifier(base.ClassifierMixin, ReadsLabels, DeepStackingNetwork):
     weight_decay: float | str = "auto"
     class_weight: dict[Any, float] | str | None = None
 
-    def _encoder(self, shards: Shards, fresh: bool, classes: Any = None, cure: str = "") -> Encoder:
-        encoder = super()._encoder(shards, fresh, classes, cure)
+    def _encoder(self, shards: Shards, classes: Any = None, cure: str = "") -> Encoder:
+        encoder = super()._encoder(shards, classes, cure)
         self.n_outputs_ = len(self.classes_)
         return encoder
 

@@ -109,19 +109,10 @@ def distinct_queries(shards: Shards) -> np.ndarray:
     return np.concatenate(parts, dtype=None if len({part.dtype.kind for part in parts}) == 1 else object)
 
 
-def targets_of(shards: Shards) -> Shards:
-    """What an estimator's `_encoder` looks at."""
-    return shards.copy().update(lambda chunk: (None, chunk.y, chunk.weights))
-
-
 def encode(shards: Shards, encoder: Encoder) -> None:
     """Give the rows the targets and the weights of training, and drop those that then have no weight."""
-
-    def encoded(chunk: Chunk) -> Chunk:
-        _, y, weights = encoder(None, chunk.y, chunk.weights)
-        return _without_weightless(chunk._replace(y=y, weights=weights))
-
-    if not (largest := max(shards.update(encoded).collect(lambda chunk: chunk.weights.max(initial=0)))):
+    shards.update(lambda chunk: _without_weightless(encoder(chunk)))
+    if not (largest := max(shards.collect(lambda chunk: chunk.weights.max(initial=0)))):
         raise ValueError("class_weight is zero in every row")
     if largest != 1:  # only ratios count, and float32 has a short range
         shards.update(lambda chunk: chunk._replace(weights=chunk.weights / largest))

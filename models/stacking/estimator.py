@@ -19,6 +19,7 @@ from .. import base
 from ..base import rules
 from ..base.chunked import Encoder
 from ..base.shards import Shards, is_dask
+from ..base.validation import is_validated, prefixed
 from ..boltzmann import RBM
 from . import data, learning, model, passes
 from .learning import Module
@@ -165,8 +166,8 @@ class DeepStackingNetwork(base.Estimator, ABC):
         return self._fit((X, y, sample_weight, None), (X_val, y_val, sample_weight_val, None))
 
     @abstractmethod
-    def _encoder(self, shards: Shards, fresh: bool) -> Encoder:
-        """It checks the targets, and if `fresh` sets `n_outputs_` and its like."""
+    def _encoder(self, shards: Shards) -> Encoder:
+        """It checks the targets, and at first sets `n_outputs_` and its like."""
 
     @abstractmethod
     def _target_scale(self, shards: Shards) -> tuple[np.ndarray, np.ndarray]:
@@ -213,21 +214,19 @@ class DeepStackingNetwork(base.Estimator, ABC):
         with self._fitting():
             if not self.rbm and (self.init == "rbm" or (self.init == "mixed" and self.mix[1])):
                 raise ValueError(f"init={self.init!r} copies the RBM, so it needs rbm=True, or no share for it in mix")
-            if validation[0] is None and any(x is not None for x in validation):
-                raise ValueError("the other validation arguments need X_val")
-            if validation[0] is not None and validation[1] is None:
-                raise ValueError("X_val needs its targets, as y_val")
+            has_own = is_validated(*validation)
             width, steps = int(self.n_components), int(self.n_steps)
             learning.require_memory(width, 0, steps, is_dask(training[0]))
-            self.n_outputs_: int = 0
             rows = data.open_shards(self, training, reset=True)
-            self._encode(rows, encoder := self._encoder(data.targets_of(rows), fresh=True))
+            self._encode(rows, encoder := self._encoder(rows))
             widened = self.n_outputs_ + (self.n_features_in_ if self.gamma else 0)
             inputs = self.n_features_in_ + self._stacked(self.n_modules - 1)
             learning.require_memory(width, inputs + widened, steps, is_dask(training[0]))
             host, held = base.host_generator(self._generator), None
-            if validation[0] is not None:
-                held = self._open_development(validation, encoder)
+            if has_own:
+                with prefixed("in the development rows (X_val, y_val)"):
+                    self._encoder(held := data.open_shards(self, validation, reset=False))
+                    self._encode(held, encoder)  # the classes weigh what they do in the training rows
             elif self.validation_fraction:
                 held = data.hold_out(rows, self.validation_fraction, host.random())
             columns = data.column_statistics(rows)
@@ -247,16 +246,6 @@ class DeepStackingNetwork(base.Estimator, ABC):
                 self._adopt(coding, *best)
             raise
         self._adopt(coding, *best)
-
-    def _open_development(self, validation: tuple[Any, ...], encoder: Encoder) -> Shards:
-        """The classes weigh what they do in the training rows, whose `encoder` this is."""
-        try:
-            held = data.open_shards(self, validation, reset=False)
-            self._encoder(data.targets_of(held), fresh=False)
-            self._encode(held, encoder)
-            return held
-        except ValueError as error:
-            raise ValueError(f"in the development rows (X_val, y_val): {error}") from None
 
     def _adopt(self, coding: Coding, stack: list[Module], outputs: list[Shards]) -> None:
         self.n_modules_: int = len(stack)

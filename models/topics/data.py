@@ -16,6 +16,7 @@ from scipy import sparse
 import graphdl as gd
 
 from ..base import check_rows, gather, spread
+from ..base.table import Table
 from ..base.validation import first_wrong
 
 MAX_COUNT, MAX_BATCH_WORDS = 2**31, 1 << 24
@@ -50,11 +51,11 @@ def lengths_of(counts: sparse.csr_array) -> np.ndarray:
     return counts.sum(1).astype(np.int64)
 
 
-def tally(by_document: bool, counts: sparse.csr_array, *_: Any) -> tuple[int, int, np.ndarray]:
+def tally(by_document: bool, table: Table) -> tuple[int, int, np.ndarray]:
     """The documents that have words, their words, and each word's total: of its counts, or of its shares of them."""
-    lengths = lengths_of(counts)
+    lengths = lengths_of(table.X)
     weights = 1 / np.maximum(lengths, 1) if by_document else lengths > 0
-    return int(np.count_nonzero(lengths)), int(lengths.sum()), counts.T @ weights
+    return int(np.count_nonzero(lengths)), int(lengths.sum()), table.X.T @ weights
 
 
 def check_lengths(lengths: Any, most: int) -> np.ndarray:

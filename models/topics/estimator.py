@@ -186,7 +186,6 @@ class TopicModel(FeatureNamesOut, TransformerMixin, Estimator):
         The draws are exact if the likelihood is. Otherwise each comes from a chain that is annealed for `steps`.
         """
         rules.check("steps", steps, rules.integer(1))
-        rules.check("random_state", random_state, rules.COMMON["random_state"])
         lengths, generator = check_lengths(lengths, MAX_BATCH_WORDS), make_generator(random_state)
         return self._likelihood().sample(lengths, lengths + self._extra(lengths), steps, generator)
 
@@ -260,8 +259,8 @@ class TopicModel(FeatureNamesOut, TransformerMixin, Estimator):
         names = "weights", "word_shift", "hidden_shift", "unigram", "hidden_mean", "chains", "optimizer"
         return {name: getattr(self._learner, name) for name in names} | {"word_totals": self._word_totals}
 
-    def _counts(self, X: Any, reset: bool = False) -> sparse.csr_array:
-        return check_counts(self, X, reset=reset, logarithm=self._built_with["log_counts"])
+    def _counts(self, X: Any) -> sparse.csr_array:
+        return check_counts(self, X, reset=False, logarithm=self._built_with["log_counts"])
 
     def _mean_length(self) -> float:
         return max(1.0, self.n_words_seen_ / max(self.n_documents_seen_, 1))

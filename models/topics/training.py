@@ -7,14 +7,13 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 import graphdl as gd
 
 from ..base import host_generator, pace
-from ..base.blocks import Blocks, Epoch, Turn
+from ..base.blocks import Data
 from ..base.chunked import open_table
-from ..base.shards import is_dask, length
+from ..base.table import Epoch, Table, Turn
 from . import themes
 from .data import LengthBatches, check_counts, tally
 from .learning import Recipe
@@ -29,13 +28,12 @@ _STEADY_STEPS = 8  # from so many batches on, the parts of one corpus need about
 def fit(model: Any, X: Any, partial: bool = False, stage: str | None = None) -> Any:
     """Train `model` anew; or if `partial`, for one more pass of that `stage`."""
     with model._fitting(resume=partial) as fresh:
-        blocks = _mixed(model, X) if is_dask(X) and not partial else None
-        counts = blocks.sample()[0] if blocks else model._counts(X, reset=fresh)
-        count = functools.partial(tally, model.weighting == "document")
-        documents, words, totals = blocks.total(count) if blocks else count(counts)
+        read = functools.partial(check_counts, logarithm=model.log_counts)
+        options = {"reset": fresh, "is_part": partial, "read_rows": read, "has_targets": False}
+        data = open_table(model, X, epochs=lambda rows: sum(_stages(model, rows).values()), **options)
+        documents, words, totals = data.total(functools.partial(tally, model.weighting == "document"))
         if not documents and not partial:
-            rows = length(blocks or counts)
-            raise ValueError(f"all {rows} sample(s) of X are empty documents, so there is nothing to learn")
+            raise ValueError(f"all {len(data)} sample(s) of X are empty documents, so there is nothing to learn")
         if model.algorithm == "exact" and model.n_features_in_ << int(model.n_components) > _MAX_EXACT_TABLE:
             raise ValueError(
                 f"algorithm='exact' holds 2**n_components x {model.n_features_in_} probabilities, and the limit is "
@@ -49,28 +47,21 @@ def fit(model: Any, X: Any, partial: bool = False, stage: str | None = None) -> 
         model._likelihoods = {}
         if documents:
             _observe(model, documents, words, totals)
-            for name, epochs in [(stage, 1)] if partial else _stages(model, documents):
-                _descend(model, blocks or counts, documents, name, int(epochs), partial)
+            for name, epochs in ({stage: 1} if partial else _stages(model, documents)).items():
+                _descend(model, data, documents, name, int(epochs), partial)
             earlier = getattr(model, "word_counts_", None)
-            model.word_counts_ = themes.count_words(counts, model._learner.weights.numpy(), earlier)
+            model.word_counts_ = themes.count_words(data.sample.X, model._learner.weights.numpy(), earlier)
     return model
 
 
-def _mixed(model: Any, X: Any) -> Blocks:
-    read = functools.partial(check_counts, logarithm=model.log_counts)
-    shards = open_table(model, X, read_rows=read, has_targets=False)
-    stages = _stages(model, shards.total(lambda part: length(*part)))
-    return Blocks.mixed(shards, model.batch_size, sum(epochs for _, epochs in stages), model._generator)
-
-
-def _stages(model: Any, documents: int) -> list[tuple[str | None, int]]:
-    """The name and epochs of each stage of `fit`. The stage "full" uses mean field."""
+def _stages(model: Any, documents: int) -> dict[str | None, int]:
+    """The epochs of each stage of `fit`. The stage "full" uses mean field."""
     budget = int(np.clip(round(_AUTO_UPDATES / math.ceil(documents / model.batch_size)), *_AUTO_EPOCHS))
     if not hasattr(model, "full_epochs"):
-        return [(None, budget if model.epochs == "auto" else model.epochs)]
+        return {None: budget if model.epochs == "auto" else model.epochs}
     full = budget - budget // 4 if model.full_epochs == "auto" else model.full_epochs
     first = model.epochs if model.epochs != "auto" else budget // 4 if full else budget
-    return [("pretraining", first), ("full", full)] if full else [("pretraining", first)]
+    return {"pretraining": first, "full": full} if full else {"pretraining": first}
 
 
 def _observe(model: Any, documents: int, words: int, totals: np.ndarray) -> None:
@@ -82,23 +73,20 @@ def _observe(model: Any, documents: int, words: int, totals: np.ndarray) -> None
     model._learner.unigram.assign((seen + 1) / gd.sum(seen + 1))
 
 
-def _descend(
-    model: Any, X: sparse.csr_array | Blocks, documents: int, stage: str | None, epochs: int, partial: bool
-) -> None:
+def _descend(model: Any, data: Data, documents: int, stage: str | None, epochs: int, partial: bool) -> None:
     """One stage of training. The functions in here go to the workers, so they hold nothing of `model`."""
     # "auto" is a fixed prior on the weights, which counts for less as documents come in.
     decay = 0.1 / model.n_documents_seen_ if model.weight_decay == "auto" else model.weight_decay
     penalties = map(float, (decay, model.mode_penalty, model.sparsity_target, model.sparsity_cost))
     recipe = Recipe(model.algorithm, model.reconstruction == "sample", stage == "full", *penalties)
     (first, last), updates = np.broadcast_to(model.gibbs_steps, 2), getattr(model, "mean_field_steps", 0)
-    rate = _rate(model, X.replicas if isinstance(X, Blocks) else 1)
-    taken = model._learner.steps_taken()
+    rate, taken = _rate(model, data.replicas), model._learner.steps_taken()
     batching = model.batch_size_, model._extra, model.weighting == "document", stage == "full"
 
-    def run(epoch: int, turn: Turn, counts: sparse.csr_array, *_: Any) -> Epoch:
-        if not counts.data.any():
+    def run(epoch: int, turn: Turn, table: Table) -> Epoch:
+        if not table.X.data.any():
             return
-        (step, generator, start, stop), batches = turn, LengthBatches(counts, *batching)
+        (step, generator, start, stop), batches = turn, LengthBatches(table.X, *batching)
         sweeps, done = last if partial else first + (last - first + 1) * epoch // epochs, 0
         for batch in batches.chunks(host_generator(generator), coarse=partial and batches.steps < _STEADY_STEPS):
             steps = range(done, done + len(batch.draws))
@@ -112,9 +100,7 @@ def _descend(
             yield int(np.count_nonzero(batch.lengths)), float(gaps.mean())
 
     def run_epoch(epoch: int) -> Epoch:
-        if isinstance(X, Blocks):
-            return X.epoch(functools.partial(run, epoch), model._step, model._generator)
-        return run(epoch, Turn(model._step, model._generator), X)
+        return data.epoch(functools.partial(run, epoch), model._step, model._generator)
 
     model._train(run_epoch, epochs=epochs, rows=documents, stage=stage, cure=f"lower learning_rate from {rate:.3g}")
 

@@ -18,7 +18,7 @@ import graphdl as gd
 from graphdl import models, nn, optim
 from graphdl.models import DivergenceError, LinearClassifier, MLPClassifier, MLPRegressor, train_on_chunks
 from graphdl.models.base import blocks
-from graphdl.models.base.chunked import open_table
+from graphdl.models.base.cluster import open_rows
 from graphdl.models.base.replicas import Original
 from support.estimators import each, sample, small
 
@@ -80,8 +80,8 @@ def test_averaged_steps_of_plain_descent_are_one_step_on_all_rows():
 def test_mixing_keeps_every_row_once_and_gives_each_block_a_fair_share():
     numbers = da.arange(6000, chunks=300)[:, None]
     with replicas(10):
-        mixed = blocks.Blocks.mixed(open_table(clone(MLP), numbers, has_targets=False), 8, 5, gd.random.Generator(0))
-    parts = mixed.total(lambda X, y, weights: [X[:, 0]])
+        mixed = blocks.Blocks.mixed(open_rows(lambda X: (X,), numbers), 8, 5, gd.random.Generator(0))
+    parts = mixed.total(lambda part: [part[0][:, 0]])
     assert len(parts) == 20 and sorted(np.concatenate(parts)) == list(range(6000))
     assert all(abs(len(part) - 300) < 15 and abs(part.mean() - 3000) < 400 for part in parts)
 

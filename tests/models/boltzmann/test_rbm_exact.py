@@ -297,7 +297,7 @@ def test_label_units_learn_by_the_gradient_of_the_label_s_probability(hidden):
 
     expected = [w.numpy() + 0.3 * differences(log_probability, w) for w in machine.parameters()]
     share, settings = gd.full((4,), 0.25, dtype=gd.float64), Settings(0, 0, 0, supervised_rate=0.3)
-    Learner(machine, None, Classes(3)).step(g, share, settings, gd.tensor(y), 1)
+    Learner(machine, None, Classes(3)).step(g, share, settings, gd.tensor(y))
     for actual, wanted in zip(machine.parameters(), expected):
         close(actual, wanted, 1e-8)
 

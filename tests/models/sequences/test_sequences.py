@@ -273,7 +273,7 @@ def test_the_users_validation_rows_stop_a_tagger_which_keeps_all_its_own_rows():
     ("validation", "message"),
     [
         ({"X_val": ["good"]}, "requires y"),
-        ({"y_val": ["yes"]}, "X must be a list"),
+        ({"X_val": "good", "y_val": ["yes"]}, "X must be a list"),
         ({"X_val": ["good", None], "y_val": ["yes", "no"]}, "row 1 of X"),
         ({"X_val": ["good"], "y_val": [1]}, "none has one of the labels"),
     ],
