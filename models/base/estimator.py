@@ -49,6 +49,7 @@ class Estimator(BaseEstimator):
     """The arguments that `_build` reads. A change to one of them needs a new `fit`."""
 
     _accepts_sparse: ClassVar[bool] = False
+    _accepts_nan: ClassVar[bool] = False
 
     _takes_dask: ClassVar[bool] = False
     """Whether `fit` reads Dask collections. Predictions for one are then lazy; otherwise every method refuses it."""
@@ -75,7 +76,7 @@ class Estimator(BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = self._accepts_sparse
+        tags.input_tags.sparse, tags.input_tags.allow_nan = self._accepts_sparse, self._accepts_nan
         return tags
 
     def _variables(self) -> dict[str, gd.Variable]:

@@ -77,7 +77,7 @@ class RBMImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
     device: str | None = None
     verbose: bool | int = False
 
-    _accepts_sparse = True
+    _accepts_sparse = _accepts_nan = True
     _structure = ("n_components",)
     _rules = {"epochs": rules.AUTO | rules.integer(1), "alpha": rules.AUTO | rules.number(0)}
 
@@ -111,11 +111,6 @@ class RBMImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         check_is_fitted(self)
         X = check_rows(self, X, reset=False, allow_nan=True)
         return gaps.filled(X, self._guess, self.data_min_, self.data_max_)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
-        return tags
 
 
 def _surprise(generator: Generator, stack: Stack, x: Any, share: gd.Tensor) -> tuple[Any, Any]:

@@ -59,6 +59,7 @@ class RBM(Generative):
 
     n_components: int = 100
 
+    _accepts_nan = True
     _structure = ("n_components", "visible", "hidden", "scale", "noise", "persistent", "n_chains", "learn_variance")
 
     def _build(self) -> None:
@@ -158,11 +159,6 @@ class RBM(Generative):
     def _whole_rows(self, X: Any) -> Rows:
         X = self._rows(X, allow_nan=True)
         return gaps.filled(X, self._guess) if gaps.has_gaps(X) else X
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
-        return tags
 
     @property
     def n_updates_(self) -> int:

@@ -117,7 +117,7 @@ class HedgeEstimator(base.Estimator):
         "replay": rules.integer(0),
     }
     _structure = ("hidden_layer_sizes", "loss_scaling", "input_head", "init", "scale", "clip", "replay")
-    _accepts_sparse = True
+    _accepts_sparse = _accepts_nan = True
     _kind: ClassVar[Any]
     _settings = None  # unless the model is fitted, and no argument has been set since they were all checked
 
@@ -126,11 +126,6 @@ class HedgeEstimator(base.Estimator):
         if name in self.__dataclass_fields__ and self._settings:
             is_new_rate = name == "learning_rate" and rules.POSITIVE.accepts(value)  # a schedule may set one an event
             self._settings = self._settings._replace(learning_rate=value) if is_new_rate else None
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
-        return tags
 
     def learn_one(self, x: Any, y: Any, w: float = 1.0) -> None:
         """Learn from one event. One that cannot be used raises ValueError and changes nothing.

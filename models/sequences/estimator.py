@@ -1,281 +1,227 @@
-"""TextClassifier, SequenceTagger and TreeClassifier."""
+"""WordModel: the arguments, the vocabulary and the course of a fit, for all three estimators."""
 
-from dataclasses import KW_ONLY, dataclass
-from itertools import chain, pairwise
-from typing import Any
+import copy
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 import graphdl as gd
-from graphdl import nn
 
-from ..base import check_labels, check_weights, rules, warn
-from ..base.labels import require_one_type
-from ..base.predictors import Classifier
-from .data import Corpus
+from ..base import check_weights, find_classes, hold_out, rules, weigh_classes
+from ..base.descent import Classes
+from ..base.labels import refuse_missing
+from ..base.predictors import Predictor
+from ..base.validation import is_validated, prefixed
 from .forest import Forest
-from .inputs import read_sentences, read_tags, read_texts, read_trees
-from .learning import Targets, WordModel, all_scores
-from .model import LAYERS, CRFNetwork, Encoder, TaggerNetwork, TextNetwork, TreeNetwork
-from .spans import allowed_moves, find_scheme, mend
+from .learning import Labelled, all_scores, training_for
 from .trees import Tree
-from .vectors import Vectors
-from .words import AFFIXES_A_WORD, affixes, find_bigrams, look_up, look_up_bigrams, make_vocabulary, tokenize
-
-_LONGEST_MEAN_SENTENCE = 32  # longer texts are documents, for which a recurrent encoder is too slow a default
+from .vectors import SOURCES, PretrainedVectors, Vectors, align, words_and_vectors
+from .words import look_up, make_vocabulary, spelling
 
 
-@dataclass(repr=False, eq=False)
-class TextClassifier(Classifier, WordModel):
-    """Gives a class to a text, with a recurrent network or a bag of word vectors.
+class Targets(NamedTuple):
+    """Row i has `sizes[i]` outputs. Those at `places`, counted through all the rows, have the `labels`."""
 
-    A row of `X` is a string or a list of tokens, and `y` has one label for each.
-
-    Parameters
-    ----------
-    encoder : {"auto", "lstm", "gru", "rnn", "bag"}
-        Bidirectional recurrent layers, or a bag of words. "auto" takes the LSTM if the texts average 32 tokens or
-        fewer. The bag is several times faster, and may be the better one on short texts too.
-    hidden_layer_sizes : tuple of int
-        The units in each direction of each recurrent layer.
-    bigrams : bool
-        Whether the bag also has a vector for each of the 100,000 commonest pairs of words that occur twice or more.
-    batch_size : int
-        The number of texts in one step, or fewer where they would be padded to more than 32,768 tokens.
-
-    Attributes
-    ----------
-    encoder_ : str
-        The encoder in use.
-    bigrams_ : ndarray of shape (n_pairs, 2)
-        The pairs of words that have a vector, by their numbers in `vocabulary_`.
-
-    Examples
-    --------
-    >>> from graphdl.models import TextClassifier
-    >>> model = TextClassifier("bag", random_state=0).fit(["A good film!", "A bad film."], ["yes", "no"])
-    >>> model.predict(["So good"]).tolist()
-    ['yes']
-    """
-
-    encoder: str = "auto"
-    hidden_layer_sizes: tuple[int, ...] | int = (64,)
-    _: KW_ONLY
-    bigrams: bool = True
-
-    _rules = {"encoder": rules.one_of("auto", "bag", *LAYERS), "bigrams": rules.FLAG}
-    _structure = ("encoder", "hidden_layer_sizes", "embedding_dim", "lowercase", "bigrams")
-
-    def _make_network(self, words: Vectors) -> nn.Module:
-        layers = () if self.encoder_ == "bag" else self.hidden_layer_sizes
-        encoder = Encoder(words, len(self.bigrams_), self.encoder_, layers, self._generator)
-        return TextNetwork(encoder, len(self.classes_), self._generator)
-
-    def _read(self, X: Any, fresh: bool = False) -> list[list[str]]:
-        """The rows of a one-column table must not pass for texts of one word."""
-        texts = read_texts(X)
-        if fresh:
-            return [tokenize(cell) for (cell,) in texts] if all(len(text) == 1 for text in texts) else texts
-        return [tokenize(text[0]) if len(text) == 1 and not self._word_ids(text)[0] else text for text in texts]
-
-    def _targets(self, texts: list[list[str]], y: Any, fresh: bool = False) -> Targets:
-        return Targets(np.ones(len(texts), np.int64), check_labels(self, y, len(texts)))
-
-    def _learn_features(self, sentences: list[list[str]]) -> None:
-        suited = "lstm" if _lengths(sentences).mean() <= _LONGEST_MEAN_SENTENCE else "bag"
-        self.encoder_: str = suited if self.encoder == "auto" else self.encoder
-        paired = sentences if self.bigrams and self.encoder_ == "bag" else []
-        self.bigrams_ = find_bigrams(self._word_ids(chain(*paired)), _lengths(paired))
-
-    def _source(self, texts: list[list[str]], codes: np.ndarray | None = None) -> Corpus:
-        ids, lengths = self._word_ids(chain(*texts)), _lengths(texts)
-        pairs = [look_up_bigrams(ids, lengths, self.bigrams_)] if len(self.bigrams_) else []
-        return Corpus(np.column_stack([ids, *pairs]), lengths, by_token=False)
+    sizes: np.ndarray
+    labels: np.ndarray
+    places: Any = slice(None)
 
 
-@dataclass(repr=False, eq=False)
-class SequenceTagger(WordModel):
-    """Gives a tag to each token of a sentence, such as a part of speech or the BIO tag of an entity.
-
-    A row of `X` is a list of tokens, and its row of `y` is a list of as many tags.
+@dataclass(kw_only=True, repr=False, eq=False)
+class WordModel(Predictor):
+    """What the three estimators share. Each has `_read`, `_targets`, `_source` and `_make_network`.
 
     Parameters
     ----------
-    hidden_layer_sizes : tuple of int
-        The units in each direction of each recurrent layer.
-    encoder : {"lstm", "gru", "rnn"}
-        The kind of those bidirectional layers.
-    affixes : bool
-        Whether they also see a word's first 1 to 3 characters, its last 1 to 4, and its shape ("Xx-d" for "Apollo-11").
-    crf : bool or "auto"
-        Whether a conditional random field chooses a sentence's tags together. "auto" takes one for tags such as BIO.
+    embedding_dim : int
+        The size of a word's vector.
+    word_vectors : path, dict, tuple or KeyedVectors
+        Pretrained vectors: a text file, a dict from words to vectors, a pair (words, vectors), or gensim's class.
+    lowercase : bool
+        Whether words are looked up in lower case.
+    min_count : int
+        How often a word must occur to get a vector. Rarer words are unknown.
+    dropout : float
+        The chance that a step drops a unit, before each recurrent or recursive layer and before the output layer.
+    word_dropout : float
+        The chance that a step treats a word, a pair of words or an affix as unknown.
+    class_weight : dict or "balanced"
+        A weight for each label. It counts for each labelled text, token or phrase, times the weight of its row.
+    learning_rate : float
+        Adam's first rate, which falls linearly to 0.
+    epochs : int or "auto"
+        The number of passes over the rows. "auto" takes 5, or with few rows more, until the loss has vanished.
+    calibrate : bool
+        Whether to soften the probabilities by as much as a trial on held-out rows shows them to be too sure. The
+        predictions stay the same. False saves the time of the trial, and there is none with `early_stopping`.
 
     Attributes
     ----------
-    crf_ : bool
-        Whether the model has a conditional random field.
-    scheme_ : {"BIO", "BIOES", "BILOU", "BMES"} or None
-        The scheme whose rules every prediction obeys.
-    affixes_ : dict
-        The number of each affix and shape that has a vector.
-
-    Examples
-    --------
-    >>> from graphdl.models import SequenceTagger
-    >>> sentences, tags = [["we", "can"], ["the", "can"]], [["PRON", "AUX"], ["DET", "NOUN"]]
-    >>> SequenceTagger(random_state=0).fit(sentences, tags).predict([["the", "can"]])
-    [['DET', 'NOUN']]
+    classes_
+    vocabulary_ : dict
+        The number of each known word, from 1 on. Unknown words share the number 0.
+    word_vectors_ : dict
+        The learned vector of each word of `vocabulary_`.
+    n_trained_words_ : int
+        With `word_vectors`, how many of the words occurred in training. They come first.
+    pretrained_dim_ : int
+        With `word_vectors`, their size.
     """
 
-    hidden_layer_sizes: tuple[int, ...] | int = (100,)
-    _: KW_ONLY
-    encoder: str = "lstm"
-    affixes: bool = True
-    crf: bool | str = "auto"
+    embedding_dim: int = 64
+    word_vectors: Any = None
+    lowercase: bool = True
+    min_count: int = 1
+    dropout: float = 0.3
+    word_dropout: float = 0.1
+    class_weight: dict[Any, float] | str | None = None
+    learning_rate: float = 0.01
+    epochs: int | str = "auto"
+    batch_size: int = 32
+    calibrate: bool = True
+    patience: int = 3
 
-    _rules = {"encoder": rules.one_of(*LAYERS), "affixes": rules.FLAG, "crf": rules.AUTO | rules.FLAG}
-    _structure = ("encoder", "hidden_layer_sizes", "embedding_dim", "lowercase", "affixes")
+    _rules = {
+        "embedding_dim": rules.integer(1),
+        "word_vectors": rules.one_of(None) | SOURCES,
+        "lowercase": rules.FLAG,
+        "min_count": rules.integer(1),
+        "word_dropout": rules.number(0, 1),
+        "epochs": rules.AUTO | rules.integer(1),
+        "calibrate": rules.FLAG,
+    }
 
-    def _make_network(self, words: Vectors) -> nn.Module:
-        encoder = Encoder(words, len(self.affixes_), self.encoder, self.hidden_layer_sizes, self._generator)
-        if getattr(self, "crf_", False):  # a file need not have it
-            return CRFNetwork(encoder, allowed_moves(self.classes_.tolist(), self.scheme_), self._generator)
-        return TaggerNetwork(encoder, len(self.classes_), self._generator)
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+    ) -> Self:
+        """Learn a vocabulary and a new model.
+
+        Parameters
+        ----------
+        X, y : list, array or Series
+            The rows and their targets, as the class describes them.
+        sample_weight : array-like
+            A weight for each row.
+        X_val, y_val, sample_weight_val : list, array or Series
+            Validation rows, whose loss is recorded after each epoch. With `early_stopping` they replace held-out rows.
+            Their words are not learned, and labels that `y` lacks do not count.
+        """
+        with self._fitting():
+            data = self._read(X, fresh=True)
+            targets = self._targets(data, y, fresh=True)
+            self.classes_ = find_classes(targets.labels)
+            codes, weights, rows = self._weighed(targets, sample_weight, complete=True)
+            has_own, held = is_validated(X_val, y_val, sample_weight_val, needs_y=False), None
+            if self.early_stopping and not has_own:
+                classes = codes[rows] if (targets.sizes == 1).all() else None
+                rows, held = hold_out(rows, self.validation_fraction, self._generator, classes)
+            # Only these rows give words: those of others would keep their random vectors.
+            self._start([data[i].words() if isinstance(data[i], Tree) else data[i] for i in rows])
+            examples = self._examples(data, codes, weights, rows)
+            validation = None if held is None else examples.taking(held)
+            if has_own:
+                validation = self._validation(X_val, y_val, sample_weight_val)
+            training = training_for(self, examples, validation)
+            if self.calibrate and not self.early_stopping:  # for the outputs that `predict` reads
+                training = replace(training, examples=replace(examples, roots_only=True))
+                training.run_with_trial(getattr(self._network, "softening", self._network.output))
+            else:
+                training.run()
+        return self
+
+    @property
+    def word_vectors_(self) -> dict[str, np.ndarray]:
+        """The learned vector of each word of `vocabulary_`."""
+        check_is_fitted(self)
+        with gd.no_grad():
+            vectors = self._table.vectors(gd.arange(1, len(self.vocabulary_) + 1)).numpy()
+        return dict(zip(self.vocabulary_, vectors))
 
     def _build(self) -> None:
-        super()._build()
-        self._best_tags = gd.compile(self._network.best_tags)
+        words, size = len(self.vocabulary_), self.embedding_dim
+        if hasattr(self, "pretrained_dim_"):
+            fixed = words + 1, self.pretrained_dim_
+            self._table: Any = PretrainedVectors(self.n_trained_words_, size, fixed, self._generator)
+        else:
+            self._table = Vectors(words, size, self._generator)
+        self._use(self._make_network(self._table), Classes(len(self.classes_)))
 
-    def _read(self, X: Any, fresh: bool = False) -> list[list[str]]:
-        return read_sentences(X)
+    def _describe(self, encoder: Any, prefix: str) -> dict[str, Any]:
+        """A file holds `word_vectors` as a string or as one array, whatever form it was given in."""
+        plain = copy.copy(self)
+        if isinstance(self.word_vectors, os.PathLike):
+            plain.word_vectors = os.fspath(self.word_vectors)
+        elif not isinstance(self.word_vectors, str | None):
+            plain.word_vectors = words_and_vectors(self.word_vectors)
+        return super(WordModel, plain)._describe(encoder, prefix)
 
-    def _targets(self, sentences: list[list[str]], y: Any, fresh: bool = False) -> Targets:
-        rows = read_tags(y, like=sentences)
-        if fresh:
-            self.scheme_ = find_scheme(rows) if self.crf else None
-            self.crf_ = self.scheme_ is not None if self.crf == "auto" else bool(self.crf)
-        tags = list(chain(*(self._mended(rows, self.scheme_) if self.scheme_ else rows)))
-        return Targets(_lengths(sentences), check_labels(self, tags, len(tags)))
+    def _state(self) -> dict[str, Any]:
+        return {"network": self._network}
 
     def _learn_features(self, sentences: list[list[str]]) -> None:
-        found = chain.from_iterable(map(affixes, set(chain(*sentences)))) if self.affixes else ()
-        self.affixes_ = make_vocabulary(found, min_count=2)  # the affix of one word says nothing that the word does not
+        """Find what the network sees of a token beside its word."""
 
-    def _mended(self, rows: list[list[Any]], scheme: str) -> list[list[Any]]:
-        """Tags that a CRF of this scheme can learn."""
-        mended = [mend(tags, scheme) for tags in rows]
-        if strays := [i for i, tags in enumerate(rows) if tags != mended[i]]:
-            given, learned = next((a, b) for a, b in zip(rows[strays[0]], mended[strays[0]]) if a != b)
-            warn(
-                f"y breaks the {scheme} scheme in {len(strays)} of its rows: in row {strays[0]}, {given!r} is "
-                f"learned as {learned!r}. With crf=False tags are learned as they are"
-            )
-        return mended
+    def _start(self, sentences: list[list[str]]) -> None:
+        """Make the vocabulary and a new network."""
+        spellings = (spelling(word, self.lowercase) for word in chain(*sentences))
+        self.vocabulary_ = make_vocabulary(spellings, self.min_count)
+        if not self.vocabulary_:
+            raise ValueError(f"X has no words to learn from, or none that occurs min_count={self.min_count} times")
+        if self.word_vectors is not None:
+            self.n_trained_words_ = len(self.vocabulary_)
+            self.vocabulary_, pretrained = align(self.word_vectors, self.vocabulary_, self.lowercase)
+            self.pretrained_dim_ = pretrained.shape[1]
+        self._learn_features(sentences)
+        self._build()
+        if self.word_vectors is not None:
+            self._table.fixed.assign(pretrained)
 
-    def _source(self, sentences: list[list[str]], codes: np.ndarray | None = None) -> Corpus:
-        distinct: dict[str, int] = {}
-        tokens = np.array([distinct.setdefault(token, len(distinct)) for token in chain(*sentences)], np.int64)
-        ids = self._word_ids(distinct)[:, None]
-        if self.affixes_:
-            ends = look_up(chain.from_iterable(map(affixes, distinct)), self.affixes_)
-            ids = np.hstack([ids, ends.reshape(len(ids), AFFIXES_A_WORD)])
-        return Corpus(ids[tokens], _lengths(sentences), by_token=True, tags=codes)
+    def _word_ids(self, words: Iterable[str]) -> np.ndarray:
+        lowercase = self._built_with["lowercase"]
+        return look_up((spelling(word, lowercase) for word in words), self.vocabulary_)
 
-    def _tags(self, sentences: list[list[str]]) -> np.ndarray:
+    def _weighed(self, targets: Targets, sample_weight: Any, complete: bool) -> tuple[np.ndarray, ...]:
+        """The class and the weight of each output, and the rows that count. Without a known label the weight is 0."""
+        refuse_missing(targets.labels)
+        owners = np.repeat(np.arange(len(targets.sizes)), targets.sizes)
+        known, codes = {label: code for code, label in enumerate(self.classes_.tolist())}, np.full(len(owners), -1)
+        codes[targets.places] = [known.get(label, -1) for label in targets.labels.tolist()]
+        weights, codes = check_weights(sample_weight, len(targets.sizes))[owners] * (codes >= 0), codes.clip(0)
+        weights = weigh_classes(self, codes, weights, complete)
+        return codes, weights, np.unique(owners[weights > 0])
+
+    def _examples(self, data: list[Any], codes: np.ndarray, weights: np.ndarray, rows: np.ndarray) -> Labelled:
+        source = self._source(data, codes)
+        return Labelled(source, codes, weights, rows, int(self.batch_size), classes=len(self.classes_))
+
+    def _validation(self, X: Any, y: Any, sample_weight: Any) -> Labelled:
+        with prefixed("in the validation rows"):
+            data = self._read(X)
+            codes, weights, rows = self._weighed(self._targets(data, y), sample_weight, complete=False)
+            if not len(rows):
+                raise ValueError(f"none has one of the labels of y, such as {self.classes_[:3].tolist()}")
+        return self._examples(data, codes, weights, rows)
+
+    def _scores(self, X: Any) -> np.ndarray:
+        """Those of each text, token or tree."""
         check_is_fitted(self)
-        return self.classes_[all_scores(self._best_tags, self._source(sentences), 1)[:, 0].astype(int)]
+        scores = all_scores(self._forward, source := self._source(self._read(X)), len(self.classes_))
+        return scores[source.roots] if isinstance(source, Forest) else scores
 
-    def predict(self, X: Any) -> list[list[Any]]:
-        """For each sentence, the most probable tag of each token; with a CRF, the most probable valid sequence."""
-        sentences = read_sentences(X)
-        return _by_sentence(self._tags(sentences).tolist(), sentences)
-
-    def predict_proba(self, X: Any) -> list[np.ndarray]:
-        """For each sentence, a row for each token of the probabilities of `classes_`."""
-        sentences = read_sentences(X)
-        return _by_sentence(gd.softmax(self._scores(sentences), axis=1).numpy(), sentences)
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of all tokens that get the right tag."""
-        sentences = read_sentences(X)
-        tags, best = list(chain(*read_tags(y, like=sentences))), self._tags(sentences)
-        if not tags:
-            raise ValueError("X has no tokens to score")
-        require_one_type([*tags, *best[:1].tolist()], "y with the tags of fit")
-        weights = np.repeat(check_weights(sample_weight, len(sentences)), _lengths(sentences))
-        return float(np.average(best == np.array(tags, object), weights=weights))
-
-
-@dataclass(repr=False, eq=False)
-class TreeClassifier(Classifier, WordModel):
-    """Gives a class to a tree of words, with a binary Tree-LSTM that learns from every labelled phrase.
-
-    A row of `X` is a string in brackets, nested tuples of words, or a `Tree`. Without `y`, `fit` learns the labels in
-    the trees. With it, it learns the label of each tree; and if `y` only repeats the labels of the roots, also the
-    phrases that carry one of its classes.
-
-    Parameters
-    ----------
-    n_components : int
-        The units of the Tree-LSTM.
-
-    Examples
-    --------
-    >>> from graphdl.models import TreeClassifier
-    >>> model = TreeClassifier(random_state=0).fit(["(1 (2 not) (3 good))", "(3 (2 very) (3 good))"])
-    >>> model.predict([("not", "good")]).tolist()
-    [1]
-    """
-
-    n_components: int = 64
-
-    _structure = ("n_components", "embedding_dim", "lowercase")
-
-    def _make_network(self, words: Vectors) -> nn.Module:
-        return TreeNetwork(words, self.n_components, len(self.classes_), self._generator)
-
-    def _read(self, X: Any, fresh: bool = False) -> list[Tree]:
-        return read_trees(X)
-
-    def _targets(self, trees: list[Tree], y: Any, fresh: bool = False) -> Targets:
-        forest = Forest(trees)
-        if y is None:
-            places = [i for i, label in enumerate(forest.labels) if label is not None]
-            if not places:
-                raise ValueError("the trees carry no labels; pass y, with one for each tree")
-            return Targets(forest.sizes, check_labels(self, [forest.labels[i] for i in places], len(places)), places)
-        y = check_labels(self, y, len(trees))
-        row_of = {_as_written(label): row for row, label in enumerate(y.tolist())}
-        rows = np.array([-1 if label is None else row_of.get(_as_written(label), -1) for label in forest.labels], int)
-        if rows[forest.roots].tolist() != [row_of[_as_written(label)] for label in y.tolist()]:
-            return Targets(forest.sizes, y, forest.roots)
-        return Targets(forest.sizes, y[rows[rows >= 0]], rows >= 0)
-
-    def _source(self, trees: list[Tree], codes: np.ndarray | None = None) -> Forest:
-        return Forest(trees, self._word_ids)
-
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """The share of trees that get the label `y`, or without it the label of their root."""
-        if y is None:
-            check_is_fitted(self)
-            forest = Forest(X := read_trees(X))
-            y = [forest.labels[root] for root in forest.roots]
-            if None in y:
-                raise ValueError(f"row {y.index(None)} of X has no label at its root; pass y")
-            known = {_as_written(label): label for label in self.classes_.tolist()}
-            y = [known.get(_as_written(label), label) for label in y]
-        return super().score(X, y, sample_weight)
-
-
-def _as_written(label: Any) -> str:
-    """One form for the 3 of brackets, the "3" of NLTK and the 3.0 of a table."""
-    return str(int(label) if isinstance(label, int | float | np.floating) and label % 1 == 0 else label)
-
-
-def _lengths(sentences: list[list[str]]) -> np.ndarray:
-    return np.array([len(sentence) for sentence in sentences], np.int64)
-
-
-def _by_sentence(values: Any, sentences: list[list[str]]) -> list[Any]:
-    return [values[start:stop] for start, stop in pairwise([0, *np.cumsum(_lengths(sentences)).tolist()])]
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.two_d_array, tags.input_tags.string = False, True
+        tags.target_tags.required = True
+        return tags
