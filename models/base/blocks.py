@@ -101,8 +101,8 @@ class Blocks:
 
         return _reduce(combine, (result for shards in self.rounds for result in shards.collect(each)))
 
-    def viewed(self, view: Callable[[Any], Any]) -> Blocks:
-        return replace(self, views=(*self.views, view))
+    def viewed(self, view: Callable[[Any], Any], rows: int = 0) -> Blocks:
+        return replace(self, views=(*self.views, view), rows=rows or self.rows)
 
     def hold_out(self, fraction: float, generator: Generator) -> tuple[Blocks, Blocks]:
         """The blocks are in random order already, so each gives up its first rows."""

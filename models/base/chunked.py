@@ -52,7 +52,7 @@ def open_table(
     reset: bool = True,
     is_part: bool = False,
     epochs: Callable[[int], int] | None = None,
-    read_rows: Callable[..., Any] = check_rows,
+    read_rows: Callable[..., Any] | None = None,
     has_targets: bool = True,
     **labels: Any,
 ) -> Data:
@@ -64,7 +64,7 @@ def open_table(
     """
 
     def check(model: Any, reset: bool, X: Any, y: Any, sample_weight: Any) -> Checked:
-        X = read_rows(model, X, reset=reset)
+        X = (read_rows or partial(check_rows, allow_nan=model._accepts_nan))(model, X, reset=reset)
         y = model._check_y(y, X.shape[0]) if has_targets else np.zeros(X.shape[0], np.int64)
         return Checked(X, y, check_weights(sample_weight, X.shape[0], partial=True))
 
@@ -74,6 +74,8 @@ def open_table(
     check_weights(shards.collect(lambda part: part.weights.any()), len(shards.chunks), partial=is_part)
     if has_targets:
         shards.update(model._encoder(shards, **labels))
+        if not (is_part or any(shards.collect(lambda part: part.weights.any()))):
+            raise ValueError("class_weight is zero in every row")
     size, shuffle = int(model.batch_size), getattr(model, "shuffle", True)
 
     def as_table(part: Part) -> Table:

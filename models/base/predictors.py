@@ -55,10 +55,6 @@ class Predictor(Estimator):
         self._network: Any = network
         self._target, self._forward = target, gd.compile(network.forward)
 
-    def _hold_out(self, data: Data) -> tuple[Data, Data | None]:
-        """The examples to train on, and any to stop early by."""
-        return data.hold_out(self.validation_fraction, self._generator) if self.early_stopping else (data, None)
-
 
 def _has_probabilities(model: Any) -> bool:
     loss = model._target.loss if model.__sklearn_is_fitted__() else getattr(model, "loss", "logistic")
@@ -193,6 +189,10 @@ class TablePredictor(Predictor):
         "schedule": rules.one_of("cosine", "constant"),
     }
 
+    def _hold_out(self, data: Data) -> tuple[Data, Data | None]:
+        """The examples to train on, and any to stop early by."""
+        return data.hold_out(self.validation_fraction, self._generator) if self.early_stopping else (data, None)
+
     def _epochs(self, rows: int) -> int:
         return self.epochs
 
@@ -200,11 +200,11 @@ class TablePredictor(Predictor):
         return suited_rate(self.optimizer, widest) if self.learning_rate == "auto" else float(self.learning_rate)
 
     def _most_rate(self) -> float:
-        """ "auto" lets replicas take steps as large as those of a narrow network."""
+        """At the automatic rate, replicas may take steps as large as those of a narrow network."""
         return OPTIMIZERS[self.optimizer][1] if self.learning_rate == "auto" else 0.0
 
     def _alpha(self, prior: float, rows: int) -> float:
-        """ "auto" is a fixed prior on the weights, which counts for less as rows come in."""
+        """The automatic penalty is a fixed prior on the weights, which counts for less as rows come in."""
         return prior / max(rows, 1000) if self.alpha == "auto" else float(self.alpha)
 
     def _wants_trial(self) -> bool:

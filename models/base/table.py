@@ -59,7 +59,8 @@ class Table:
     def total(self, function: Callable[[Self], Any], combine: Any = None) -> Any:
         return function(self)
 
-    def viewed(self, view: Callable[[Self], Self]) -> Self:
+    def viewed(self, view: Callable[[Self], Self], rows: int = 0) -> Self:
+        """Blocks apply a `view` only as they are read, so they must be told if it leaves another number of `rows`."""
         return view(self)
 
     def taking(self, rows: np.ndarray) -> Self:

@@ -92,7 +92,7 @@ class RBMImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn from rows that may have gaps themselves. `y` is not used."""
         with self._fitting():
-            data = open_table(self, X, read_rows=functools.partial(check_rows, allow_nan=True), has_targets=False)
+            data = open_table(self, X, has_targets=False)
             whole, rows = gaps.with_stand_ins(data.sample), len(data)
             self.binary_columns_, (self.data_min_, self.data_max_) = auto.binary_columns(whole.X), column_range(whole.X)
             self._build()

@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 import graphdl as gd
 
-from ..base import Rows, check_rows, map_finite
+from ..base import Rows, map_finite
 from . import auto, gaps, starts
 from .generative import Generative, count
 from .learning import Pretraining
@@ -85,8 +85,7 @@ class RBM(Generative):
 
     def _fit(self, X: Any, partial: bool) -> Self:
         with self._fitting(resume=partial) as fresh:
-            read = functools.partial(check_rows, allow_nan=True)
-            data = self._open(X, reset=fresh, is_part=partial, read_rows=read, has_targets=False)
+            data = self._open(X, reset=fresh, is_part=partial, has_targets=False)
             if fresh:
                 self._start(whole := data.viewed(gaps.with_stand_ins), [self.n_components], [self.hidden])
                 starts.center(self._stack, 0, whole)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -122,7 +123,7 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
             self._check_sources(X, X_unlabeled, pretrained)
             everything = open_table(self, X, y, sample_weight, epochs=self._epochs).viewed(Table.compact)
             examples, held = self._hold_out(everything)
-            pool = self._pooled(examples, X_unlabeled)
+            pool = examples.viewed(self._pooling(X_unlabeled), len(everything))
             if pretrained is None:
                 self._start(pool, *self._layer_plan())
             else:
@@ -162,8 +163,8 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
                 name = "partial_supervision" if X_unlabeled is None else "X_unlabeled"
                 raise ValueError(f"{name} belongs to unsupervised pre-training, and with {reason} there is none")
 
-    def _pooled(self, examples: Data, X_unlabeled: Any) -> Data:
-        """All rows for pre-training, with equal weights. Held-out ones join the unlabelled."""
+    def _pooling(self, X_unlabeled: Any) -> Callable[[Table], Table]:
+        """A view of all rows for pre-training, with equal weights. Held-out ones join the unlabelled."""
         with prefixed("in X_unlabeled"):
             more = [] if X_unlabeled is None else [check_rows(self, X_unlabeled, reset=False)]
 
@@ -173,7 +174,7 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
             y[table.rows] = table.y[table.rows]
             return replace(table, X=X, y=y, weights=np.ones(len(y)), rows=np.arange(len(y)))
 
-        return examples.viewed(pool)
+        return pool
 
     def _copy_layers(self, source: DBN | RBM) -> None:
         self.layer_sizes_, self.units_ = source.layer_sizes_, source.units_
@@ -227,11 +228,9 @@ class Pretrained(Layers, Boltzmann, TablePredictor):
         step, cure = gd.compile(descent.step), f"lower learning_rate from {rate:.3g}"
         # With no penalty the scores of separable classes grow without bound, and a trial may hold no error to show it.
         priors = _PRIORS[1:] if isinstance(self._target, Classes) and self._wants_trial() else _PRIORS
-        self.prior_ = priors[0]
-        training = Training(
-            self, descent, step, examples, knobs_for(priors[0], len(examples)), self.schedule, self.epochs
-        )
-        training = replace(training, cure=cure, validation=held, most_rate=self._most_rate())
+        self.prior_, knobs = priors[0], knobs_for(priors[0], len(examples))
+        options: dict[str, Any] = {"cure": cure, "validation": held, "most_rate": self._most_rate()}
+        training = Training(self, descent, step, examples, knobs, self.schedule, self.epochs, **options)
         if self._wants_trial():
             self.prior_ = training.run_with_trial(network.head, priors, knobs_for, "fine-tuning")
         else:

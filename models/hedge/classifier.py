@@ -12,7 +12,7 @@ import graphdl as gd
 from .. import base
 from ..base import rules
 from ..base.labels import require_one_type
-from .data import Labels, Stream, Table, as_label
+from .data import Labels, PlacedRows, Stream, as_label
 from .estimator import HedgeEstimator, room_for
 from .learning import ClassLearner
 from .river_protocol import RiverClassifier
@@ -146,7 +146,7 @@ class HedgeClassifier(base.ClassifierMixin, HedgeEstimator, RiverClassifier):
         return self.class_weight.get(label, 1) if isinstance(self.class_weight, Mapping) else 1
 
     def _read_stream(
-        self, table: Table, y: Any, sample_weight: Any, classes: Any = None, complete: bool = False
+        self, table: PlacedRows, y: Any, sample_weight: Any, classes: Any = None, complete: bool = False
     ) -> Stream:
         """`classes`, or those of a `complete` y, get a share of the predictions from now on."""
         y = base.check_labels(self, y, table.rows.shape[0])

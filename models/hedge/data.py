@@ -131,7 +131,7 @@ def _as_number(name: Any, value: Any) -> float:
     )
 
 
-class Table(NamedTuple):
+class PlacedRows(NamedTuple):
     """Checked rows, and the place of each column among the model's features."""
 
     rows: Rows
@@ -168,7 +168,7 @@ class Labels:
 class Stream(NamedTuple):
     """A table to learn from. `y` holds numbers, or positions in `labels`, which the model need not all have met yet."""
 
-    table: Table
+    table: PlacedRows
     y: np.ndarray
     weights: np.ndarray
     labels: Any = None

@@ -12,7 +12,7 @@ import graphdl as gd
 from .. import base
 from ..base import rules
 from ..base.validation import read_rows
-from .data import Features, Stream, Table, as_row, as_weight, in_fixed_order, is_named
+from .data import Features, PlacedRows, Stream, as_row, as_weight, in_fixed_order, is_named
 from .drift import DriftWatch
 from .history import AlphaHistory
 from .learning import Settings, initial_layers
@@ -271,17 +271,17 @@ class HedgeEstimator(base.Estimator):
             larger.take_over(self._learner)  # before the swap, so that Ctrl-C loses nothing
             self._use(larger, (features, classes))
 
-    def _read_table(self, X: Any, fresh: bool = False, learning: bool = False, by_name: bool = False) -> Table:
+    def _read_table(self, X: Any, fresh: bool = False, learning: bool = False, by_name: bool = False) -> PlacedRows:
         """A model that began with a table wants the same columns again, unless they are to be matched `by_name`."""
         if not by_name and (fresh or self.positional_):
             rows = base.check_rows(self, X, reset=fresh, allow_nan=True)
             if fresh:
                 self._start(getattr(X, "columns", range(rows.shape[1])), positional=True)
-            return Table(rows, np.arange(rows.shape[1]))
+            return PlacedRows(rows, np.arange(rows.shape[1]))
         if not hasattr(X, "columns"):
             rows = read_rows(self, X, allow_nan=True)
             self._features.in_order([0] * rows.shape[1])  # it refuses columns that it cannot place
-            return Table(rows, np.arange(rows.shape[1]))
+            return PlacedRows(rows, np.arange(rows.shape[1]))
         if fresh:
             self._start(in_fixed_order(X.columns), positional=False)
         new = self._features.read(dict.fromkeys(X.columns))[1]
@@ -291,7 +291,9 @@ class HedgeEstimator(base.Estimator):
             raise ValueError(f"X has the columns {new[:5]}, but none of the model's features {self.features_[:5]}")
         elif new:  # they are ignored, so they need not hold numbers
             X = X[[name for name in X.columns if name in self._features.places]]
-        return Table(read_rows(self, X, allow_nan=True), np.array([self._features.places[name] for name in X.columns]))
+        return PlacedRows(
+            read_rows(self, X, allow_nan=True), np.array([self._features.places[name] for name in X.columns])
+        )
 
     def _meet_target(self, y: Any) -> None:
         """Make sure that `_target_of` knows `y`."""

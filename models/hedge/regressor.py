@@ -9,7 +9,7 @@ from sklearn.utils.validation import column_or_1d
 import graphdl as gd
 
 from .. import base
-from .data import Stream, Table, as_target
+from .data import PlacedRows, Stream, as_target
 from .estimator import HedgeEstimator
 from .learning import NumberLearner
 from .river_protocol import RiverRegressor
@@ -66,6 +66,6 @@ class HedgeRegressor(base.RegressorMixin, HedgeEstimator, RiverRegressor):
     def _target_of(self, y: Any, weight: float) -> tuple[float, float]:
         return as_target(y), weight
 
-    def _read_stream(self, table: Table, y: Any, sample_weight: Any, complete: bool = False) -> Stream:
+    def _read_stream(self, table: PlacedRows, y: Any, sample_weight: Any, complete: bool = False) -> Stream:
         y = column_or_1d(base.check_targets(self, y, table.rows.shape[0]), warn=True)
         return Stream(table, y, base.check_weights(sample_weight, len(y), partial=not complete))

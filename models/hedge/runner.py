@@ -8,7 +8,7 @@ import numpy as np
 import graphdl as gd
 
 from ..base import DivergenceError
-from .data import Features, Stream, Table
+from .data import Features, PlacedRows, Stream
 from .learning import LIMIT, TRAILERS, Learner
 
 _CHUNK_VALUES = 1 << 17
@@ -33,7 +33,7 @@ class Runner(NamedTuple):
         self.learner.expects_gaps = True
         return self.call(function, row, trailers)
 
-    def predict_rows(self, table: Table, rows: np.ndarray) -> np.ndarray:
+    def predict_rows(self, table: PlacedRows, rows: np.ndarray) -> np.ndarray:
         size = self._chunk_size()
         chunks = np.split(rows, range(size, len(rows), size))
         return np.concatenate([self._scan(self.predict, table.events(i, self.features.room), i) for i in chunks])

@@ -18,7 +18,7 @@ from ..base.labels import refuse_missing
 from ..base.predictors import Predictor
 from ..base.validation import is_validated, prefixed
 from .forest import Forest
-from .learning import Labelled, all_scores, training_for
+from .learning import Examples, all_scores, training_for
 from .trees import Tree
 from .vectors import SOURCES, PretrainedVectors, Vectors, align, words_and_vectors
 from .words import look_up, make_vocabulary, spelling
@@ -202,11 +202,11 @@ class WordModel(Predictor):
         weights = weigh_classes(self, codes, weights, complete)
         return codes, weights, np.unique(owners[weights > 0])
 
-    def _examples(self, data: list[Any], codes: np.ndarray, weights: np.ndarray, rows: np.ndarray) -> Labelled:
+    def _examples(self, data: list[Any], codes: np.ndarray, weights: np.ndarray, rows: np.ndarray) -> Examples:
         source = self._source(data, codes)
-        return Labelled(source, codes, weights, rows, int(self.batch_size), classes=len(self.classes_))
+        return Examples(source, codes, weights, rows, int(self.batch_size), classes=len(self.classes_))
 
-    def _validation(self, X: Any, y: Any, sample_weight: Any) -> Labelled:
+    def _validation(self, X: Any, y: Any, sample_weight: Any) -> Examples:
         with prefixed("in the validation rows"):
             data = self._read(X)
             codes, weights, rows = self._weighed(self._targets(data, y), sample_weight, complete=False)

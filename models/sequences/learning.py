@@ -43,8 +43,11 @@ def _epochs_needed(fewest: int, labels_a_row: float, losses: list[float]) -> int
 
 
 @dataclass(frozen=True)
-class Labelled(Table):
-    """`X` is a `Source`, whose outputs each have a class and a weight. With `roots_only`, trees are scored by those."""
+class Examples(Table):
+    """`X` is a `Source`. With `roots_only`, trees are scored by their roots.
+
+    `y` and `weights` go by output and not by row, so only the methods of `Table` that `Training` calls are valid.
+    """
 
     classes: int = 0
     roots_only: bool = False
@@ -70,7 +73,7 @@ class Labelled(Table):
         return ranges((np.cumsum(sizes) - sizes)[self.rows], sizes[self.rows])
 
 
-def training_for(model: Any, examples: Labelled, validation: Labelled | None) -> Training:
+def training_for(model: Any, examples: Examples, validation: Examples | None) -> Training:
     """Adam at a falling rate, as the arguments of the estimator `model` ask."""
     optimizer, rows = optim.Adam(model._network.parameters()), len(examples)
     descent = Descent(model._network, model._target, optimizer, model._generator, max_norm=_MAX_NORM)

@@ -52,3 +52,11 @@ def test_weights_move_the_answer_to_the_weighted_mean():
     regressor, kept = DBNRegressor((8,), **options), np.arange(300) % 3 > 0
     expected = clone(regressor).fit(X[kept], y[kept]).predict(X)
     np.testing.assert_array_equal(regressor.fit(X, np.where(kept, y, 99), sample_weight=kept).predict(X), expected)
+
+
+def test_held_out_rows_count_in_pretraining_as_they_do_in_memory():
+    model = DBNClassifier((4,), visible="gaussian", pretrain_epochs=1, epochs=1, early_stopping=True)
+    for rows in BITS, ROWS:
+        scale = model.fit(rows, CODES, sample_weight=1.0 + CODES)._stack.scale
+        assert scale.count.item() == len(BITS)
+        np.testing.assert_allclose(scale.mean.numpy(), BITS.mean(0), atol=1e-6)

@@ -60,6 +60,12 @@ def test_without_early_stopping_validation_rows_are_only_watched():
             model.fit(X, y, X_val=X, **wrong)
 
 
+def test_validation_rows_that_class_weight_leaves_no_weight_are_refused():
+    y = Y[:, 0] + Y[:, 1].astype(int)
+    with pytest.raises(ValueError, match="validation rows: class_weight is zero in every row"):
+        MLPClassifier(class_weight={0: 0}).fit(X, y, X_val=X[y == 0], y_val=y[y == 0])
+
+
 @pytest.mark.parametrize("kind", [LinearClassifier, MLPRegressor])
 def test_target_columns_in_another_order_are_refused(kind, tmp_path):
     rows = np.random.default_rng(0).normal(size=(20, 2))
