@@ -15,8 +15,8 @@ from graphdl.models.datasets import load_mnist
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--width", type=int, default=3000)
-parser.add_argument("--modules", type=int, default=4)
-parser.add_argument("--steps", type=int, default=9)
+parser.add_argument("--modules", type=int, default=3)
+parser.add_argument("--steps", type=int, default=25)
 parser.add_argument("--decay", type=float, default=3e-6, help="the L2 penalty on the lower weights")
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--save", metavar="FILE", help="where to save the model")
@@ -36,7 +36,7 @@ model = DSNClassifier(
     alpha=1e-4,
     weight_decay=options.decay,
     scale=False,
-    rbm=RBM(epochs=8, batch_size=100, learning_rate=0.05, weight_decay=2e-5, sample_visible=False),
+    rbm=RBM(epochs=20, batch_size=100, learning_rate=0.02, weight_decay=2e-5, sample_visible=False),
     rbm_rows=len(X_train),
     validation_fraction=None,
     dtype="float32",
