@@ -1,7 +1,7 @@
 """A deep stacking network of width 3000 on MNIST. `--quick` uses scikit-learn's bundled digits and width 200.
 
-All training rows are used, so the depth is fixed in advance. The settings come from narrow networks on held-out
-training rows.
+All training rows are used, so the depth is fixed in advance. The weight decay was chosen with narrow networks, on
+held-out training rows.
 """
 
 import argparse
