@@ -39,17 +39,22 @@ class Generative(FeatureNamesOut, TransformerMixin, Boltzmann):
         rows it is enough for 1,500 steps, and at most 500.
     ais_chains : int
         The number of chains in the annealing run that estimates log Z.
-    ais_steps : int
-        The number of steps in that run.
+    ais_steps : int or "auto"
+        The number of steps in that run. "auto" takes 5,000. While a few chains carry all the weight, it runs again
+        with 40,000 and then with 320,000.
     """
 
     learning_rate: float | str = "auto"
     epochs: int | str = "auto"
     ais_chains: int = 100
-    ais_steps: int = 5000
+    ais_steps: int | str = "auto"
 
     _generates = True
-    _rules = {"epochs": rules.AUTO | rules.integer(1), "ais_chains": rules.integer(10), "ais_steps": rules.integer(1)}
+    _rules = {
+        "epochs": rules.AUTO | rules.integer(1),
+        "ais_chains": rules.integer(10),
+        "ais_steps": rules.AUTO | rules.integer(1),
+    }
 
     def _build(self) -> None:
         super()._build()
@@ -131,7 +136,7 @@ class Generative(FeatureNamesOut, TransformerMixin, Boltzmann):
         top = self._stack.top
         if rules.check("method", method, rules.one_of("auto", "exact", "ais")) == "auto":
             method = "exact" if likelihood.can_enumerate(top) else "ais"
-        key = () if method == "exact" else (int(self.ais_chains), int(self.ais_steps))
+        key = () if method == "exact" else (int(self.ais_chains), self.ais_steps)
         if key not in self._partitions:
             # A fixed seed: scores do not depend on the order of calls, and scoring leaves training's stream alone.
             found = likelihood.by_annealing(top, *key, Generator(0)) if key else likelihood.by_enumeration(top)

@@ -19,6 +19,7 @@ MOST_ENUMERATED = 20
 """The most binary units whose states are summed over."""
 
 _BLOCK_BITS = 7
+_AUTO_STEPS = 5000, 40_000, 320_000
 
 
 class LogPartition(NamedTuple):
@@ -51,9 +52,25 @@ def by_enumeration(machine: Machine) -> LogPartition:
         return LogPartition(gd.logsumexp(block_total.scan(np.arange(0, 2**units.size, block))).item(), 0.0, "exact")
 
 
-def by_annealing(machine: Machine, chains: int, steps: int, generator: Generator) -> LogPartition:
-    """Carry `chains` samples along the straight line of parameters from independent units to the machine.
+def by_annealing(machine: Machine, chains: int, steps: int | str, generator: Generator) -> LogPartition:
+    """Estimate log Z. With `steps="auto"` the run is repeated more slowly while a few chains carry all the weight."""
+    for length in _AUTO_STEPS if steps == "auto" else [int(steps)]:
+        value, spread = _anneal(machine, chains, length, generator)
+        if spread <= 10:
+            break
+    else:
+        message = (
+            f"only {chains / spread:.1f} of {chains} annealing chains count, so log Z may be too low, and likelihoods "
+            f"too high, by more than the error bar; raise ais_steps from {length}"
+        )
+        warn(message, ConvergenceWarning)
+    return LogPartition(value, math.sqrt(max(spread - 1, 0) / (chains - 1)), "ais")
 
+
+def _anneal(machine: Machine, chains: int, steps: int, generator: Generator) -> tuple[float, float]:
+    """log Z from one run, and the mean square of the chains' weights when their mean is 1.
+
+    The chains follow the straight line of parameters from independent units to the machine.
     Valid parameters form a convex set for every pairing of units, so each point on the way is a distribution.
     """
     visible, hidden = machine.visible, machine.hidden
@@ -77,11 +94,4 @@ def by_annealing(machine: Machine, chains: int, steps: int, generator: Generator
         step.scan(path[:-1], path[1:])
         value = gd.logsumexp(log_weights) - math.log(chains)
         weights = gd.exp(log_weights - value)
-        spread = gd.mean(weights * weights).item()
-    if not spread <= 10:
-        message = (
-            f"only {chains / spread:.1f} of {chains} annealing chains count, so log Z may be too low, and likelihoods "
-            f"too high, by more than the error bar; raise ais_steps from {steps}"
-        )
-        warn(message, ConvergenceWarning)
-    return LogPartition(value.item(), math.sqrt(max(spread - 1, 0) / (chains - 1)), "ais")
+        return value.item(), gd.mean(weights * weights).item()

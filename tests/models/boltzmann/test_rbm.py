@@ -10,6 +10,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
 from graphdl.models import RBM, DivergenceError
+from graphdl.models.boltzmann import likelihood
 
 UNITS = "binary", "gaussian", "exponential", "truncated_exponential"
 PAIRS = [(v, h) for v in UNITS for h in UNITS if {v, h} != {"gaussian", "exponential"}]
@@ -105,6 +106,17 @@ def test_annealing_agrees_with_enumeration_on_a_trained_machine():
     with pytest.warns(ConvergenceWarning, match="raise ais_steps") as caught:
         model.set_params(ais_steps=1, ais_chains=1000).log_partition("ais")
     assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("error")
+def test_annealing_slows_down_by_default_until_enough_chains_count(monkeypatch):
+    model = RBM(14, epochs=20, ais_chains=1000, random_state=0).fit(DIGITS > 8)
+    monkeypatch.setattr(likelihood, "_AUTO_STEPS", (1, 2))
+    with pytest.warns(ConvergenceWarning, match="raise ais_steps from 2$"):
+        pickle.loads(pickle.dumps(model)).log_partition("ais")
+    monkeypatch.setattr(likelihood, "_AUTO_STEPS", (1, 300, 1))
+    estimate = model.log_partition("ais")
+    assert abs(estimate.value - model.log_partition("exact").value) < 3 * estimate.error < 0.1
 
 
 def test_a_large_machine_is_scored_by_annealing_and_never_from_a_stale_log_z():
