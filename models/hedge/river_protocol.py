@@ -8,8 +8,8 @@ import copy
 from typing import Any
 
 try:
-    from river.base import Base, MiniBatchClassifier, MiniBatchRegressor
-except ImportError:
+    from river.base import Base, Classifier, Regressor
+except ModuleNotFoundError:
     Base = object  # type: ignore[assignment, misc]
 
 
@@ -40,5 +40,5 @@ class RiverRegressor(RiverEstimator):
 
 
 if Base is not object:
-    MiniBatchClassifier.register(RiverClassifier)
-    MiniBatchRegressor.register(RiverRegressor)
+    Classifier.register(RiverClassifier)
+    Regressor.register(RiverRegressor)
