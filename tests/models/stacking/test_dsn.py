@@ -324,7 +324,7 @@ def test_a_width_that_cannot_fit_is_refused_before_the_rows_are_read():
         ({"rbm": RBM(hidden="gaussian")}, {}, "binary hidden units"),
         ({"class_weight": {"0": 2}}, {}, "class_weight names '0'"),
         ({"class_weight": {0: 0, 1: 0}}, {}, "at most one class"),
-        ({}, {"y_val": LABELS}, "need X_val"),
+        ({}, {"y_val": LABELS}, "both X_val and y_val"),
         ({}, {"X_val": X}, "both X_val and y_val"),
         ({}, {"X_val": X, "y_val": LABELS + 1}, "y_val.*label 3, which is not among the classes"),
         ({}, {"X_val": X[:, :2], "y_val": LABELS}, "has 2 features"),
