@@ -98,7 +98,7 @@ TASKS: dict[str, tuple[Callable[[int], Any], Callable[[], Any]]] = {
     "DSNClassifier": (classes, neural_network.MLPClassifier),
     "DSNRegressor": (numbers, neural_network.MLPRegressor),
     "DSNRanker": (classes, neural_network.MLPRegressor),
-    "StumpSelector": (classes, partial(feature_selection.SelectKBest, feature_selection.mutual_info_classif)),
+    "StumpSelector": (bits, partial(feature_selection.SelectKBest, feature_selection.mutual_info_classif)),
     "ReplicatedSoftmax": (counts, TOPIC_PEER),
     "OverReplicatedSoftmax": (counts, TOPIC_PEER),
     "TextClassifier": (tokens, bag_of_words),
